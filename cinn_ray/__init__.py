@@ -1,0 +1,21 @@
+"""Compile and tune a model once on Ray, then serve every shape from a kernel database."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from cinn_ray.errors import CinnRayError
+
+if TYPE_CHECKING:
+    from cinn_ray.loading import load
+    from cinn_ray.warming import warm
+
+__all__ = ["CinnRayError", "load", "warm"]
+
+_HOMES = {"load": "cinn_ray.loading", "warm": "cinn_ray.warming"}
+
+
+def __getattr__(name: str) -> object:
+    """Imported on first use, so that a server does not pay for what only warming needs."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cinn_ray' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from cinn_ray.cli.main import main
+
+main()

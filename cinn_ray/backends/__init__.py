@@ -1,0 +1,1 @@
+"""Printing, compiling and launching kernels."""

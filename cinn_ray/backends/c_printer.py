@@ -1,0 +1,88 @@
+"""Statements and scalar expressions as C. A target's dialect adds what differs: vectors, launches, barriers."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from cinn_ray.dtypes import DType
+from cinn_ray.graph.ops import OPS, type_class
+from cinn_ray.ir.expr import TRUE, Expr, walk
+from cinn_ray.ir.printer import format_polynomial
+from cinn_ray.ir.stmt import Assign, Block, For, If, Let, LoopKind, Stmt, Store, body_of
+
+
+def short_name(dtype: DType) -> str:
+    return "b8" if dtype is DType.BOOL else dtype.name.lower()
+
+
+class CPrinter:
+    def type_name(self, value: Expr) -> str:
+        return short_name(value.dtype)
+
+    def block(self, block: Block, depth: int) -> Iterator[str]:
+        indent = "    " * depth
+        for stmt in block:
+            if isinstance(stmt, For | If):
+                yield f"{indent}{self.statement(stmt)} {{"
+                yield from self.block(body_of(stmt), depth + 1)
+                yield f"{indent}}}"
+            else:
+                yield f"{indent}{self.statement(stmt)};"
+
+    def statement(self, stmt: Stmt) -> str:
+        match stmt:
+            case Let(variable, value, mutable):
+                return f"{'' if mutable else 'const '}{self.type_name(variable)} {variable.attr} = {self.expr(value)}"
+            case Assign(variable, value):
+                return f"{variable.attr} = {self.expr(value)}"
+            case Store(buffer, offset, value):
+                return f"{buffer.name}[{self.expr(offset)}] = {self.expr(value)}"
+            case For(variable, start, stop, _, LoopKind.SERIAL, step):
+                name = variable.attr
+                return f"for (i64 {name} = {self.expr(start)}; {name} < {self.expr(stop)}; {name} += {step})"
+            case If(condition):
+                return f"if ({self.expr(condition)})"
+        raise NotImplementedError(f"no pass has lowered this {type(stmt).__name__}")
+
+    def expr(self, root: Expr) -> str:
+        texts: dict[Expr, str] = {}
+        for expr in walk([root]):
+            texts[expr] = self.operation(expr, [texts[arg] for arg in expr.args])
+        return texts[root]
+
+    def operation(self, expr: Expr, args: Sequence[str]) -> str:
+        """One op on scalars, whose operands are already text."""
+        name = short_name(expr.dtype)
+        match expr.op:
+            case "var":
+                return str(expr.attr)
+            case "const":
+                return _literal(expr)
+            case "poly":
+                return format_polynomial(expr, args)
+            case "floordiv":
+                return f"floordiv({args[0]}, {args[1]})"
+            case "negative":
+                return f"({args[0]} < 0)"
+            case "checked_index":
+                return f"checked_index({', '.join(args)}, status)"
+            case "load":
+                element = f"{expr.attr.name}[{args[0]}]"
+                return element if expr.args[1] is TRUE else f"({args[1]} ? {element} : ({name})0)"
+            case "cast" if expr.dtype is DType.BOOL:
+                return f"({args[0]} != 0)"
+            case "cast":
+                saturates = expr.dtype.is_integer and expr.args[0].dtype.is_float
+                return f"saturate_{name}({args[0]})" if saturates else f"(({name}){args[0]})"
+        operand = expr.args[-1].dtype
+        code = OPS[expr.op].scalar[type_class(operand)]
+        return f"(({name})({code.format(*args, t=short_name(operand), f='f' * (operand is DType.F32))}))"
+
+
+def _literal(expr: Expr) -> str:
+    value, name = expr.attr, short_name(expr.dtype)
+    if not expr.dtype.is_float:
+        digits = f"{value % 2**64}UL" if abs(value) >= 2**63 else f"{value}L"
+        return digits if expr.dtype is DType.I64 and value >= 0 else f"(({name}){digits})"
+    if math.isfinite(value):
+        return f"(({name}){value!r})"
+    return f'(({name})__builtin_nan(""))' if math.isnan(value) else f"(({name}){'-' * (value < 0)}__builtin_inf())"

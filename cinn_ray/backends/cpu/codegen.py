@@ -1,0 +1,26 @@
+"""A group and a schedule to C source."""
+
+from cinn_ray.backends.cpu.compiler import kernel_source
+from cinn_ray.backends.cpu.dialect import print_kernel
+from cinn_ray.backends.cpu.target import CpuTarget
+from cinn_ray.dtypes import DType
+from cinn_ray.fusion.info import FusionInfo
+from cinn_ray.graph.ops import OPS, Kind
+from cinn_ray.lowering.lower import lower
+from cinn_ray.lowering.schedule import Schedule
+from cinn_ray.passes.pipeline import optimize
+
+_FEWEST_LANES = 4
+
+
+def lanes_for(info: FusionInfo, target: CpuTarget) -> int:
+    """As many lanes as fit the widest type that the group works in. Wider indices merely take two registers."""
+    body = info.body
+    worked = [node for node in body.nodes if node.dtype is DType.F64 or OPS[node.op].kind is Kind.REDUCTION]
+    widest = max(4, *(node.dtype.size for node in (*worked, *body.outputs)))
+    return max(_FEWEST_LANES, target.vector_bytes // widest)
+
+
+def generate_source(info: FusionInfo, schedule: Schedule, target: CpuTarget) -> str:
+    lanes = lanes_for(info, target)
+    return kernel_source(print_kernel(optimize(lower(info, schedule, lanes))), lanes)

@@ -1,0 +1,73 @@
+"""C source to shared libraries, with the system's compiler."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+from cinn_ray.errors import BuildError
+
+_SECONDS = 120
+# Contraction stays off: fusing x * s into x * s - max would leave the maximum minus itself nonzero.
+_FLAGS = (
+    "-O2 -std=gnu11 -shared -fPIC -s -w -fvisibility=hidden -fwrapv -fno-strict-aliasing -ffp-contract=off "
+    "-fno-math-errno -fno-trapping-math -fno-tree-vectorize -fno-asynchronous-unwind-tables"
+)
+
+
+class CompileError(BuildError):
+    """The compiler refused a source, or ran out of time."""
+
+
+@cache
+def _native(*names: str) -> str:
+    return "\n".join(files(__package__).joinpath("native", name).read_text("utf-8") for name in names)
+
+
+def kernel_source(body: str, lanes: int) -> str:
+    """A file that compiles by itself."""
+    return f"#define LANES {lanes}\n\n{_native('abi.h', 'scalar.h', 'vector.h', 'math.h')}\n{body}"
+
+
+def find_compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CC", ""))
+    for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
+        if shutil.which(command[0]):
+            return command
+    missing = f"CC is {chosen[0]!r}, which is not on PATH" if chosen else "there is no cc, gcc or clang on PATH"
+    raise BuildError(
+        f"Compiling needs a C compiler, but {missing}. Install gcc 12 or clang 14 or later, or serve from a "
+        "database that was warmed elsewhere."
+    )
+
+
+def compile_kernel(source: str, march: str) -> bytes:
+    return _compile(source, [f"-march={march}", "-nostartfiles", "-lm"])
+
+
+@cache
+def compile_runner() -> bytes:
+    return _compile("#define _GNU_SOURCE\n" + _native("abi.h", "threads.h", "matmul.h", "runner.c"), ["-pthread"])
+
+
+def _compile(source: str, flags: list[str]) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="cinn-ray-") as folder:
+        library = Path(folder, "kernel.so")
+        command = [*find_compiler(), *_FLAGS.split(), "-pipe", "-x", "c", "-", "-o", str(library), *flags]
+        # In a group of its own, so that a timeout ends the compiler proper and not just its driver.
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0
+        ) as run:
+            try:
+                log = run.communicate(source, _SECONDS)[1]
+            except subprocess.TimeoutExpired:
+                os.killpg(run.pid, signal.SIGKILL)
+                raise CompileError(f"{command[0]} did not finish in {_SECONDS} s.") from None
+        if run.returncode:
+            raise CompileError(f"{command[0]} failed:\n{log[:2000]}")
+        return library.read_bytes()

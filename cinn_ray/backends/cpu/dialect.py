@@ -1,0 +1,178 @@
+"""C for CPUs: vectors through the compiler's extensions, and stages as functions for the runner's threads."""
+
+from collections.abc import Iterator, Sequence
+
+from cinn_ray.backends.c_printer import CPrinter, short_name
+from cinn_ray.dtypes import DType
+from cinn_ray.ir import index
+from cinn_ray.ir.expr import TRUE, Buffer, Expr, Scope, walk
+from cinn_ray.ir.stmt import Kernel, LoopKind, Stage, Stmt, Store, expressions, statements
+
+_LARGEST_STACK_BUFFER = 16384  # Bytes.
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
+_COMPARISONS = {"equal": "==", "less": "<", "less_equal": "<="}
+# float32 functions of math.h. Those that approximate serve scalars too.
+_APPROXIMATE = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")
+_EXACT = ("sqrt", "abs", "floor", "ceil", "rint", "maximum", "minimum")
+
+
+def print_kernel(kernel: Kernel) -> str:
+    """The source that follows the headers."""
+    return "\n".join(_CpuPrinter(kernel).lines()) + "\n"
+
+
+class _CpuPrinter(CPrinter):
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._sizes = [*kernel.dims, *(let.variable for let in kernel.setup)]
+        self._scratch = [buffer for buffer in kernel.buffers if buffer.scope is Scope.GLOBAL]
+        self._scratch += [buffer for stage in kernel.stages for buffer in stage.buffers if not _fits_stack(buffer)]
+
+    def lines(self) -> Iterator[str]:
+        kernel = self._kernel
+        tasks = tuple(stage.tasks for stage in kernel.stages)
+        values = walk(expr for stmt in statements(tasks) for expr in expressions(stmt))
+        for dtype in sorted({value.dtype for value in values if value.lanes > 1} - {DType.BOOL}):
+            yield f"VECTOR_HELPERS({short_name(dtype)}, i{8 * dtype.size})"
+        yield "\ntypedef struct {\n    void *const *buffers;\n    char *scratch;\n    i32 status;"
+        yield from (f"    i64 {size.attr};" for size in self._sizes)
+        yield from (f"    i64 {buffer.name}_at;" for buffer in self._scratch)
+        yield "} frame;\n"
+        yield from self._layout()
+        for number, stage in enumerate(kernel.stages):
+            yield from self._stage(number, stage)
+        yield "CINN_EXPORT i64 cinn_scratch(const i64 *dims, i64 threads) {"
+        yield "    frame f;\n    return lay_out(&f, dims, threads);\n}\n"
+        yield "CINN_EXPORT i32 cinn_kernel(const cinn_call *call) {"
+        yield "    frame state = {call->buffers, call->scratch, CINN_OK}, *f = &state;"
+        yield "    lay_out(f, call->dims, call->threads);"
+        yield from self._unpack_sizes()
+        for number, stage in enumerate(kernel.stages):
+            count = self.expr(stage.tasks.stop)
+            in_parallel = stage.tasks.kind is LoopKind.PARALLEL
+            yield (
+                f"    call->parallel_for(call, stage{number}, f, {count});"
+                if in_parallel
+                else f"    stage{number}(f, 0, {count}, 0);"
+            )
+        yield "    return f->status;\n}"
+
+    def _layout(self) -> Iterator[str]:
+        yield "INLINE i64 lay_out(frame *f, const i64 *dims, i64 threads) {"
+        yield from (f"    const i64 {dim.attr} = dims[{slot}];" for slot, dim in enumerate(self._kernel.dims))
+        yield from self.block(self._kernel.setup, 1)
+        yield from (f"    f->{size.attr} = {size.attr};" for size in self._sizes)
+        yield "    i64 bytes = 0;"
+        for buffer in self._scratch:
+            copies = "threads * " * (buffer.scope is Scope.LOCAL)
+            yield f"    f->{buffer.name}_at = bytes, bytes += {copies}{self._bytes(buffer)};"
+        yield "    return bytes;\n}\n"
+
+    def _unpack_sizes(self) -> Iterator[str]:
+        return (f"    const i64 {size.attr} = f->{size.attr};" for size in self._sizes)
+
+    def _bytes(self, buffer: Buffer) -> str:
+        return f"aligned_size({self.expr(index.mul(buffer.size, buffer.dtype.size))})"
+
+    def _stage(self, number: int, stage: Stage) -> Iterator[str]:
+        yield f"static __attribute__((noinline)) void stage{number}(void *state, i64 begin, i64 end, i64 worker) {{"
+        yield "    frame *f = state;\n    i32 *status = &f->status;"
+        yield from self._unpack_sizes()
+        for slot, buffer in enumerate((*self._kernel.buffers, *stage.buffers)):
+            element = short_name(buffer.dtype)
+            if buffer in self._scratch:
+                own = f" + worker * {self._bytes(buffer)}" * (buffer.scope is Scope.LOCAL)
+                yield f"    {element} *{buffer.name} = (void *)(f->scratch + f->{buffer.name}_at{own});"
+            elif buffer.scope is Scope.LOCAL:
+                yield f"    {element} {buffer.name}[{max(buffer.size.attr, 1)}] __attribute__((aligned(64)));"
+            else:
+                yield f"    {'const ' * (buffer.scope is Scope.INPUT)}{element} *{buffer.name} = f->buffers[{slot}];"
+        task = stage.tasks.variable.attr
+        yield f"    for (i64 {task} = begin; {task} < end; {task}++) {{"
+        yield from self.block(stage.tasks.body, 2)
+        yield "    }"
+        if any(isinstance(stmt, Store) and stmt.streaming for stmt in statements(stage.tasks.body)):
+            yield "    stream_fence();"
+        yield "}\n"
+
+    def type_name(self, value: Expr) -> str:
+        return "v" * (value.lanes > 1) + short_name(value.dtype)
+
+    def statement(self, stmt: Stmt) -> str:
+        if not isinstance(stmt, Store) or stmt.value.lanes == 1:
+            return super().statement(stmt)
+        assert stmt.offset.op == "ramp", "stores are affine in their loops"
+        (base, stride), name = stmt.offset.args, short_name(stmt.buffer.dtype)
+        address, value = f"{stmt.buffer.name} + {self.expr(base)}", self.expr(stmt.value)
+        if stmt.streaming and stride is index.ONE and stmt.count is None:
+            return f"stream_{name}({address}, {value})"
+        return (
+            f"store_{name}({address}, {self.expr(stride)}, {value}, {self.expr(stmt.count) if stmt.count else 'LANES'})"
+        )
+
+    def operation(self, expr: Expr, args: Sequence[str]) -> str:
+        if expr.op == "first_lane":
+            return _lane(expr.args[0], args[0], "0")
+        if expr.op in ("var", "const"):
+            return super().operation(expr, args)
+        if expr.lanes > 1:
+            return self._vector(expr, args) or self._lane_by_lane(expr, args)
+        converts_half = expr.op == "cast" and (expr.dtype.is_half or expr.args[0].dtype.is_half)
+        if converts_half or (expr.op in _APPROXIMATE and expr.dtype is DType.F32):
+            return f"{self._vector(expr, [f'splat_{short_name(expr.args[0].dtype)}({args[0]})'])}[0]"
+        return super().operation(expr, args)
+
+    def _lane_by_lane(self, expr: Expr, args: Sequence[str]) -> str:
+        scalars = [
+            _lane(arg, text, "lane") if arg.lanes > 1 else text for arg, text in zip(expr.args, args, strict=True)
+        ]
+        value = "-" * (expr.dtype is DType.BOOL) + super().operation(expr, scalars)
+        return f"({{ {self.type_name(expr)} result = {{0}}; for_lanes result[lane] = {value}; result; }})"
+
+    def _vector(self, expr: Expr, args: Sequence[str]) -> str | None:
+        """None where there is nothing faster than going lane by lane."""
+        op, name, operand = expr.op, short_name(expr.dtype), expr.args[-1].dtype
+        if op in ("splat", "select"):
+            if op == "select" and expr.dtype is DType.BOOL:
+                return "(({0} & {1}) | (~{0} & {2}))".format(*args)
+            return f"{op}_{name}({', '.join(args)})"
+        if op in ("ramp", "lanes_below", "swap_lanes"):
+            return f"{op}({', '.join([*args, *[str(expr.attr)] * (op == 'swap_lanes')])})"
+        if op == "load" and expr.args[0].op == "ramp":
+            base, stride = map(self.expr, expr.args[0].args)
+            address = f"{expr.attr.name} + {base}, {stride}"
+            return f"load_{name}({address})" if expr.args[1] is TRUE else f"load_masked_{name}({address}, {args[1]})"
+        if op == "cast":
+            return _vector_cast(operand, expr.dtype, args[0])
+        if op in _OPERATORS or (op == "div" and operand.is_float):
+            return f"({args[0]} {_OPERATORS.get(op, '/')} {args[1]})"
+        if op in ("neg", "not"):
+            return f"({'-' if op == 'neg' else '~'}{args[0]})"
+        if operand is DType.F32 and op in _APPROXIMATE + _EXACT:
+            return f"v{op}({', '.join(args)})"
+        if operand is DType.BOOL:
+            return f"({args[0]} {'|' if op == 'maximum' else '&'} {args[1]})" if op in ("maximum", "minimum") else None
+        if op in _COMPARISONS:
+            return f"convert({args[0]} {_COMPARISONS[op]} {args[1]}, vb8)"
+        if op in ("maximum", "minimum"):
+            wins = "({0} {sign} {1}) | ({0} != {0})".format(*args, sign=">" if op == "maximum" else "<")
+            return f"select_{name}(convert({wins}, vb8), {args[0]}, {args[1]})"
+        return None
+
+
+def _fits_stack(buffer: Buffer) -> bool:
+    return buffer.size.op == "const" and buffer.size.attr * buffer.dtype.size <= _LARGEST_STACK_BUFFER
+
+
+def _lane(vector: Expr, text: str, lane: str) -> str:
+    return f"({text}[{lane}] != 0)" if vector.dtype is DType.BOOL else f"{text}[{lane}]"
+
+
+def _vector_cast(source: DType, target: DType, value: str) -> str | None:
+    if source.is_half or target.is_half:
+        return f"from_{short_name(source)}({value})" if source.is_half else f"to_{short_name(target)}({value})"
+    if target is DType.BOOL:
+        return f"convert({value} != 0, vb8)"
+    if source.is_float and target.is_integer:
+        return None
+    return f"convert({'-' * (source is DType.BOOL)}{value}, v{short_name(target)})"

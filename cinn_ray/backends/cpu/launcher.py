@@ -1,0 +1,96 @@
+"""Loading native code from memory, and writing the programs that the runner executes."""
+
+import ctypes
+import os
+import weakref
+from _ctypes import dlclose
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from typing import TypeAlias
+
+from cinn_ray.dtypes import DType
+from cinn_ray.errors import BuildError
+
+NEEDS_A_COPY = -1  # What the runner returns, before running anything, for a strided or misaligned array.
+STATUS_BITS = 8
+ABSOLUTE = -1
+Place: TypeAlias = tuple[int, int]  # (position in the call's list of arrays, byte offset), or (ABSOLUTE, address).
+
+_serials = count(1)
+
+
+def _open(binary: bytes, loader: type[ctypes.CDLL]) -> ctypes.CDLL:
+    """Needs no file system, so it works where all are read-only or noexec."""
+    descriptor = os.memfd_create("cinn-ray")
+    try:
+        with os.fdopen(descriptor, "wb", closefd=False) as file:
+            file.write(binary)
+        # The loader knows libraries by their paths and descriptors get reused, so each path is spelled differently.
+        detour = "".join("./" if bit == "1" else "/" for bit in f"{next(_serials):b}")
+        return loader(f"/proc/self/fd/{detour}{descriptor}")
+    except OSError as error:
+        raise BuildError(f"A stored binary does not load on this machine ({error}). Warm again from here.") from error
+    finally:
+        os.close(descriptor)
+
+
+def _address(function: object) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+class NativeKernel:
+    def __init__(self, binary: bytes) -> None:
+        library = _open(binary, ctypes.CDLL)
+        weakref.finalize(self, dlclose, library._handle).atexit = False
+        self.entry = _address(library.cinn_kernel)
+        self._scratch = library.cinn_scratch
+        self._scratch.argtypes, self._scratch.restype = [ctypes.c_char_p, ctypes.c_int64], ctypes.c_int64
+
+    def scratch_bytes(self, dims: Sequence[int], threads: int) -> int:
+        return int(self._scratch(array("q", dims).tobytes(), threads))
+
+
+class NativeRunner:
+    def __init__(self, binary: bytes) -> None:
+        library = _open(binary, ctypes.PyDLL)
+        self.matmul = _address(library.cinn_matmul)
+        self.run = library.cinn_run
+        self.run.argtypes, self.run.restype = [ctypes.c_char_p, ctypes.py_object], ctypes.c_int64
+
+
+@cache
+def load_runner(binary: bytes) -> NativeRunner:
+    """Once for each process, since the runner owns the thread pool."""
+    return NativeRunner(binary)
+
+
+@cache
+def gemm_address(dtype: DType) -> int:
+    # Importing the package would make its symbols global, where they could displace SciPy's own copy.
+    package = find_spec("scipy_openblas32")
+    assert package and package.origin, "a dependency of cinn-ray"
+    library = ctypes.CDLL(str(next(Path(package.origin).parent.glob("lib/libscipy_openblas*.so"))))
+    library.scipy_openblas_set_num_threads(1)
+    return _address(library.scipy_cblas_sgemm if dtype is DType.F32 else library.scipy_cblas_dgemm)
+
+
+@dataclass(frozen=True)
+class Launch:
+    entry: int
+    buffers: Sequence[Place]
+    dims: Sequence[int]
+    scratch: int = -1  # A byte offset into the arena, which is the call's last array.
+
+
+def encode_program(launches: Sequence[Launch], array_count: int, threads: int) -> bytes:
+    words = array("q", [threads, array_count, len(launches)])
+    for launch in launches:
+        words.extend([launch.entry, launch.scratch, len(launch.buffers), len(launch.dims)])
+        words.extend([word for place in launch.buffers for word in place])
+        words.extend(launch.dims)
+    return words.tobytes()

@@ -1,0 +1,29 @@
+/* How the runner calls a kernel. Stored binaries depend on this: a change needs a new KERNEL_ABI. */
+
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long i64;
+typedef unsigned char u8, b8;
+typedef unsigned short u16, f16, bf16;
+typedef unsigned int u32;
+typedef unsigned long u64;
+typedef float f32;
+typedef double f64;
+
+enum { CINN_OK = 0, CINN_INDEX_OUT_OF_BOUNDS = 1 };
+
+/* Runs the tasks from begin up to end. No two threads share a worker number during one call. */
+typedef void (*cinn_tasks)(void *frame, i64 begin, i64 end, i64 worker);
+
+typedef struct cinn_call {
+    void *const *buffers; /* Inputs, then outputs. */
+    const i64 *dims;
+    char *scratch;        /* As many bytes as cinn_scratch asked for, aligned to 64. */
+    i64 threads;
+    void (*parallel_for)(const struct cinn_call *call, cinn_tasks tasks, void *frame, i64 count);
+} cinn_call;
+
+typedef i32 (*cinn_entry)(const cinn_call *call);
+
+#define CINN_EXPORT __attribute__((visibility("default")))

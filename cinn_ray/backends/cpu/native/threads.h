@@ -1,0 +1,118 @@
+/* The process's thread pool. Workers spin briefly after a job, so that the next one starts at once, then sleep. */
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { MOST_THREADS = 256, SPIN_NANOSECONDS = 200000, BITES_PER_SHARE = 8 };
+
+/* Each thread starts on the same share of the tasks every time, so its part of the data stays in its cache. */
+typedef struct {
+    _Alignas(64) _Atomic i64 next;
+    i64 end;
+} share;
+
+static struct {
+    _Alignas(64) _Atomic u32 epoch; /* Odd while a job is open. */
+    cinn_tasks tasks;
+    void *frame;
+    i64 threads, bite;
+    _Alignas(64) _Atomic i32 inside;
+    _Alignas(64) _Atomic i32 sleepers;
+    _Alignas(64) atomic_flag busy;
+    i64 started;
+    share shares[MOST_THREADS];
+} pool;
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static i64 nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000L + now.tv_nsec;
+}
+
+static void work(i64 worker) {
+    for (i64 turn = 0; turn < pool.threads; turn++) {
+        share *own = &pool.shares[(worker + turn) % pool.threads];
+        while (atomic_load_explicit(&own->next, memory_order_relaxed) < own->end) {
+            i64 begin = atomic_fetch_add_explicit(&own->next, pool.bite, memory_order_relaxed);
+            if (begin < own->end) pool.tasks(pool.frame, begin, begin + pool.bite < own->end ? begin + pool.bite : own->end, worker);
+        }
+    }
+}
+
+static u32 await_job(u32 done) {
+    i64 give_up = nanoseconds() + SPIN_NANOSECONDS;
+    for (u32 spins = 1;; spins++) {
+        u32 epoch = atomic_load(&pool.epoch);
+        if (epoch & 1 && epoch != done) return epoch;
+        relax();
+        if (spins % 64 == 0 && nanoseconds() > give_up) {
+            atomic_fetch_add(&pool.sleepers, 1);
+            syscall(SYS_futex, &pool.epoch, FUTEX_WAIT_PRIVATE, epoch, NULL, NULL, 0);
+            atomic_fetch_sub(&pool.sleepers, 1);
+            give_up = nanoseconds() + SPIN_NANOSECONDS;
+        }
+    }
+}
+
+static void *serve(void *number) {
+    for (u32 epoch = 0;;) {
+        epoch = await_job(epoch);
+        atomic_fetch_add(&pool.inside, 1);
+        /* The caller waits only for those inside, so a job that closed meanwhile must not be touched. */
+        if (atomic_load(&pool.epoch) == epoch && (i64)number < pool.threads) work((i64)number);
+        atomic_fetch_sub(&pool.inside, 1);
+    }
+    return NULL;
+}
+
+static void start_workers(i64 count) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before); /* Signals belong to the application's own threads. */
+    pthread_t thread;
+    while (pool.started < count && pthread_create(&thread, NULL, serve, (void *)(pool.started + 1)) == 0) {
+        pthread_detach(thread);
+        pool.started++;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static void parallel_for(const cinn_call *call, cinn_tasks tasks, void *frame, i64 count) {
+    i64 threads = call->threads < count ? call->threads : count;
+    threads = threads < MOST_THREADS ? threads : MOST_THREADS;
+    /* While another caller has the pool, this one does its own work. Results do not depend on who does it. */
+    if (threads < 2 || atomic_flag_test_and_set(&pool.busy)) return tasks(frame, 0, count, 0);
+    if (pool.started < threads - 1) start_workers(threads - 1);
+    pool.tasks = tasks, pool.frame = frame, pool.threads = threads;
+    pool.bite = (count - 1) / (threads * BITES_PER_SHARE) + 1;
+    for (i64 worker = 0; worker < threads; worker++) {
+        atomic_store_explicit(&pool.shares[worker].next, (count * worker + threads - 1) / threads, memory_order_relaxed);
+        pool.shares[worker].end = (count * (worker + 1) + threads - 1) / threads;
+    }
+    atomic_fetch_add(&pool.epoch, 1);
+    if (atomic_load(&pool.sleepers)) syscall(SYS_futex, &pool.epoch, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+    work(0);
+    atomic_fetch_add(&pool.epoch, 1);
+    for (u32 spins = 1; atomic_load(&pool.inside); spins++) spins % 4096 ? relax() : (void)sched_yield();
+    atomic_flag_clear(&pool.busy);
+}
+
+/* A forked child has none of the parent's threads. */
+static void forget_workers(void) { memset(&pool, 0, sizeof pool); }
+__attribute__((constructor)) static void survive_fork(void) { pthread_atfork(NULL, NULL, forget_workers); }

@@ -1,0 +1,172 @@
+/* Vectors of LANES elements of every type. A vector of bools is a mask of 32-bit lanes, each 0 or all ones.
+   x86 builtins are named directly because parsing immintrin.h takes longer than compiling a kernel. */
+
+#if LANES == 4
+#define EACH_LANE(F, ...) F(0, __VA_ARGS__), F(1, __VA_ARGS__), F(2, __VA_ARGS__), F(3, __VA_ARGS__)
+#else
+#define EIGHT_LANES(F, n, ...) F(n, __VA_ARGS__), F(n + 1, __VA_ARGS__), F(n + 2, __VA_ARGS__), F(n + 3, __VA_ARGS__), \
+    F(n + 4, __VA_ARGS__), F(n + 5, __VA_ARGS__), F(n + 6, __VA_ARGS__), F(n + 7, __VA_ARGS__)
+#if LANES == 8
+#define EACH_LANE(F, ...) EIGHT_LANES(F, 0, __VA_ARGS__)
+#else
+#define EACH_LANE(F, ...) EIGHT_LANES(F, 0, __VA_ARGS__), EIGHT_LANES(F, 8, __VA_ARGS__)
+#endif
+#endif
+#define LANE_SAME(lane, x) x
+#define LANE_XOR(lane, distance) (lane) ^ (distance)
+#define LANE_STRIDED(lane, p, stride) p[(lane) * stride]
+
+#if LANES == 16 && defined(__AVX512DQ__)
+#define ZMM
+#elif LANES == 8 && defined(__AVX2__)
+#define YMM
+#elif LANES == 4 && defined(__SSE4_1__)
+#define XMM
+#endif
+
+#define VECTOR_TYPE(T)                                                                    \
+    typedef T v##T __attribute__((vector_size(LANES * sizeof(T))));                       \
+    typedef T unaligned_##T __attribute__((vector_size(LANES * sizeof(T)), aligned(1)));  \
+    INLINE v##T splat_##T(T x) { return (v##T){EACH_LANE(LANE_SAME, x)}; }
+VECTOR_TYPE(i8) VECTOR_TYPE(i16) VECTOR_TYPE(i32) VECTOR_TYPE(i64) VECTOR_TYPE(f32) VECTOR_TYPE(f64)
+VECTOR_TYPE(u8) VECTOR_TYPE(u16) VECTOR_TYPE(u32) VECTOR_TYPE(u64) VECTOR_TYPE(f16) VECTOR_TYPE(bf16)
+typedef vi32 vb8;
+
+#define convert __builtin_convertvector
+#define swap_lanes(v, distance) __builtin_shufflevector(v, v, EACH_LANE(LANE_XOR, distance))
+#define for_lanes for (int lane = 0; lane < LANES; lane++)
+
+INLINE vb8 splat_b8(b8 x) { return splat_i32(-(i32)x); }
+INLINE vi64 ramp(i64 base, i64 stride) { return base + (vi64){EACH_LANE(LANE_XOR, 0)} * stride; }
+INLINE vb8 lanes_below(i64 count) {
+    return (vi32){EACH_LANE(LANE_XOR, 0)} < (i32)(count < 0 ? 0 : count > LANES ? LANES : count);
+}
+
+INLINE b8 any_lane(vb8 mask) {
+#if defined(ZMM)
+    return __builtin_ia32_cvtd2mask512(mask) != 0;
+#elif defined(YMM)
+    return __builtin_ia32_movmskps256((vf32)mask) != 0;
+#else
+    i32 found = 0;
+    for_lanes found |= mask[lane];
+    return found != 0;
+#endif
+}
+
+/* Masked-off lanes read as 0 and touch no memory. */
+INLINE vf32 load_masked_32(const f32 *p, vb8 mask) {
+#if defined(ZMM)
+    return __builtin_ia32_loadups512_mask(p, (vf32){0}, __builtin_ia32_cvtd2mask512(mask));
+#elif defined(YMM)
+    return __builtin_ia32_maskloadps256((const vf32 *)p, mask);
+#else
+    vf32 result = {0};
+    for_lanes if (mask[lane]) result[lane] = p[lane];
+    return result;
+#endif
+}
+
+INLINE void store_part_32(f32 *p, vf32 v, i64 count) {
+#if defined(ZMM)
+    __builtin_ia32_storeups512_mask(p, v, (1 << count) - 1);
+#elif defined(YMM)
+    /* In pieces, since a masked store is microcoded on AMD. */
+    typedef f32 four __attribute__((vector_size(16), aligned(1)));
+    four rest = __builtin_shufflevector(v, v, 0, 1, 2, 3);
+    if (count & 4) *(four *)p = rest, p += 4, rest = __builtin_shufflevector(v, v, 4, 5, 6, 7);
+    if (count & 2) p[0] = rest[0], p[1] = rest[1], p += 2, rest = __builtin_shufflevector(rest, rest, 2, 3, 2, 3);
+    if (count & 1) p[0] = rest[0];
+#else
+    for_lanes if (lane < count) p[lane] = v[lane];
+#endif
+}
+
+INLINE void stream_32(f32 *p, vf32 v) {
+#if defined(__clang__)
+    __builtin_nontemporal_store(v, (vf32 *)p);
+#elif defined(ZMM)
+    __builtin_ia32_movntps512(p, v);
+#elif defined(YMM)
+    __builtin_ia32_movntps256(p, v);
+#else
+    *(vf32 *)p = v;
+#endif
+}
+
+INLINE void stream_fence(void) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+
+INLINE vf32 blend_32(vb8 mask, vf32 a, vf32 b) {
+#if defined(YMM)
+    return __builtin_ia32_blendvps256(b, a, (vf32)mask);
+#else
+    return (vf32)((mask & (vi32)a) | (~mask & (vi32)b));
+#endif
+}
+
+/* A kernel asks for these for each type that it uses. BITS is the signed integer of the same size. */
+#define IS_32(T) (sizeof(T) == 4)
+#define AS(T, v) (((union { __typeof__(v) from; T to; }){v}).to)
+#define VECTOR_HELPERS(T, BITS)                                                           \
+    INLINE v##T select_##T(vb8 mask, v##T a, v##T b) {                                    \
+        if (IS_32(T)) return AS(v##T, blend_32(mask, AS(vf32, a), AS(vf32, b)));          \
+        v##BITS wide = convert(mask, v##BITS);                                            \
+        return (v##T)((wide & (v##BITS)a) | (~wide & (v##BITS)b));                        \
+    }                                                                                     \
+    INLINE v##T load_##T(const T *p, i64 stride) {                                        \
+        if (stride == 1) return *(const unaligned_##T *)p;                                \
+        if (stride == 0) return splat_##T(*p);                                            \
+        return (v##T){EACH_LANE(LANE_STRIDED, p, stride)};                                \
+    }                                                                                     \
+    INLINE v##T load_masked_##T(const T *p, i64 stride, vb8 mask) {                       \
+        if (IS_32(T) && stride == 1) return AS(v##T, load_masked_32((const f32 *)p, mask)); \
+        if (!any_lane(~mask)) return load_##T(p, stride);                                 \
+        T lanes[LANES] = {0};                                                             \
+        for_lanes if (mask[lane]) lanes[lane] = p[lane * stride];                         \
+        return *(unaligned_##T *)lanes;                                                   \
+    }                                                                                     \
+    INLINE void store_##T(T *p, i64 stride, v##T v, i64 count) {                          \
+        if (count >= LANES && stride == 1) *(unaligned_##T *)p = v;                       \
+        else if (count >= LANES) { _Pragma("GCC unroll 16") for_lanes p[lane * stride] = v[lane]; } \
+        else if (IS_32(T) && stride == 1) store_part_32((f32 *)p, AS(vf32, v), count);    \
+        else for (int lane = 0; lane < count; lane++) p[lane * stride] = v[lane];         \
+    }                                                                                     \
+    INLINE void stream_##T(T *p, v##T v) {                                                \
+        if (IS_32(T) && (u64)p % sizeof(v) == 0) stream_32((f32 *)p, AS(vf32, v));        \
+        else *(unaligned_##T *)p = v;                                                     \
+    }
+
+INLINE vf32 from_bf16(vbf16 x) { return (vf32)(convert(x, vu32) << 16); }
+
+INLINE vbf16 to_bf16(vf32 x) {
+    vu32 bits = (vu32)x;
+    vu32 rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return convert((vu32)blend_32(x != x, (vf32)(bits | 0x400000), (vf32)rounded) >> 16, vbf16);
+}
+
+INLINE vf32 from_f16(vf16 x) {
+#if defined(ZMM)
+    return __builtin_ia32_vcvtph2ps512_mask((vi16)x, (vf32){0}, -1, 4);
+#elif defined(YMM)
+    return __builtin_ia32_vcvtph2ps256((vi16)x);
+#else
+    vi32 bits = convert(x, vi32), rest = (bits & 0x7fff) << 13;
+    vi32 finite = (vi32)((vf32)rest * 0x1p112f); /* The product moves the exponent, and normalizes denormals. */
+    return (vf32)(finite | ((rest >= 0x0f800000) & 0x7f800000) | (bits & 0x8000) << 16);
+#endif
+}
+
+INLINE vf16 to_f16(vf32 x) {
+#if defined(ZMM)
+    return (vf16)__builtin_ia32_vcvtps2ph512_mask(x, 0, (vi16){0}, -1);
+#elif defined(YMM)
+    return (vf16)__builtin_ia32_vcvtps2ph256(x, 0);
+#else
+    vi32 size = (vi32)x & 0x7fffffff;
+    vi32 denormal = (vi32)((vf32)size + 0.5f) - 0x3f000000; /* The addition rounds to a multiple of 2^-24. */
+    vi32 normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
+    vf32 bits = blend_32(size < 0x38800000, (vf32)denormal, (vf32)normal);
+    bits = blend_32(size >= 0x47800000, (vf32)(0x7c00 | ((size > 0x7f800000) & 0x200)), bits);
+    return convert((vi32)bits | ((vi32)x >> 16 & 0x8000), vf16);
+#endif
+}

@@ -1,0 +1,131 @@
+"""The CPU's schedule space: a good default for each size, and the changes worth trying from any schedule."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from cinn_ray.fusion.info import FusionInfo
+from cinn_ray.ir import index
+from cinn_ray.ir.expr import Expr, const, var
+from cinn_ray.lowering import layout
+from cinn_ray.lowering.lower import program_of
+from cinn_ray.lowering.schedule import Schedule
+from cinn_ray.lowering.stages import shared_rows
+from cinn_ray.records import Point
+
+GENERIC_SCHEDULE = Schedule()
+_PAST_CACHE_BYTES = 12 << 20
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A group's largest nest at one shape."""
+
+    lanes: int
+    nests: int
+    rows: int  # Iterations that threads can share without splitting a reduction.
+    width: int  # Iterations of the contiguous loop.
+    reduced: int
+    elements: int
+    bytes: int
+    reduces: bool
+    is_columnar: bool  # Lanes hold different results of a reduction.
+    is_transposed: bool
+
+    @property
+    def is_short_of_rows(self) -> bool:
+        return (
+            self.reduces
+            and self.reduced >= 64
+            and self.elements >= 16384
+            and self.rows <= (4096 if self.is_columnar else 16)
+        )
+
+
+def measure_workload(info: FusionInfo, point: Point, lanes: int) -> Workload:
+    program = program_of(info, GENERIC_SCHEDULE.keep)
+    sizes = {var(symbol.name): const(size) for symbol, size in zip(info.body.symbols, point, strict=True)}
+
+    def count(loops: Sequence[Expr]) -> int:
+        return prod(index.substitute(program.extents[loop], sizes).attr for loop in loops)
+
+    main = max(program.nests, key=lambda nest: (layout.size_of(nest.loops, program.extents), len(nest.reduced)))
+    vector = layout.rank_vector_loops(main.loops, main, program.extents, lanes)[:1]
+    return Workload(
+        lanes=lanes,
+        nests=len(program.nests),
+        rows=count(shared_rows(program.nests)),
+        width=count(vector),
+        reduced=count(main.reduced),
+        elements=count(main.loops),
+        bytes=sum(index.substitute(buffer.size, sizes).attr * buffer.dtype.size for buffer in program.arguments),
+        reduces=bool(main.reduced),
+        is_columnar=bool(main.reduced) and any(loop in main.spatial for loop in vector),
+        is_transposed=any(layout.strided_offsets(nest, loop) for nest in program.nests for loop in vector),
+    )
+
+
+def default_schedule(work: Workload) -> Schedule:
+    if work.is_short_of_rows and work.rows <= (256 if work.is_columnar else 1) and work.elements >= 32768:
+        return Schedule(fuse_rows=False, split=8)
+    if work.reduces and not work.is_columnar and work.width < work.lanes <= work.rows:
+        return _across(Schedule(), work)
+    return GENERIC_SCHEDULE
+
+
+def _across(schedule: Schedule, work: Workload) -> Schedule:
+    return replace(schedule, vector="across", unroll=1, tile=4 * work.lanes, keep="all", fuse_rows=True, split=1)
+
+
+def suits(schedule: Schedule, work: Workload) -> bool:
+    """False where a schedule cannot win, so that no time goes into measuring it."""
+    is_narrow = work.width <= 8 * work.lanes and work.elements >= work.lanes * work.width
+    return (
+        (schedule.vector == "along" or is_narrow or work.is_transposed)
+        and (schedule.threads or work.elements <= 1 << 18)
+        and (schedule.split == 1 or work.is_short_of_rows)
+        and (schedule.fuse_rows or work.is_short_of_rows or work.is_columnar or work.width <= 64 * work.lanes)
+        and (not schedule.stream or work.bytes >= _PAST_CACHE_BYTES)
+    )
+
+
+def neighbours(schedule: Schedule, work: Workload) -> Iterator[Schedule]:
+    """Schedules one step away, the most promising first."""
+    is_across = schedule.vector == "across"
+    tiles = work.is_columnar or work.is_transposed or is_across
+    may_thread = schedule.threads and work.elements >= 2048
+    steps: list[tuple[bool, dict[str, Any]]] = [
+        (True, {"stream": not schedule.stream}),
+        (schedule.split == 1, {"fuse_rows": False, "split": 8}),
+        (schedule.split > 1, {"fuse_rows": True, "split": 1}),
+        (is_across, {"vector": "along", "unroll": 2, "tile": Schedule.tile, "keep": Schedule.keep}),
+        (work.is_transposed, {"vector": "along" if is_across else "across"}),
+        (True, {"unroll": 4}),
+        (work.nests > 1, {"keep": "most"}),
+        (work.nests > 1 and not tiles, {"rows": 4}),
+        (may_thread and work.elements < 1 << 17, {"grain": 4096}),
+        (tiles, {"tile": schedule.tile * 4}),
+        (tiles, {"tile": max(schedule.tile // 4, work.lanes * schedule.unroll)}),
+        (work.is_columnar or is_across, {"block": 256 if work.width <= 64 else 4}),
+        (True, {"unroll": 1}),
+        (work.elements >= 8192, {"threads": not schedule.threads}),
+        (work.nests > 1, {"keep": "none"}),
+        (work.is_transposed, {"order": "input" if schedule.order == "output" else "output"}),
+        (may_thread and work.elements >= 1 << 17, {"grain": 65536}),
+        (work.nests > 1 and not tiles and work.width <= 256, {"rows": 16}),
+        (work.is_columnar, {"block": 8}),
+        (work.is_columnar, {"block": 64}),
+        (schedule.split > 1, {"split": 32}),
+        (work.nests > 1, {"fuse_rows": not schedule.fuse_rows}),
+        (work.nests > 1, {"keep": "costly"}),
+        (work.nests > 1 and not tiles, {"rows": 2}),
+        (tiles, {"tile": schedule.tile * 2}),
+        (tiles, {"tile": max(schedule.tile // 2, work.lanes * schedule.unroll)}),
+        (True, {"unroll": 8}),
+        (True, {"unroll": 2}),
+        (may_thread, {"grain": 8192}),
+    ]
+    found = [] if is_across or work.is_transposed else [_across(schedule, work)]
+    found += [replace(schedule, **changes) for applies, changes in steps if applies]
+    return (each for each in found if each != schedule and suits(each, work))

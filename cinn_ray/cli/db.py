@@ -1,0 +1,91 @@
+"""cinn-ray db"""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cinn_ray.cli.terminal import DbOption, JsonOption, console, print_json, print_table, ratio
+from cinn_ray.errors import UsageError
+from cinn_ray.storage import queries
+from cinn_ray.storage.connection import Database
+
+app = typer.Typer(help="Look into the kernel database.", no_args_is_help=True)
+
+_TIMES = ("time us", "default us", "gain")
+
+
+@app.command("ls")
+def list_kernels(db: DbOption = None, as_json: JsonOption = False) -> None:
+    """List the stored kernels."""
+    rows = queries.list_kernels(Database(db))
+    if as_json:
+        print_json(rows)
+    else:
+        cells = [(row["fusion_hash"][:12], *_kernel_cells(row), row["ops"]) for row in rows]
+        print_table(("group", "target", "bucket", "status", *_TIMES, "ops"), cells, _TIMES)
+
+
+@app.command()
+def show(
+    fusion_hash: Annotated[str, typer.Argument(metavar="HASH", help="A group's hash, or the start of it.")],
+    db: DbOption = None,
+    save: Annotated[Path | None, typer.Option(metavar="DIR", help="Write its sources and binaries here.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a group's ops, kernels and trials."""
+    database = Database(db)
+    group = queries.describe_group(database, fusion_hash)
+    if save:
+        _save(database, group["kernels"], save)
+    if as_json:
+        print_json(group)
+        return
+    out = console()
+    out.print(f"Group {group['fusion_hash']}\n")
+    out.print("\n".join(_record_lines(group["record"])) + "\n")
+    cells = [(*_kernel_cells(row), _schedule(row["schedule"])) for row in group["kernels"]]
+    print_table(("target", "bucket", "status", *_TIMES, "schedule"), cells, _TIMES)
+    outcomes = Counter(trial["outcome"] for trial in group["trials"])
+    out.print("\nTrials: " + (", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()) or "none"))
+    for trial in group["trials"]:
+        if trial["outcome"] != "timed":
+            out.print(f"  {trial['outcome']} with {_schedule(trial['schedule'])}: {trial['detail']}")
+    if save:
+        out.print(f"Sources and binaries are in {save}")
+
+
+def _kernel_cells(row: queries.Row) -> tuple[object, ...]:
+    time, default = row["time_us"], row["default_time_us"]
+    times = (f"{time:.1f}", f"{default:.1f}", ratio(default / time)) if time else (None, None, None)
+    return row["target"], row["bucket"], row["status"], *times
+
+
+def _schedule(schedule: dict[str, Any]) -> str:
+    return " ".join(name if value is True else f"{name}={value}" for name, value in schedule.items() if value)
+
+
+def _record_lines(record: dict[str, Any]) -> list[str]:
+    lines = []
+    for number, entry in enumerate(record["inputs"] + record["ops"]):
+        details = [f"%{operand}" for operand in entry.get("operands", ())]
+        details += [
+            f"{name}={value}" for name, value in entry.items() if name not in ("op", "operands", "dtype", "shape")
+        ]
+        kind = f"{entry['dtype']}[{', '.join(map(str, entry['shape']))}]"
+        lines.append(f"  %{number}: {kind} = {entry.get('op', 'input')} {' '.join(details)}".rstrip())
+    return [*lines, f"  outputs {' '.join(f'%{number}' for number in record['outputs'])}"]
+
+
+def _save(database: Database, rows: list[queries.Row], folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for row in rows:
+            stem = f"{row['fusion_hash'][:12]}_{row['target']}_{row['bucket']}_r{row['revision']}"
+            stem = "".join(letter if letter.isalnum() or letter in "_=" else "-" for letter in stem.replace("..", "-"))
+            binary = queries.read_binary(database, row["binary_hash"])
+            (folder / f"{stem}.c").write_text(binary.source, "utf-8")
+            (folder / f"{stem}.so").write_bytes(binary.code)
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from error

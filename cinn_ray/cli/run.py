@@ -1,0 +1,70 @@
+"""cinn-ray run"""
+
+import zipfile
+from dataclasses import asdict
+from pathlib import Path
+from time import perf_counter
+from typing import Annotated, Literal
+
+import numpy as np
+import typer
+
+from cinn_ray.cli.terminal import DbOption, JsonOption, console, print_json
+from cinn_ray.dtypes import Array, DType
+from cinn_ray.errors import UsageError
+
+
+def run(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    inputs: Annotated[Path, typer.Option(metavar="IN.npz", help="An array for each input, by name.")],
+    outputs: Annotated[Path, typer.Option(metavar="OUT.npz", help="Where to write the outputs.")],
+    db: DbOption = None,
+    on_miss: Annotated[Literal["compile", "error"], typer.Option(help="What a group with no kernel gets.")] = "compile",
+    threads: Annotated[int | None, typer.Option(metavar="N", help="Default: one for each CPU.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a model once from the database's kernels."""
+    from cinn_ray.loading import load
+
+    feeds = _read_arrays(inputs)
+    loaded = load(model, db=db, on_miss=on_miss, threads=threads)
+    start = perf_counter()
+    results = loaded.run(feeds)
+    milliseconds = (perf_counter() - start) * 1e3
+    _write_arrays(outputs, results)
+    if as_json:
+        shapes = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in results.items()}
+        print_json({"outputs": shapes, "milliseconds": milliseconds, **asdict(loaded.stats)})
+        return
+    out, stats = console(), loaded.stats
+    for name, array in results.items():
+        out.print(f"{name}: {array.dtype}{list(array.shape)}")
+    kernels = "untuned" if stats.untuned_calls else "tuned"
+    out.print(
+        f"Ran in {milliseconds:.2f} ms on {kernels} kernels ({stats.hits} groups stored, {stats.compiles} compiled)."
+    )
+
+
+def _read_arrays(path: Path) -> dict[str, Array]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            arrays = {name: np.asarray(archive[name]) for name in archive.files}
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise UsageError(
+            f"{path} is not an .npz file of arrays ({error}). Write it with numpy.savez(path, name=array)."
+        ) from error
+    # The format has no name for bfloat16, so numpy saves it as pairs of raw bytes.
+    return {name: array.view(DType.BF16.numpy) if array.dtype == "V2" else array for name, array in arrays.items()}
+
+
+def _write_arrays(path: Path, arrays: dict[str, Array]) -> None:
+    # numpy.savez takes names as keywords, where an output called "file" would collide with its own.
+    try:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from error

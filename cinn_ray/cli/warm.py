@@ -1,0 +1,97 @@
+"""cinn-ray warm"""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from cinn_ray.cli.terminal import DbOption, JsonOption, console, print_json, print_table, ratio
+from cinn_ray.errors import UsageError
+from cinn_ray.job import DEFAULT_TRIALS, make_job
+
+if TYPE_CHECKING:
+    from cinn_ray.warming import Summary
+
+
+def warm(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="ONNX files, or one JOB.toml.")],
+    dim: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=LO..HI", help="The sizes to tune a dim for; NAME=N pins it.")
+    ] = None,
+    target: Annotated[
+        list[str] | None, typer.Option(metavar="T", help="cpu (this machine), cpu:x86-64-v3, ...")
+    ] = None,
+    db: DbOption = None,
+    address: Annotated[str | None, typer.Option(metavar="RAY", help="A Ray cluster. Default: an embedded one.")] = None,
+    trials: Annotated[
+        int | None,
+        typer.Option(metavar="N", help=f"Candidates per group; 0 builds defaults only. Default: {DEFAULT_TRIALS}."),
+    ] = None,
+    workers: Annotated[int | None, typer.Option(metavar="N", help="Builders. Default: one for each CPU.")] = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Build every group afresh, even repeated ones.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Compile and tune the kernels that the database lacks for some models."""
+    from cinn_ray.warming import run_job
+
+    job = make_job(
+        models, _parse_dims(dim or []), target, not no_cache, db=db, address=address, trials=trials, workers=workers
+    )
+    errors = console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(
+        *columns, console=errors, refresh_per_second=2, transient=True, disable=not errors.is_terminal
+    ) as bar:
+        task = bar.add_task("Planning", total=None)
+
+        def advance(done: int, total: int) -> None:
+            bar.update(task, description="Building kernels", completed=done, total=total)
+            if not errors.is_terminal:
+                errors.print(f"Building kernels: {done}/{total}")
+
+        summary = run_job(job, advance)
+    if as_json:
+        print_json(asdict(summary))
+    else:
+        _print_summary(summary)
+    for failure in summary.failures:
+        errors.print(f"error: {failure}")
+    raise typer.Exit(1 if summary.failed else 0)
+
+
+def _parse_dims(options: list[str]) -> dict[str, str]:
+    ranges: dict[str, str] = {}
+    for option in options:
+        name, _, sizes = (part.strip() for part in option.rpartition("="))
+        if not name:
+            raise UsageError(f"--dim takes NAME=LO..HI or NAME=N, not {option!r}.")
+        if ranges.setdefault(name, sizes) != sizes:
+            raise UsageError(
+                f"--dim {name} is given twice, as {ranges[name]} and {sizes}. Give one range that holds both."
+            )
+    return ranges
+
+
+def _print_summary(summary: "Summary") -> None:
+    rows = [
+        (group.fusion_hash[:12], group.target, group.uses, group.kernels, group.compiled, ratio(group.gain), group.ops)
+        for group in summary.details
+    ]
+    if rows:
+        print_table(
+            ("group", "target", "uses", "kernels", "new", "gain", "ops"), rows, ("uses", "kernels", "new", "gain")
+        )
+    out = console()
+    out.print(
+        f"\n{summary.groups} groups ({summary.unique_groups} unique) need {summary.kernels} kernels: {summary.compiled} "
+        f"compiled, {summary.cached} cached, {summary.failed} failed. {summary.trials} trials in {summary.seconds:.1f} s."
+    )
+    if summary.library_ops:
+        out.print("In BLAS: " + ", ".join(f"{name} x{count}" for name, count in summary.library_ops.items()))
+    for name in summary.default_dims:
+        low, high = summary.dims[name]
+        out.print(f"{name} was given no range, so it got the default, {low}..{high}. Set one with --dim {name}=LO..HI.")
+    for note in summary.notes:
+        out.print(note)
+    out.print(f"Stored in {summary.db}")

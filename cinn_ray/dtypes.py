@@ -1,0 +1,69 @@
+"""Element types."""
+
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+
+class DType(StrEnum):
+    BOOL = "bool"
+    I8 = "int8"
+    I16 = "int16"
+    I32 = "int32"
+    I64 = "int64"
+    U8 = "uint8"
+    U16 = "uint16"
+    U32 = "uint32"
+    U64 = "uint64"
+    F16 = "float16"
+    BF16 = "bfloat16"
+    F32 = "float32"
+    F64 = "float64"
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DType.BF16:
+            import ml_dtypes  # Takes a second, so only models with bfloat16 pay for it.
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.value)
+
+    @cached_property
+    def size(self) -> int:
+        return 2 if self is DType.BF16 else self.numpy.itemsize
+
+    @cached_property
+    def is_float(self) -> bool:
+        return "float" in self.value
+
+    @cached_property
+    def is_integer(self) -> bool:
+        return "int" in self.value
+
+    @cached_property
+    def is_half(self) -> bool:
+        return self.is_float and self.size == 2
+
+    @property
+    def compute(self) -> "DType":
+        """The type that arithmetic on this one is done in."""
+        return DType.F32 if self.is_half else self
+
+    @cached_property
+    def limits(self) -> tuple[float, float]:
+        """The lowest and the highest value."""
+        if self.is_float:
+            return -np.inf, np.inf
+        if self is DType.BOOL:
+            return False, True
+        info = np.iinfo(self.numpy)
+        return info.min, info.max
+
+    @property
+    def epsilon(self) -> float:
+        """The gap between 1 and the next value; 0 for exact types."""
+        return {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}.get(self, 0.0)

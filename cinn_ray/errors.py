@@ -1,0 +1,44 @@
+"""The errors that cinn-ray raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class CinnRayError(Exception):
+    """Base of every error that cinn-ray raises on purpose."""
+
+    exit_code = 2
+
+
+class UsageError(CinnRayError):
+    """An argument, option or job file is wrong."""
+
+
+class ModelError(CinnRayError):
+    """A model cannot be read, or uses something that cinn-ray cannot compile."""
+
+
+class InputError(CinnRayError):
+    """The arrays given to a model do not fit it."""
+
+
+class DatabaseError(CinnRayError):
+    """The kernel database cannot be opened, read or written."""
+
+
+class MissError(CinnRayError):
+    """The database lacks a kernel and compiling was ruled out."""
+
+    exit_code = 1
+
+
+class BuildError(CinnRayError):
+    """A kernel could not be compiled or failed its check, or the workers could not start."""
+
+    exit_code = 1
+
+
+def suggest(wrong: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or nothing when none is near."""
+    nearest = get_close_matches(wrong, list(valid), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,0 +1,1 @@
+"""Readers of model formats. Each only builds a graph."""

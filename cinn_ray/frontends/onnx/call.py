@@ -1,0 +1,77 @@
+"""What a converter sees of one ONNX node."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import onnx
+
+from cinn_ray.dtypes import DType
+from cinn_ray.errors import ModelError
+from cinn_ray.frontends.onnx.outline import ELEMENT_TYPES
+from cinn_ray.graph.builder import GraphBuilder
+from cinn_ray.graph.folding import Folder
+from cinn_ray.graph.node import Node
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.dims import Dim
+
+
+@dataclass(frozen=True)
+class Call:
+    op: str
+    opset: int
+    inputs: Sequence[Node | None]
+    attributes: dict[str, Any]
+    output_count: int
+    folder: Folder
+
+    def __getitem__(self, position: int) -> Node:
+        node = self.optional(position)
+        if node is None:
+            raise ModelError(f"its input {position} is missing")
+        return node
+
+    @property
+    def operands(self) -> list[Node]:
+        return [self[position] for position in range(max(1, len(self.inputs)))]
+
+    def optional(self, position: int) -> Node | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+    def need(self, name: str) -> Any:
+        if name not in self.attributes:
+            raise ModelError(f"its attribute {name!r} is missing")
+        return self.attributes[name]
+
+    def values(self, position: int) -> list[Dim]:
+        """The contents of an input that decides a shape."""
+        contents = self.folder.contents(self[position])
+        if contents is None:
+            raise ModelError(
+                f"its input {position} decides a shape, so it must follow from constants and the dims of inputs by "
+                "integer arithmetic, but here it depends on the values of a tensor"
+            )
+        return list(contents.ravel().tolist())
+
+    def integers(self, position: int, attribute: str = "") -> list[int] | None:
+        """Axes and the like, which older opsets give as an attribute. None when they are left out."""
+        if self.optional(position) is None:
+            return self.attributes.get(attribute)
+        values = self.values(position)
+        if not all(map(dims.is_static, values)):
+            raise ModelError(f"its input {position} must hold constant integers")
+        return values
+
+
+Converter: TypeAlias = Callable[[GraphBuilder, Call], Node | Sequence[Node]]
+
+
+def element_type(code: int) -> DType:
+    if code not in ELEMENT_TYPES:
+        known = code in onnx.TensorProto.DataType.values()
+        name = onnx.TensorProto.DataType.Name(code) if known else code
+        raise ModelError(f"its element type {name} is not supported; the supported ones are {', '.join(DType)}")
+    return ELEMENT_TYPES[code]

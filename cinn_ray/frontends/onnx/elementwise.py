@@ -1,0 +1,127 @@
+"""ONNX's elementwise ops and activations."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+
+from cinn_ray.dtypes import DType
+from cinn_ray.frontends.onnx.call import Call, Converter, element_type
+from cinn_ray.graph import composites
+from cinn_ray.graph.builder import GraphBuilder
+from cinn_ray.graph.node import Node
+
+_UNARY = {
+    **{name: name.lower() for name in
+       "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Not Sin Sinh Sqrt Tan "
+       "Tanh".split()},  # noqa: SIM905
+    "BitwiseNot": "not", "Round": "rint",
+}  # fmt: skip
+_BINARY = {
+    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "And": "and", "Or": "or", "Xor": "xor", "BitwiseAnd": "and",
+    "BitwiseOr": "or", "BitwiseXor": "xor", "Equal": "equal", "Less": "less", "LessOrEqual": "less_equal",
+}  # fmt: skip
+
+
+def _direct(op: str, positions: tuple[int, ...], g: GraphBuilder, call: Call) -> Node:
+    return g.apply(op, *(call[position] for position in positions))
+
+
+def _variadic(op: str, g: GraphBuilder, call: Call) -> Node:
+    return reduce(partial(g.apply, op), call.operands)
+
+
+def _activation(function: Callable[[GraphBuilder, Node, Call], Node]) -> Converter:
+    return lambda g, call: g.cast(function(g, composites.widen(g, call[0]), call), call[0].dtype)
+
+
+def _below_zero(g: GraphBuilder, x: Node, negative: Node) -> Node:
+    return g.apply("select", g.apply("less", x, 0), negative, x)
+
+
+def _elu(g: GraphBuilder, x: Node, alpha: float, divisor: float = 1) -> Node:
+    exponent = x if divisor == 1 else g.apply("div", x, divisor)
+    return _below_zero(g, x, g.apply("mul", g.apply("expm1", exponent), alpha))
+
+
+def _selu(g: GraphBuilder, x: Node, call: Call) -> Node:
+    return g.apply("mul", _elu(g, x, call.get("alpha", 1.6732631921768188)), call.get("gamma", 1.0507010221481323))
+
+
+def _hard_sigmoid(g: GraphBuilder, x: Node, alpha: float, beta: float) -> Node:
+    return composites.clip(g, g.apply("add", g.apply("mul", x, alpha), beta), 0, 1)
+
+
+def _swish(g: GraphBuilder, x: Node, call: Call) -> Node:
+    alpha = call.get("alpha", 1.0)
+    return g.apply("mul", x, composites.sigmoid(g, x if alpha == 1 else g.apply("mul", x, alpha)))
+
+
+def _gelu(g: GraphBuilder, x: Node, call: Call) -> Node:
+    return composites.gelu_tanh(g, x) if call.get("approximate") == b"tanh" else composites.gelu(g, x)
+
+
+def _shrink(g: GraphBuilder, call: Call) -> Node:
+    x = composites.widen(g, call[0]) if call[0].dtype.is_float else g.cast(call[0], DType.F64)
+    bias, edge = call.get("bias", 0.0), call.get("lambd", 0.5)
+    above = g.apply("select", g.apply("less", edge, x), g.apply("sub", x, bias), 0)
+    return g.cast(g.apply("select", g.apply("less", x, -edge), g.apply("add", x, bias), above), call[0].dtype)
+
+
+def _is_inf(g: GraphBuilder, call: Call) -> Node:
+    found = g.const(False, DType.BOOL, call[0].shape)
+    for attribute, infinity in (("detect_negative", -math.inf), ("detect_positive", math.inf)):
+        if call.get(attribute, 1):
+            found = g.apply("or", found, g.apply("equal", call[0], infinity))
+    return found
+
+
+def _mean(g: GraphBuilder, call: Call) -> Node:
+    return g.apply("div", _variadic("add", g, call), len(call.inputs))
+
+
+def _bit_shift(g: GraphBuilder, call: Call) -> Node:
+    return g.apply("shift_left" if call.need("direction") == b"LEFT" else "shift_right", call[0], call[1])
+
+
+_ACTIVATIONS: dict[str, Callable[[GraphBuilder, Node, Call], Node]] = {
+    "Celu": lambda g, x, call: _elu(g, x, call.get("alpha", 1.0), call.get("alpha", 1.0)),
+    "Elu": lambda g, x, call: _elu(g, x, call.get("alpha", 1.0)),
+    "Gelu": _gelu,
+    "HardSigmoid": lambda g, x, call: _hard_sigmoid(g, x, call.get("alpha", 0.2), call.get("beta", 0.5)),
+    "HardSwish": lambda g, x, _: g.apply("mul", x, _hard_sigmoid(g, x, 1 / 6, 0.5)),
+    "LeakyRelu": lambda g, x, call: _below_zero(g, x, g.apply("mul", x, call.get("alpha", 0.01))),
+    "Mish": lambda g, x, _: g.apply("mul", x, g.apply("tanh", composites.softplus(g, x))),
+    "Selu": _selu,
+    "Sigmoid": lambda g, x, _: composites.sigmoid(g, x),
+    "Softplus": lambda g, x, _: composites.softplus(g, x),
+    "Softsign": lambda g, x, _: g.apply("div", x, g.apply("add", g.apply("abs", x), 1)),
+    "Swish": _swish,
+    "ThresholdedRelu": lambda g, x, call: g.apply("select", g.apply("less", call.get("alpha", 1.0), x), x, 0),
+}
+
+CONVERTERS: dict[str, Converter] = {
+    **{name: partial(_direct, op, (0,)) for name, op in _UNARY.items()},
+    **{name: partial(_direct, op, (0, 1)) for name, op in _BINARY.items()},
+    **{name: _activation(function) for name, function in _ACTIVATIONS.items()},
+    "BitShift": _bit_shift,
+    "Cast": lambda g, call: g.cast(call[0], element_type(call.need("to"))),
+    "CastLike": lambda g, call: g.cast(call[0], call[1].dtype),
+    "Clip": lambda g, call: composites.clip(g, call[0], call.optional(1), call.optional(2)),
+    "Greater": partial(_direct, "less", (1, 0)),
+    "GreaterOrEqual": partial(_direct, "less_equal", (1, 0)),
+    "Identity": lambda _, call: call[0],
+    "IsInf": _is_inf,
+    "IsNaN": lambda g, call: composites.is_nan(g, call[0]),
+    "Max": partial(_variadic, "maximum"),
+    "Mean": _mean,
+    "Min": partial(_variadic, "minimum"),
+    "Mod": lambda g, call: g.apply("rem" if call.get("fmod") else "mod", call[0], call[1]),
+    "Pow": lambda g, call: composites.power(g, call[0], call[1]),
+    "PRelu": lambda g, call: _below_zero(g, call[0], g.apply("mul", call[0], call[1])),
+    "Reciprocal": lambda g, call: composites.reciprocal(g, call[0]),
+    "Relu": lambda g, call: g.apply("maximum", call[0], 0),
+    "Shrink": _shrink,
+    "Sign": lambda g, call: composites.sign(g, call[0]),
+    "Sum": partial(_variadic, "add"),
+    "Where": partial(_direct, "select", (0, 1, 2)),
+}

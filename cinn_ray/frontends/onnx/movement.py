@@ -1,0 +1,232 @@
+"""ONNX's ops that make, measure or rearrange tensors."""
+
+import math
+from itertools import accumulate
+
+import numpy as np
+from onnx import numpy_helper
+
+from cinn_ray.dtypes import DType
+from cinn_ray.errors import ModelError
+from cinn_ray.frontends.onnx.call import Call, Converter, element_type
+from cinn_ray.graph import composites
+from cinn_ray.graph.builder import GraphBuilder, normalize_axes, normalize_axis
+from cinn_ray.graph.node import Node
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.dims import Dim
+
+_NO_LIMIT = 2**62  # Exporters write "to the end" as a number near the limits of int64.
+
+
+def _constant(g: GraphBuilder, call: Call) -> Node:
+    for name, value in call.attributes.items():
+        if name == "value":
+            element_type(value.data_type)
+            return g.literal(numpy_helper.to_array(value))
+        if name.startswith(("value_float", "value_int")):
+            return g.literal(np.array(value, np.float32 if "float" in name else np.int64))
+    raise ModelError("only dense constants of numbers are supported")
+
+
+def _constant_of_shape(g: GraphBuilder, call: Call) -> Node:
+    value = g.reshape(_constant(g, call), []) if call.attributes else g.const(0, DType.F32)
+    return g.expand(value, call.values(0))
+
+
+def _shape(g: GraphBuilder, call: Call) -> Node:
+    sizes = g.shape(call[0])[call.get("start", 0) : call.get("end")]
+    return call.folder.tensor(np.array(sizes, np.int64 if all(map(dims.is_static, sizes)) else object), DType.I64)
+
+
+def _reshape(g: GraphBuilder, call: Call) -> Node:
+    old, shape = g.shape(call[0]), call.values(1)
+    if not call.get("allowzero"):
+        if 0 in shape[len(old) :]:
+            raise ModelError(f"its shape {shape} copies an axis that its input of rank {len(old)} does not have")
+        shape = [old[axis] if size == 0 else size for axis, size in enumerate(shape)]
+    if -1 in shape:
+        others = g.constraints.resolve(dims.product(size for size in shape if size != -1))
+        shape[shape.index(-1)] = dims.floor_divide(dims.product(old), others)
+    return g.reshape(call[0], shape)
+
+
+def _flatten(g: GraphBuilder, call: Call) -> Node:
+    axis, shape = call.get("axis", 1), call[0].shape
+    return g.reshape(call[0], [dims.product(shape[:axis]), dims.product(shape[axis:])])
+
+
+def _squeeze(g: GraphBuilder, call: Call) -> Node:
+    shape, axes = g.shape(call[0]), call.integers(1, "axes")
+    if axes is None:
+        axes = [axis for axis, size in enumerate(shape) if size == 1]
+        # Without axes a symbolic dim of 1 would go as well, and the rank cannot change from call to call.
+        for size in shape:
+            if not dims.is_static(size):
+                g.constraints.require("at_most", 2, size + 2 * dims.is_negative_flag(size - 1))
+    dropped = normalize_axes(axes, len(shape))
+    for axis in dropped:
+        g.constraints.unify(shape[axis], 1)
+    return g.reshape(call[0], [size for axis, size in enumerate(shape) if axis not in dropped])
+
+
+def _position(index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
+    """An index that counts from the end when negative, clamped to [low, high]."""
+    if dims.is_static(index) and abs(index) >= _NO_LIMIT:
+        return high if index > 0 else dims.minimum(low, high)
+    if dims.is_static(index) and index < 0:
+        return dims.minimum(dims.maximum(size + index, low), high)
+    if dims.is_nonnegative(index):
+        return dims.minimum(index, high)
+    return dims.minimum(dims.maximum(index + size * dims.is_negative_flag(index), low), high)
+
+
+def _slice(g: GraphBuilder, call: Call) -> Node:
+    result, starts, ends = call[0], call.values(1), call.values(2)
+    axes = call.integers(3) or range(len(starts))
+    for start, end, axis, step in zip(starts, ends, axes, call.integers(4) or [1] * len(starts), strict=True):
+        if step == 0:
+            raise ModelError("its step is 0")
+        axis = normalize_axis(axis, result.rank)
+        size = g.shape(result)[axis]
+        if step > 0:
+            first = _position(start, size, 0, size)
+            span = _position(end, size, 0, size) - first
+        else:
+            first = _position(start, size, 0, size - 1)
+            span = first - _position(end, size, -1, size - 1)
+        count = dims.floor_divide(dims.maximum(span, 0) + abs(step) - 1, abs(step))
+        result = g.slice(result, axis, first, count, step)
+    return result
+
+
+def _split(g: GraphBuilder, call: Call) -> list[Node]:
+    axis = normalize_axis(call.get("axis", 0), call[0].rank)
+    total, count = g.shape(call[0])[axis], call.output_count
+    sizes = call.values(1) if call.optional(1) else call.get("split")
+    if not sizes:
+        share = dims.exact_quotient(total, count) or dims.floor_divide(total + count - 1, count)
+        sizes = [share] * (count - 1) + [total - share * (count - 1)]
+    g.constraints.require("equal", sum(sizes), total)
+    for size in sizes:
+        g.constraints.require("at_most", 0, size)
+    return [g.slice(call[0], axis, start, size) for start, size in zip(accumulate([0, *sizes]), sizes, strict=False)]
+
+
+def _pad(g: GraphBuilder, call: Call) -> Node:
+    result, pads, mode = call[0], call.values(1), call.get("mode", b"constant").decode()
+    axes = call.integers(3) or range(result.rank)
+    if len(pads) != 2 * len(axes):
+        raise ModelError(f"it needs {2 * len(axes)} pads, but has {len(pads)}")
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        axis = normalize_axis(axis, result.rank)
+        cut_before, cut_after = dims.maximum(-before, 0), dims.maximum(-after, 0)
+        size = g.constraints.resolve(result.shape[axis] - cut_before - cut_after)
+        g.constraints.require("at_most", 0, size)
+        result = g.slice(result, axis, cut_before, size)
+        before, after = dims.maximum(before, 0), dims.maximum(after, 0)
+        if mode == "constant":
+            fill = g.reshape(call[2], []) if call.optional(2) else g.const(0, result.dtype)
+            edges = [g.expand(fill, (*result.shape[:axis], n, *result.shape[axis + 1 :])) for n in (before, after)]
+            result = g.concat([edges[0], result, edges[1]], axis)
+        elif (before, after) != (0, 0):
+            positions = g.apply("sub", g.iota(before + size + after), g.dim(before))
+            result = g.gather(result, _fold_positions(g, positions, size, mode), axis)
+    return result
+
+
+def _fold_positions(g: GraphBuilder, positions: Node, size: Dim, mode: str) -> Node:
+    if mode == "edge":
+        return composites.clip(g, positions, 0, g.dim(size - 1))
+    if mode == "wrap":
+        return g.apply("mod", positions, g.dim(size))
+    period = g.dim(2 * size - 2)
+    phase = g.apply("mod", positions, period)
+    return g.apply("minimum", phase, g.apply("sub", period, phase))
+
+
+def _range(g: GraphBuilder, call: Call) -> Node:
+    (start,), (limit,), (delta,) = (call.values(position) for position in range(3))
+    dtype = call[0].dtype
+    if delta == 0 or not (dtype.is_float or dims.is_static(delta)):
+        raise ModelError("its delta must be a constant other than 0")
+    if dtype.is_float:
+        count = max(math.ceil((limit - start) / delta), 0)
+    else:
+        count = dims.floor_divide(dims.maximum((limit - start) * (delta // abs(delta)), 0) + abs(delta) - 1, abs(delta))
+    result = g.cast(g.iota(count), dtype.compute)
+    if delta != 1:
+        result = g.apply("mul", result, g.cast(call[2], dtype.compute))
+    return g.cast(result if start == 0 else g.apply("add", result, g.cast(call[0], dtype.compute)), dtype)
+
+
+def _tile(g: GraphBuilder, call: Call) -> Node:
+    repeats = call.values(1)
+    if len(repeats) != call[0].rank:
+        raise ModelError(f"it needs {call[0].rank} repeats, but has {len(repeats)}")
+    return composites.tile(g, call[0], repeats)
+
+
+def _trilu(g: GraphBuilder, call: Call) -> Node:
+    *_, height, width = call[0].shape
+    diagonal = g.unsqueeze(g.iota(height), [1])
+    if call.optional(1):
+        diagonal = g.apply("add", diagonal, g.reshape(call[1], []))
+    operands = (diagonal, g.iota(width)) if call.get("upper", 1) else (g.iota(width), diagonal)
+    return g.apply("select", g.apply("less_equal", *operands), call[0], 0)
+
+
+def _one_hot(g: GraphBuilder, call: Call) -> Node:
+    (depth,) = call.values(1)
+    depth = int(depth) if isinstance(depth, float) else depth
+    axis = normalize_axis(call.get("axis", -1), call[0].rank + 1)
+    indices = g.unsqueeze(g.cast(call[0], DType.I64), [axis])
+    indices = g.apply("select", g.apply("less", indices, 0), g.apply("add", indices, g.dim(depth)), indices)
+    classes = g.reshape(g.iota(depth), [depth] + [1] * (call[0].rank - axis))
+    off, on = (g.slice(call[2], 0, position, 1) for position in range(2))
+    return g.apply("select", g.apply("equal", indices, classes), on, off)
+
+
+def _depth_to_space(g: GraphBuilder, call: Call) -> Node:
+    (batch, channels, height, width), block = call[0].shape, call.need("blocksize")
+    depth = dims.floor_divide(channels, block * block)
+    if call.get("mode", b"DCR") == b"DCR":
+        parts, perm = (block, block, depth), (0, 3, 4, 1, 5, 2)
+    else:
+        parts, perm = (depth, block, block), (0, 1, 4, 2, 5, 3)
+    moved = g.transpose(g.reshape(call[0], (batch, *parts, height, width)), perm)
+    return g.reshape(moved, (batch, depth, height * block, width * block))
+
+
+def _space_to_depth(g: GraphBuilder, call: Call) -> Node:
+    (batch, channels, *sides), block = call[0].shape, call.need("blocksize")
+    height, width = (dims.floor_divide(side, block) for side in sides)
+    perm = (0, 3, 5, 1, 2, 4) if call.get("mode", b"DCR") == b"DCR" else (0, 1, 3, 5, 2, 4)
+    moved = g.transpose(g.reshape(call[0], (batch, channels, height, block, width, block)), perm)
+    return g.reshape(moved, (batch, channels * block * block, height, width))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Concat": lambda g, call: g.concat(call.operands, call.need("axis")),
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "DepthToSpace": _depth_to_space,
+    "Expand": lambda g, call: g.expand(call[0], call.values(1)),
+    "Flatten": _flatten,
+    "Gather": lambda g, call: g.gather(call[0], call[1], call.get("axis", 0)),
+    "GatherElements": lambda g, call: g.gather_elements(call[0], call[1], call.get("axis", 0)),
+    "GatherND": lambda g, call: g.gather_nd(call[0], call[1], call.get("batch_dims", 0)),
+    "OneHot": _one_hot,
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Shape": _shape,
+    "Size": lambda g, call: g.dim(dims.product(call[0].shape)),
+    "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    "Transpose": lambda g, call: g.transpose(call[0], call.get("perm", range(call[0].rank)[::-1])),
+    "Trilu": _trilu,
+    "Unsqueeze": lambda g, call: g.unsqueeze(call[0], call.integers(1, "axes") or []),
+}

@@ -1,0 +1,216 @@
+"""Parting an ONNX file into its graph and its weights, without the onnx package.
+
+Importing onnx takes longer than everything else that `load` does, and its parser copies every weight twice.
+Only the few fields that lead to tensor payloads are read here; all others pass through as bytes.
+"""
+
+import hashlib
+import mmap
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import Path
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from cinn_ray.dtypes import Array, DType
+from cinn_ray.errors import ModelError
+
+ELEMENT_TYPES = {
+    1: DType.F32, 2: DType.U8, 3: DType.I8, 4: DType.U16, 5: DType.I16, 6: DType.I32, 7: DType.I64, 9: DType.BOOL,
+    10: DType.F16, 11: DType.F64, 12: DType.U32, 13: DType.U64, 16: DType.BF16,
+}  # fmt: skip
+
+# Field numbers of onnx.proto.
+_MODEL_GRAPH = 7
+_GRAPH_NODE, _GRAPH_INITIALIZER = 1, 5
+_NODE_OUTPUT, _NODE_OP, _NODE_ATTRIBUTE = 2, 4, 5
+_ATTRIBUTE_TENSOR = 5
+_TENSOR_DIMS, _TENSOR_TYPE, _TENSOR_NAME, _TENSOR_EXTERNAL, _TENSOR_LOCATION = 1, 2, 8, 13, 14
+_TENSOR_BYTES, _TENSOR_VARINTS = (4, 9, 10), (5, 7, 11)
+
+_LARGEST_INLINE_CONSTANT = 1024  # Bytes. A larger Constant node counts as a weight.
+
+
+class ModelProto(Protocol):
+    def SerializeToString(self) -> bytes: ...
+
+
+ModelSource: TypeAlias = str | os.PathLike[str] | ModelProto
+
+
+@dataclass
+class StoredTensor:
+    element_type: int = 0
+    shape: list[int] = field(default_factory=list)
+    payload: list[memoryview] = field(default_factory=list)
+    is_varints: bool = False
+    external: dict[str, str] = field(default_factory=dict)
+
+
+class Outline:
+    """`graph_bytes` is the model without weight payloads; `read` gives a weight."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self.tensors: dict[str, StoredTensor] = {}
+        if isinstance(source, str | os.PathLike):
+            self.label = os.fspath(source)
+            self._folder: Path | None = Path(source).parent
+            data = _map_file(Path(source))
+        elif hasattr(source, "SerializeToString"):
+            self.label, self._folder, data = "the ModelProto", None, memoryview(source.SerializeToString())
+        else:
+            raise ModelError(f"A model is the path of an ONNX file or a ModelProto, not a {type(source).__name__}.")
+        try:
+            self.graph_bytes = self._strip_model(data)
+        except (IndexError, ValueError) as error:
+            pointer = bytes(data[:23]) == b"version https://git-lfs"
+            cause = "is a Git LFS pointer; run `git lfs pull`" if pointer else "is not an ONNX model, or is cut short"
+            raise ModelError(f"{self.label} {cause}.") from error
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(self.graph_bytes).hexdigest()
+
+    def read(self, name: str) -> Array:
+        """A copy of the weight, so that changing the file later cannot change a loaded model."""
+        tensor = self.tensors[name]
+        dtype = ELEMENT_TYPES[tensor.element_type]
+        pieces = [self._read_external(name, tensor.external)] if tensor.external else tensor.payload
+        data = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+        try:
+            if tensor.is_varints:
+                values = np.fromiter(_varints(data), np.uint64).astype(f"u{dtype.size}").view(dtype.numpy)
+            else:
+                values = np.frombuffer(data, dtype.numpy).copy()
+            return values.reshape(tensor.shape)
+        except (IndexError, ValueError, OverflowError) as error:
+            raise ModelError(
+                f"Weight {name!r} of {self.label} does not hold the {prod(tensor.shape)} {dtype} values that its "
+                "shape needs. The file is damaged; export it again."
+            ) from error
+
+    def _read_external(self, name: str, entries: dict[str, str]) -> memoryview:
+        if self._folder is None:
+            raise ModelError(f"Weight {name!r} is stored outside {self.label}. Pass the model's path instead.")
+        location = Path(entries.get("location", ""))
+        if location.is_absolute() or ".." in location.parts:
+            raise ModelError(f"Weight {name!r} of {self.label} points outside the model's folder, at {location}.")
+        data = _map_file(self._folder / location)[int(entries.get("offset", 0)) :]
+        return data[: int(entries.get("length", len(data)))]
+
+    def _strip_model(self, model: memoryview) -> bytes:
+        fields = list(_fields(model))
+        if all(number != _MODEL_GRAPH for number, _, _ in fields):
+            raise ValueError("no graph")
+        return b"".join(
+            _message(number, self._strip_graph(value)) if number == _MODEL_GRAPH else whole
+            for number, value, whole in fields
+        )
+
+    def _strip_graph(self, graph: memoryview) -> bytes:
+        parts: list[bytes | memoryview] = []
+        for number, value, whole in _fields(graph):
+            if number == _GRAPH_INITIALIZER:
+                parts.append(_message(number, self._strip_tensor(value, _text(value, _TENSOR_NAME))))
+            elif number == _GRAPH_NODE and len(value) > _LARGEST_INLINE_CONSTANT:
+                parts.append(_message(number, self._strip_node(value)))
+            else:
+                parts.append(whole)
+        return b"".join(parts)
+
+    def _strip_node(self, node: memoryview) -> bytes:
+        def strip_attribute(attribute: memoryview) -> bytes:
+            return b"".join(
+                _message(number, self._strip_tensor(value, _text(node, _NODE_OUTPUT)))
+                if number == _ATTRIBUTE_TENSOR
+                else whole
+                for number, value, whole in _fields(attribute)
+            )
+
+        if _text(node, _NODE_OP) != "Constant":
+            return bytes(node)
+        return b"".join(
+            _message(number, strip_attribute(value)) if number == _NODE_ATTRIBUTE else whole
+            for number, value, whole in _fields(node)
+        )
+
+    def _strip_tensor(self, data: memoryview, name: str) -> bytes:
+        tensor = self.tensors[name] = StoredTensor()
+        kept = []
+        for number, value, whole in _fields(data):
+            if number in _TENSOR_BYTES or number in _TENSOR_VARINTS:
+                tensor.payload.append(value)
+                tensor.is_varints = number in _TENSOR_VARINTS
+            elif number == _TENSOR_EXTERNAL:
+                tensor.external[_text(value, 1)] = _text(value, 2)
+            elif number != _TENSOR_LOCATION:
+                kept.append(whole)
+                if number == _TENSOR_DIMS:
+                    tensor.shape.extend(_varints(value))
+                elif number == _TENSOR_TYPE:
+                    tensor.element_type = _varint(value, 0)[0]
+        return b"".join(kept)
+
+
+def _map_file(path: Path) -> memoryview:
+    try:
+        with path.open("rb") as file:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise ModelError(f"{path} is empty.") from error
+
+
+def _varint(data: memoryview, position: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = data[position]
+        position += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, position
+    raise ValueError("varint too long")
+
+
+def _varints(data: memoryview) -> Iterator[int]:
+    position = 0
+    while position < len(data):
+        value, position = _varint(data, position)
+        yield value
+
+
+def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
+    """Each field's number, the bytes of its value, and its whole encoding."""
+    position = 0
+    while position < len(data):
+        tag, start = _varint(data, position)
+        wire_type = tag & 7
+        if wire_type == 0:
+            end = _varint(data, start)[1]
+        elif wire_type == 2:
+            length, start = _varint(data, start)
+            end = start + length
+        elif wire_type in (1, 5):
+            end = start + (8 if wire_type == 1 else 4)
+        else:
+            raise ValueError("unknown wire type")
+        if end > len(data):
+            raise ValueError("field runs past its message")
+        yield tag >> 3, data[start:end], data[position:end]
+        position = end
+
+
+def _text(message: memoryview, wanted: int) -> str:
+    return next((str(value, "utf-8") for number, value, _ in _fields(message) if number == wanted), "")
+
+
+def _message(number: int, body: bytes) -> bytes:
+    header, length = bytearray([number << 3 | 2]), len(body)
+    while length >= 0x80:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*header, length]) + body

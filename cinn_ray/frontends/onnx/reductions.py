@@ -1,0 +1,172 @@
+"""ONNX's reductions, normalizations and matrix products."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from cinn_ray.dtypes import DType
+from cinn_ray.errors import ModelError
+from cinn_ray.frontends.onnx.call import Call, Converter, element_type
+from cinn_ray.graph import composites
+from cinn_ray.graph.builder import GraphBuilder, normalize_axis
+from cinn_ray.graph.composites import widen
+from cinn_ray.graph.node import Node
+from cinn_ray.symbolic import dims
+
+Reduction = Callable[[GraphBuilder, Node, Sequence[int], bool], Node]
+
+
+def _plain(op: str) -> Reduction:
+    return lambda g, x, axes, keepdims: g.reduce(op, x, axes, keepdims)
+
+
+def _through_floats(function: Reduction) -> Reduction:
+    def converted(g: GraphBuilder, x: Node, axes: Sequence[int], keepdims: bool) -> Node:
+        return g.cast(function(g, widen(g, x) if x.dtype.is_float else g.cast(x, DType.F64), axes, keepdims), x.dtype)
+
+    return converted
+
+
+def _sum_of_squares(g: GraphBuilder, x: Node, axes: Sequence[int], keepdims: bool) -> Node:
+    return g.reduce("sum", composites.square(g, x), axes, keepdims)
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceL1": lambda g, x, axes, keepdims: g.reduce("sum", g.apply("abs", x), axes, keepdims),
+    "ReduceL2": _through_floats(lambda g, *rest: g.apply("sqrt", _sum_of_squares(g, *rest))),
+    "ReduceLogSum": _through_floats(lambda g, *rest: g.apply("log", g.reduce("sum", *rest))),
+    "ReduceLogSumExp": _through_floats(composites.log_sum_exp),
+    "ReduceMax": _plain("max"),
+    "ReduceMean": composites.mean,
+    "ReduceMin": _plain("min"),
+    "ReduceProd": _plain("prod"),
+    "ReduceSum": _plain("sum"),
+    "ReduceSumSquare": _sum_of_squares,
+}
+
+
+def _reduce(function: Reduction, g: GraphBuilder, call: Call) -> Node:
+    axes = call.integers(1, "axes") or ([] if call.get("noop_with_empty_axes") else range(call[0].rank))
+    return function(g, call[0], axes, bool(call.get("keepdims", 1)))
+
+
+def _position(op: str, g: GraphBuilder, call: Call) -> Node:
+    x, axis, keepdims = call[0], normalize_axis(call.get("axis", 0), call[0].rank), bool(call.get("keepdims", 1))
+    if not call.get("select_last_index"):
+        return g.reduce(op, x, [axis], keepdims)
+    return g.apply("sub", g.dim(x.shape[axis] - 1), g.reduce(op, composites.reverse(g, x, axis), [axis], keepdims))
+
+
+def _trailing_axes(x: Node, first: int) -> range:
+    return range(normalize_axis(first, x.rank), x.rank)
+
+
+def _softmax(function: Callable[[GraphBuilder, Node, Sequence[int]], Node], g: GraphBuilder, call: Call) -> Node:
+    # Before opset 13, everything from the axis on was one row.
+    axes = [call.get("axis", -1)] if call.opset >= 13 else _trailing_axes(call[0], call.get("axis", 1))
+    return g.cast(function(g, widen(g, call[0]), axes), call[0].dtype)
+
+
+def _layer_norm(g: GraphBuilder, call: Call) -> list[Node]:
+    x, stash = call[0], element_type(call.get("stash_type", 1))
+    axes = _trailing_axes(x, call.get("axis", -1))
+    normal, average, factor = composites.standardize(g, widen(g, x), axes, call.get("epsilon", 1e-5))
+    result = g.cast(composites.affine(g, normal, call[1], call.optional(2)), x.dtype)
+    return [result, g.cast(average, stash), g.cast(factor, stash)]
+
+
+def _rms_norm(g: GraphBuilder, call: Call) -> Node:
+    axes = _trailing_axes(call[0], call.get("axis", -1))
+    normal = composites.rms_normalize(g, widen(g, call[0]), axes, call.get("epsilon", 1e-5))
+    return g.cast(composites.affine(g, normal, call[1], None), call[1].dtype)
+
+
+def _along_channels(g: GraphBuilder, vector: Node, rank: int) -> Node:
+    return g.unsqueeze(vector, range(1, rank - 1))
+
+
+def _channel_affine(g: GraphBuilder, normal: Node, call: Call) -> Node:
+    scale, bias = (_along_channels(g, call[position], normal.rank) for position in (1, 2))
+    return g.cast(composites.affine(g, normal, scale, bias), call[0].dtype)
+
+
+def _instance_norm(g: GraphBuilder, call: Call) -> Node:
+    x = widen(g, call[0])
+    return _channel_affine(g, composites.standardize(g, x, range(2, x.rank), call.get("epsilon", 1e-5))[0], call)
+
+
+def _group_norm(g: GraphBuilder, call: Call) -> Node:
+    x, groups = widen(g, call[0]), call.need("num_groups")
+    batch, channels, *sides = x.shape
+    grouped = g.reshape(x, [batch, groups, dims.floor_divide(channels, groups), *sides])
+    normal = composites.standardize(g, grouped, range(2, grouped.rank), call.get("epsilon", 1e-5))[0]
+    if call.opset < 21:  # One scale for each group, where later opsets have one for each channel.
+        return g.reshape(_channel_affine(g, normal, call), x.shape)
+    return _channel_affine(g, g.reshape(normal, x.shape), call)
+
+
+def _batch_norm(g: GraphBuilder, call: Call) -> list[Node]:
+    x = widen(g, call[0])
+    stored = [_along_channels(g, g.cast(call[position], x.dtype), x.rank) for position in (3, 4)]
+    if call.get("training_mode"):
+        average, deviation, variance = composites.moments(g, x, [0, *range(2, x.rank)])
+        momentum = call.get("momentum", 0.9)
+        blended = [
+            g.apply("add", g.apply("mul", old, momentum), g.apply("mul", new, 1 - momentum))
+            for old, new in zip(stored, (average, variance), strict=True)
+        ]
+        running = [g.cast(g.reshape(value, call[3].shape), call[3].dtype) for value in blended]
+    else:
+        deviation, variance, running = g.apply("sub", x, stored[0]), stored[1], []
+    normal = g.apply("mul", deviation, composites.inverse_root(g, variance, call.get("epsilon", 1e-5)))
+    return [_channel_affine(g, normal, call), *running]
+
+
+def _mean_variance_norm(g: GraphBuilder, call: Call) -> Node:
+    x = widen(g, call[0])
+    _, deviation, variance = composites.moments(g, x, call.get("axes", [0, 2, 3]) or range(x.rank))
+    spread = g.apply("add", g.apply("sqrt", variance), call.get("epsilon", 1e-9))
+    return g.cast(g.apply("div", deviation, spread), call[0].dtype)
+
+
+def _lp_norm(g: GraphBuilder, call: Call) -> Node:
+    x, order = widen(g, call[0]), call.get("p", 2)
+    if order not in (1, 2):
+        raise ModelError(f"its p must be 1 or 2, not {order}")
+    norm = _REDUCTIONS[f"ReduceL{order}"](g, x, [call.get("axis", -1)], True)
+    return g.cast(g.apply("select", g.apply("equal", norm, 0), 0, g.apply("div", x, norm)), call[0].dtype)
+
+
+def _gemm(g: GraphBuilder, call: Call) -> Node:
+    def operand(x: Node, transposed: bool) -> Node:
+        return g.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) if transposed and x.rank > 1 else x
+
+    def scaled(x: Node, factor: float) -> Node:
+        if factor == 1 or x.dtype.is_float:
+            return x if factor == 1 else g.apply("mul", x, factor)
+        return g.cast(g.apply("mul", g.cast(x, DType.F64), factor), x.dtype)
+
+    left, right = operand(widen(g, call[0]), call.get("transA")), operand(widen(g, call[1]), call.get("transB"))
+    result = scaled(composites.matmul(g, left, right), call.get("alpha", 1.0))
+    if call.optional(2) and call.get("beta", 1.0) != 0:
+        result = g.apply("add", result, scaled(widen(g, call[2]), call.get("beta", 1.0)))
+    return g.cast(result, call[0].dtype)
+
+
+CONVERTERS: dict[str, Converter] = {
+    **{name: partial(_reduce, function) for name, function in _REDUCTIONS.items()},
+    "ArgMax": partial(_position, "argmax"),
+    "ArgMin": partial(_position, "argmin"),
+    "BatchNormalization": _batch_norm,
+    "Gemm": _gemm,
+    "GlobalAveragePool": lambda g, call: composites.mean(g, call[0], range(2, call[0].rank)),
+    "GlobalMaxPool": lambda g, call: g.reduce("max", call[0], range(2, call[0].rank), keepdims=True),
+    "GroupNormalization": _group_norm,
+    "InstanceNormalization": _instance_norm,
+    "LayerNormalization": _layer_norm,
+    "LogSoftmax": partial(_softmax, composites.log_softmax),
+    "LpNormalization": _lp_norm,
+    "MatMul": lambda g, call: composites.matmul(g, call[0], call[1]),
+    "MeanVarianceNormalization": _mean_variance_norm,
+    "RMSNormalization": _rms_norm,
+    "Softmax": partial(_softmax, composites.softmax),
+}

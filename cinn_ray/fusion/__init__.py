@@ -1,0 +1,1 @@
+"""Cutting a graph into fusion groups, and the keys of those groups."""

@@ -1,0 +1,105 @@
+"""Which axes of a group's tensors are one and the same loop.
+
+Reshapes cut axes into factors: after [n, 128] is viewed as [n, 32, 4], the 128 is two loops in every tensor that
+shares it. What is found here only guides fusion and names loops. Lowering proves each use on the index
+expressions themselves, so a link that is missed costs speed and nothing else.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from cinn_ray.graph.node import Node
+from cinn_ray.graph.ops import OPS, Kind
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.dims import Dim
+
+
+@dataclass(eq=False)
+class Axis:
+    extent: Dim
+    owners: set[Node]
+    parts: tuple["Axis", ...] = ()  # What it was split into, outer first, or the one axis that it was merged with.
+
+
+class AxisMap:
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        """`nodes` are in topological order."""
+        self._axes: dict[Node, list[Axis]] = {}
+        for node in reversed(nodes):  # Where links conflict, those nearer the outputs win.
+            for operand, own_axes, operand_axes in _links(node):
+                self._link(self.loops(node, own_axes), self.loops(operand, operand_axes))
+
+    def loops(self, node: Node, axes: Iterable[int] | None = None) -> list[Axis]:
+        """The loops that make up some axes of a tensor, or all of them, outer first."""
+        if node not in self._axes:
+            self._axes[node] = [Axis(dim, {node}) for dim in node.shape]
+        return _leaves([self._axes[node][axis] for axis in (range(node.rank) if axes is None else axes)])
+
+    def _link(self, left: list[Axis], right: list[Axis]) -> None:
+        for end in (-1, 0):  # From the inside out, then what remains from the outside in.
+            while left and right and _match(left[end], right[end], end):
+                left, right = _leaves(left), _leaves(right)
+                del left[end], right[end]
+
+
+def _leaves(axes: Sequence[Axis]) -> list[Axis]:
+    found, stack = [], list(reversed(axes))
+    while stack:
+        axis = stack.pop()
+        stack.extend(reversed(axis.parts))
+        if not axis.parts and axis.extent != 1:
+            found.append(axis)
+    return found
+
+
+def _match(left: Axis, right: Axis, end: int) -> bool:
+    """Make two axes agree at one end, splitting the larger if need be."""
+    if left is right:
+        return True
+    if left.owners & right.owners:
+        return False  # Two axes of one tensor, as in x + x.T, need a loop each.
+    for large, small in ((left, right), (right, left)):
+        rest = 1 if large.extent == small.extent else dims.exact_quotient(large.extent, small.extent)
+        if rest is not None and rest != 0:
+            other = Axis(rest, set(large.owners))
+            large.parts = (other, small) if end else (small, other)
+            small.owners |= large.owners
+            return True
+    return False
+
+
+def _links(node: Node) -> list[tuple[Node, Sequence[int], Sequence[int]]]:
+    """(operand, axes of the node, axes of the operand) that run over the same elements in the same order."""
+    kind, every = OPS[node.op].kind, range(node.rank)
+    if not node.inputs:
+        return []
+    source = node.inputs[0]
+    pairs: list[tuple[Node, int, int]]
+    if node.op == "reshape":
+        return [(source, every, range(source.rank))]
+    if kind is Kind.REDUCTION:
+        kept = [axis for axis in range(source.rank) if axis not in node.attrs]
+        pairs = [(source, own, axis) for own, axis in enumerate(kept)]
+    elif node.op == "broadcast":
+        pairs = [(source, own, axis) for axis, own in enumerate(node.attrs)]
+    elif node.op == "transpose":
+        pairs = [(source, own, axis) for own, axis in enumerate(node.attrs)]
+    elif node.op == "slice":
+        pairs = [(source, axis, axis) for axis in every if (node.dims[axis], node.attrs[axis]) == (0, 1)]
+    elif node.op == "gather":
+        indices, (axis,) = node.inputs[1], node.attrs
+        pairs = [(indices, axis + position, position) for position in range(indices.rank)]
+        pairs += [
+            (source, kept + (kept > axis) * (indices.rank - 1), kept) for kept in range(source.rank) if kept != axis
+        ]
+    elif node.op == "gather_nd":
+        pairs = [(node.inputs[1], axis, axis) for axis in range(node.inputs[1].rank - 1)]
+    elif node.op == "gather_elements":
+        pairs = [(node.inputs[1], axis, axis) for axis in every]
+    else:
+        pairs = [(operand, axis, axis) for operand in node.inputs for axis in every]
+    return [
+        (operand, [own], [axis])
+        for operand, own, axis in pairs
+        if operand.op not in ("const", "dim") and node.shape[own] == operand.shape[axis]
+    ]

@@ -1,0 +1,206 @@
+"""Cutting a graph into fusion groups.
+
+Ops are visited from the outputs back. Each starts as a group and merges into the groups that read it where the
+rules allow and no cycle arises: trivial ops sink into their consumers, reductions grow into trees and take the
+broadcasts that follow them. Views and cheap ops are copied into every reader. Last, siblings merge.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from cinn_ray.fusion.rules import can_fuse
+from cinn_ray.graph.node import Node, postorder, topological
+from cinn_ray.graph.ops import OPS, VIEWS, Kind
+from cinn_ray.symbolic import dims
+
+_MOST_COPIES = 4
+
+
+@dataclass(frozen=True)
+class Group:
+    """Ops in topological order, and those of them that are stored. A matrix product is a group by itself."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+
+    @property
+    def is_library_call(self) -> bool:
+        return OPS[self.nodes[0].op].kind is Kind.CONTRACTION
+
+
+def stored_as(node: Node) -> Node:
+    """The node whose memory holds this one: outside a kernel, a reshape moves nothing."""
+    return node.inputs[0] if node.op == "reshape" else node
+
+
+def matrix_operand(node: Node) -> tuple[Node, tuple[int, ...]]:
+    """A tensor and an order of its axes that give this operand. BLAS takes any order that keeps a unit stride."""
+    if node.op == "transpose" and node.rank - 1 in node.attrs[-2:]:
+        return node.inputs[0], node.attrs
+    return node, tuple(range(node.rank))
+
+
+def find_groups(outputs: Sequence[Node]) -> list[Group]:
+    """Groups in an order in which they can run."""
+    return _Fuser(outputs).run()
+
+
+@dataclass(eq=False)
+class _Unit:
+    bit: int
+    nodes: set[Node]
+    owned: set[Node]  # Unlike its copies of other nodes, these are what other units read.
+    is_fusible: bool
+    readers: set["_Unit"] = field(default_factory=set)
+    downstream: int = 0  # The bits of every unit that waits for this one.
+
+
+class _Fuser:
+    def __init__(self, outputs: Sequence[Node]) -> None:
+        self._order = topological(outputs)
+        self._position = {node: position for position, node in enumerate(self._order)}
+        self._results = {stored_as(node) for node in outputs}
+        self._units: dict[_Unit, None] = {}
+        self._merged_into: dict[_Unit, _Unit] = {}
+        self._users: dict[Node, list[_Unit]] = defaultdict(list)
+        self._after_reduction: set[Node] = set()
+        for node in self._order:
+            kind = OPS[node.op].kind
+            inherits = kind < Kind.REDUCTION and not self._after_reduction.isdisjoint(node.inputs)
+            if kind is Kind.REDUCTION or inherits:
+                self._after_reduction.add(node)
+
+    def run(self) -> list[Group]:
+        for node in reversed(self._order):
+            if OPS[node.op].kind is not Kind.SOURCE and (self._users[node] or node in self._results):
+                self._place(node)
+        self._merge_siblings()
+        return self._in_running_order()
+
+    def _place(self, node: Node) -> None:
+        if OPS[node.op].kind is Kind.CONTRACTION:
+            self._use([stored_as(matrix_operand(operand)[0]) for operand in node.inputs], self._new_unit(node, False))
+            return
+        if node.op in VIEWS or not node.inputs:
+            self._copy_into_readers(node)
+            if not self._users[node] and node not in self._results:
+                return
+        unit = self._new_unit(node, True)
+        self._use(node.inputs, unit)
+        for reader in self._readers(node):
+            unit = self._try_merge(unit, self._current(reader))
+        if unit.nodes == {node} and self._is_cheap_to_repeat(node):
+            del self._units[unit]
+            for operand in node.inputs:
+                self._users[operand].remove(unit)
+            self._copy_into_readers(node)
+
+    def _is_cheap_to_repeat(self, node: Node) -> bool:
+        """Readers of a copy load its one operand in place of its result, and a whole pass over memory is saved."""
+        operands = [operand for operand in node.inputs if operand.op != "const"]
+        readers = self._readers(node)
+        return (
+            OPS[node.op].kind is Kind.ELEMENTWISE
+            and OPS[node.op].cost <= 1
+            and len(operands) == 1
+            and operands[0].dtype.size <= node.dtype.size
+            and node not in self._results
+            and 2 <= len(readers) <= _MOST_COPIES
+            and all(reader.is_fusible and self._fits(reader.nodes | {node}, [reader]) for reader in readers)
+            and not any(user.op == "broadcast" and node in user.inputs for unit in readers for user in unit.nodes)
+        )
+
+    def _copy_into_readers(self, node: Node) -> None:
+        kept = []
+        for reader in self._readers(node):
+            # A reshape has no memory of its own to read, so it always goes into its reader.
+            free = not node.inputs or node.op == "reshape"
+            if reader.is_fusible and (free or self._fits(reader.nodes | {node}, [reader])):
+                reader.nodes.add(node)
+                self._use(node.inputs, reader)
+            else:
+                kept.append(reader)
+        self._users[node] = kept
+
+    def _merge_siblings(self) -> None:
+        """Groups that walk the same tensor read it once when they are one."""
+        for node in self._order:
+            size = dims.product(node.shape)
+            walkers = [
+                unit
+                for unit in self._readers(node)
+                if unit.is_fusible and node not in unit.nodes and self._largest_size(unit) == size
+            ]
+            for unit in walkers[1:]:
+                self._try_merge(self._current(walkers[0]), self._current(unit))
+
+    def _try_merge(self, first: _Unit, second: _Unit) -> _Unit:
+        """The unit that now holds `first`."""
+        if first is second or not second.is_fusible:
+            return first
+        others = {self._current(reader) for reader in first.readers | second.readers} - {first, second}
+        if any(other.downstream & (first.bit | second.bit) for other in others):
+            return first
+        if not self._fits(first.nodes | second.nodes, [first, second]):
+            return first
+        known = first.downstream | second.downstream
+        changes_order = len(first.nodes) > 1 or known != second.downstream | second.bit
+        second.nodes |= first.nodes
+        second.owned |= first.owned
+        second.readers = others
+        second.bit |= first.bit
+        second.downstream = known & ~second.bit
+        self._merged_into[first] = second
+        del self._units[first]
+        if changes_order:
+            for unit in self._units:
+                if unit.downstream & second.bit:
+                    unit.downstream |= second.downstream | second.bit
+        return second
+
+    def _fits(self, nodes: set[Node], units: Sequence[_Unit]) -> bool:
+        return can_fuse(self._sorted(nodes), self._outputs(units), self._after_reduction)
+
+    def _outputs(self, units: Sequence[_Unit]) -> list[Node]:
+        return self._sorted(
+            node
+            for unit in units
+            for node in unit.owned
+            if node in self._results or any(reader not in units for reader in self._readers(node))
+        )
+
+    def _new_unit(self, node: Node, is_fusible: bool) -> _Unit:
+        unit = _Unit(1 << self._position[node], {node}, {node}, is_fusible, set(self._readers(node)))
+        for reader in unit.readers:
+            unit.downstream |= reader.bit | reader.downstream
+        self._units[unit] = None
+        return unit
+
+    def _use(self, operands: Iterable[Node], unit: _Unit) -> None:
+        for operand in operands:
+            self._users[operand].append(unit)
+
+    def _readers(self, node: Node) -> list[_Unit]:
+        """Earliest first."""
+        return list(dict.fromkeys(self._current(unit) for unit in reversed(self._users[node])))
+
+    def _current(self, unit: _Unit) -> _Unit:
+        while unit in self._merged_into:
+            unit = self._merged_into[unit]
+        return unit
+
+    def _largest_size(self, unit: _Unit) -> dims.Dim:
+        return max((dims.product(node.shape) for node in self._sorted(unit.nodes)), key=dims.typical)
+
+    def _sorted(self, nodes: Iterable[Node]) -> list[Node]:
+        return sorted(nodes, key=self._position.__getitem__)
+
+    def _in_running_order(self) -> list[Group]:
+        units = sorted(self._units, key=lambda unit: unit.bit)
+        producers: dict[_Unit, list[_Unit]] = {unit: [] for unit in units}
+        for unit in units:
+            for reader in {self._current(reader) for reader in unit.readers} - {unit}:
+                producers[reader].append(unit)
+        ordered = postorder(units, producers.__getitem__)
+        return [Group(tuple(self._sorted(unit.nodes)), tuple(self._outputs([unit]))) for unit in ordered]

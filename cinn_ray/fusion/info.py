@@ -1,0 +1,223 @@
+"""FusionInfo: the canonical record of a group, whose hash is the group's key.
+
+The record holds all that a kernel depends on and nothing else: no names, no weight values, no order from the
+model's file. Equal records are equal computations, and a record alone rebuilds its group.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from cinn_ray.dtypes import DType
+from cinn_ray.graph.node import Node, postorder, topological
+from cinn_ray.graph.ops import OPS, Kind
+from cinn_ray.graph.rewrites import drop_unit_axes
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.dims import Dim
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Body:
+    """A group standing alone. A kernel's buffers are its inputs and then its outputs, and its dims are these."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    symbols: tuple[Dim, ...]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return topological(self.outputs)
+
+    @cached_property
+    def extents(self) -> tuple[Dim, Dim]:
+        """S and R of the largest reduction; without one, S is the largest output."""
+        reductions = [node for node in self.nodes if OPS[node.op].kind is Kind.REDUCTION]
+        if not reductions:
+            return max((dims.product(node.shape) for node in self.outputs), key=dims.typical), 1
+        largest = max(reductions, key=lambda node: dims.typical(dims.product(node.inputs[0].shape)))
+        return dims.product(largest.shape), dims.product(largest.inputs[0].shape[axis] for axis in largest.attrs)
+
+
+@dataclass(frozen=True)
+class FusionInfo:
+    text: str
+
+    @cached_property
+    def hash(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+    @property
+    def summary(self) -> str:
+        """A line by which a person can tell this group from others."""
+        plumbing = ("input", "const", "dim", "broadcast", "reshape")
+        ops = dict.fromkeys(node.op for node in self.body.nodes if node.op not in plumbing)
+        output = self.body.outputs[0]
+        return f"{' '.join(ops) or 'copy'} -> {output.dtype}[{', '.join(map(str, output.shape))}]"
+
+    @cached_property
+    def body(self) -> Body:
+        record = json.loads(self.text)
+        symbols = {f"d{position}": dims.symbol(f"d{position}") for position in range(record["dims"])}
+
+        def shape(spelled: Sequence[int | str]) -> dims.Shape:
+            return tuple(_parse_dim(dim, symbols) for dim in spelled)
+
+        values = [
+            Node("input", (), DType(entry["dtype"]), shape(entry["shape"]), name=str(position))
+            for position, entry in enumerate(record["inputs"])
+        ]
+        for entry in record["ops"]:
+            operands = tuple(values[position] for position in entry["operands"])
+            attrs, sizes = tuple(entry.get(OPS[entry["op"]].attr, ())), shape(entry.get("dims", ()))
+            values.append(Node(entry["op"], operands, DType(entry["dtype"]), shape(entry["shape"]), attrs, sizes))
+        outputs = tuple(values[position] for position in record["outputs"])
+        return Body(tuple(values[: len(record["inputs"])]), outputs, tuple(symbols.values()))
+
+
+@dataclass(frozen=True)
+class Described:
+    """A FusionInfo, and what each of its buffers and dims is in the graph that it was taken from."""
+
+    info: FusionInfo
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    dims: tuple[Dim, ...]
+
+
+def describe(
+    nodes: Sequence[Node], outputs: Sequence[Node], replacements: Mapping[Dim, Dim] | None = None
+) -> Described:
+    """The record of the group made of `nodes`, which are in topological order, with some dims replaced."""
+    copies, outside = _isolate(nodes, outputs, replacements or {})
+    normal = drop_unit_axes([copies[node] for node in outputs])
+    results = {node: normal[copies[node]] for node in outputs}
+    order, ordered_outputs, operands = _canonical_order(results)
+    inputs = [node for node in order if node.op == "input"]
+    ops = [node for node in order if node.op != "input"]
+    names = _DimNames([dim for node in inputs + ops for dim in (*node.shape, *node.dims)])
+    numbers = {node: position for position, node in enumerate(inputs + ops)}
+
+    def entry(node: Node) -> dict[str, Any]:
+        fields: dict[str, Any] = {"dtype": node.dtype.value, "shape": [names.spell(dim) for dim in node.shape]}
+        if node.op != "input":
+            fields |= {"op": node.op, "operands": [numbers[operand] for operand in operands[node]]}
+        if node.attrs:
+            fields[OPS[node.op].attr] = list(node.attrs)
+        if node.dims:
+            fields["dims"] = [names.spell(dim) for dim in node.dims]
+        return fields
+
+    record = {
+        "format": _FORMAT,
+        "dims": len(names.meanings),
+        "inputs": [entry(node) for node in inputs],
+        "ops": [entry(node) for node in ops],
+        "outputs": [numbers[results[node]] for node in ordered_outputs],
+    }
+    info = FusionInfo(json.dumps(record, sort_keys=True, separators=(",", ":")))
+    return Described(info, tuple(outside[node.name] for node in inputs), tuple(ordered_outputs), tuple(names.meanings))
+
+
+def _isolate(
+    nodes: Sequence[Node], outputs: Sequence[Node], replacements: Mapping[Dim, Dim]
+) -> tuple[dict[Node, Node], dict[str, Node]]:
+    """Copies of the nodes that read placeholders, and the outside node behind each placeholder's name."""
+    copies: dict[Node, Node] = {}
+    outside: dict[str, Node] = {}
+
+    def respell(shape: dims.Shape) -> dims.Shape:
+        return tuple(dims.substitute(dim, replacements) for dim in shape)
+
+    def copy(node: Node) -> Node:
+        if node not in copies:
+            name = str(len(outside))
+            outside[name] = node
+            copies[node] = Node("input", (), node.dtype, respell(node.shape), name=name)
+        return copies[node]
+
+    for node in nodes:
+        inputs = tuple(map(copy, node.inputs))
+        # A copy only gives an output memory of its own, which every output of a kernel has.
+        respelled = replace(node, inputs=inputs, shape=respell(node.shape), dims=respell(node.dims))
+        copies[node] = inputs[0] if node.op == "copy" else respelled
+    for node in outputs:
+        copy(node)
+    return copies, outside
+
+
+def _canonical_order(results: Mapping[Node, Node]) -> tuple[list[Node], list[Node], dict[Node, list[Node]]]:
+    """Nodes, outputs and commutative operands, sorted by what they compute and by how they are used."""
+    nodes = topological(results.values())
+    stored = set(results.values())
+
+    def outline(node: Node) -> list[object]:
+        sizes = [sorted((coefficient, len(found)) for coefficient, found in dims.terms(dim)) for dim in node.shape]
+        return [node.op, node.dtype.value, node.attrs, sizes, [dim for dim in node.dims if dims.is_static(dim)]]
+
+    def from_below(labels: Mapping[Node, str]) -> dict[Node, str]:
+        found: dict[Node, str] = {}
+        for node in nodes:
+            below = [found[operand] for operand in node.inputs]
+            found[node] = _digest([labels[node], sorted(below) if OPS[node.op].commutative else below])
+        return found
+
+    computed = from_below({node: _digest([outline(node), node in stored]) for node in nodes})
+    uses: dict[Node, list[tuple[str, int]]] = {node: [] for node in nodes}
+    used: dict[Node, str] = {}
+    for node in reversed(nodes):
+        used[node] = _digest([computed[node], sorted(uses[node])])
+        for slot, operand in enumerate(node.inputs):
+            uses[operand].append((used[node], 0 if OPS[node.op].commutative else slot))
+    rank = from_below(used)
+    operands = {
+        node: sorted(node.inputs, key=rank.__getitem__) if OPS[node.op].commutative else list(node.inputs)
+        for node in nodes
+    }
+    outputs = sorted(results, key=lambda node: rank[results[node]])
+    return postorder([results[node] for node in outputs], operands.__getitem__), outputs, operands
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+class _DimNames:
+    """Names the group's own dims d0, d1 and so on, by first use.
+
+    Each symbol becomes one, and so does each Min, Max, floor or broadcast. A sum or product whose parts appear
+    nowhere else, such as batch * seq after a reshape, is a single dim to the group.
+    """
+
+    def __init__(self, used: Sequence[Dim]) -> None:
+        symbolic = [dim for dim in dict.fromkeys(used) if not dims.is_static(dim)]
+        self._whole: dict[Dim, Dim] = {}
+        for dim in symbolic:
+            core = dim.as_content_primitive()[1] if dim.is_Add or dim.is_Mul else dim
+            parts = set(dims.factors(dim))
+            related = [other for other in symbolic if parts.intersection(dims.factors(other))]
+            if all(dims.is_static(dims.exact_quotient(other, core)) for other in related):
+                self._whole[dim] = dims.canonical(core)
+        plain = [self._whole.get(dim, dim) for dim in symbolic if dim in self._whole or dims.factors(dim) == [dim]]
+        inner = [factor for dim in symbolic if dim not in self._whole for factor in dims.factors(dim)]
+        self.meanings = list(dict.fromkeys(plain + inner))
+
+    def spell(self, dim: Dim) -> int | str:
+        if dims.is_static(dim):
+            return int(dim)
+        whole = self._whole.get(dim)
+        found = dims.terms(dim) if whole is None else [(dims.exact_quotient(dim, whole), [whole])]
+        numbered = sorted((sorted(map(self.meanings.index, parts)), coefficient) for coefficient, parts in found)
+        return "+".join(
+            "*".join([str(coefficient)] * (coefficient != 1 or not parts) + [f"d{part}" for part in parts])
+            for parts, coefficient in numbered
+        )
+
+
+def _parse_dim(spelled: int | str, symbols: Mapping[str, Dim]) -> Dim:
+    summands = [term.split("*") for term in str(spelled).split("+")]
+    return dims.canonical(sum(dims.product(symbols.get(part) or int(part) for part in term) for term in summands))

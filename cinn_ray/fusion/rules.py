@@ -1,0 +1,67 @@
+"""Whether a set of ops is worth being one kernel.
+
+Lowering gives right values for any set, so these rules are about speed alone.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence, Set
+
+from cinn_ray.fusion.axes import AxisMap
+from cinn_ray.graph.node import Node
+from cinn_ray.graph.ops import COSTLY, OPS, Kind
+from cinn_ray.symbolic import dims
+
+MOST_OPS = 128
+MOST_BUFFERS = 384  # Leaves room for dims among the 512 arguments of a CUDA kernel.
+_MOST_VIEWS_OF_A_VALUE = 4
+
+
+def can_fuse(nodes: Sequence[Node], outputs: Collection[Node], after_reduction: Set[Node]) -> bool:
+    """`nodes` are in topological order. `after_reduction` holds those that follow one through trivial ops."""
+    buffers = len({operand for node in nodes for operand in node.inputs}.difference(nodes)) + len(outputs)
+    return (
+        len(nodes) <= MOST_OPS
+        and buffers <= MOST_BUFFERS
+        and _recompute_is_bounded(nodes, outputs, after_reduction)
+        and _loops_align(nodes, outputs)
+    )
+
+
+def _recompute_is_bounded(nodes: Sequence[Node], outputs: Collection[Node], after_reduction: Set[Node]) -> bool:
+    """An inlined op runs once for each chain of views that reads it, and once for each element it is broadcast to."""
+    chains: dict[Node, set[tuple[Node, ...]]] = defaultdict(set)
+    for node in reversed(nodes):
+        spec = OPS[node.op]
+        if spec.kind is Kind.REDUCTION:
+            chains[node] = {()}
+        elif node in outputs:
+            chains[node].add(())
+        if node.inputs and len(chains[node]) > _MOST_VIEWS_OF_A_VALUE:
+            return False
+        repeated = any(view.op == "broadcast" for chain in chains[node] for view in chain)
+        # What follows a reduction is kept for its row, and a scalar is hoisted out of every loop.
+        if repeated and spec.cost >= COSTLY and node not in after_reduction and dims.product(node.shape) != 1:
+            return False
+        moves = spec.kind in (Kind.BROADCAST, Kind.INJECTIVE) and node.op != "reshape"
+        for operand in node.inputs:
+            chains[operand] |= {(*chain, node) for chain in chains[node]} if moves else chains[node]
+    return True
+
+
+def _loops_align(nodes: Sequence[Node], outputs: Collection[Node]) -> bool:
+    """All outputs and reductions must share outer loops, so that a row goes through them while it is in cache."""
+    reductions = [node for node in nodes if OPS[node.op].kind is Kind.REDUCTION]
+    anchors = {*reductions, *outputs}
+    if len(anchors) == 1:
+        return True
+    axes = AxisMap(nodes)
+    spaces = {node: frozenset(axes.loops(node)) for node in anchors}
+    output_spaces = {spaces[node] for node in outputs}
+    reduced_spaces = {frozenset(axes.loops(node.inputs[0])) for node in reductions}
+    if len(output_spaces) > 1 and not output_spaces <= reduced_spaces | {spaces[node] for node in reductions}:
+        return False
+    if not reductions or frozenset.intersection(*spaces.values()):
+        return True
+    # Reductions of a whole tensor leave no rows to share, but still save passes over it.
+    whole = not any(spaces[node] for node in reductions)
+    return whole and len(reduced_spaces) == 1 and output_spaces <= reduced_spaces | {frozenset()}

@@ -1,0 +1,1 @@
+"""The tensor graph that every front end builds, and its reference evaluator."""

@@ -1,0 +1,204 @@
+"""Building a graph op by op, with types and shapes inferred and checked on the way."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import TypeAlias
+
+import numpy as np
+
+from cinn_ray.dtypes import Array, DType
+from cinn_ray.errors import ModelError
+from cinn_ray.graph.node import Graph, Node
+from cinn_ray.graph.ops import OPS
+from cinn_ray.graph.rewrites import NodePool, constant_node, rename_dims
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.constraints import Constraints
+from cinn_ray.symbolic.dims import Dim, Shape
+
+Operand: TypeAlias = Node | float
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"axis {axis} does not exist in a tensor of rank {rank}")
+    return axis % rank
+
+
+def normalize_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    return tuple(sorted({normalize_axis(axis, rank) for axis in axes}))
+
+
+class GraphBuilder:
+    def __init__(self) -> None:
+        self.constraints = Constraints()
+        self.literals: dict[str, Array] = {}
+        self._inputs: dict[str, Node] = {}
+        self._pool = NodePool()
+
+    def finish(self, outputs: dict[str, Node]) -> Graph:
+        # Nodes made before two dims were unified still spell them apart.
+        resolved = rename_dims(list(outputs.values()), self.constraints.resolve)
+        return Graph(self._inputs, {name: resolved[node] for name, node in outputs.items()}, self.literals,
+                     self.constraints)  # fmt: skip
+
+    def shape(self, node: Node) -> Shape:
+        return self.constraints.resolve_shape(node.shape)
+
+    def input(self, name: str, dtype: DType, shape: Sequence[int | str]) -> Node:
+        sizes = tuple(self.constraints.declare(dim) if isinstance(dim, str) else dim for dim in shape)
+        self._inputs[name] = self._pool.add(Node("input", (), dtype, sizes, name=name))
+        return self._inputs[name]
+
+    def weight(self, name: str, dtype: DType, shape: Sequence[int]) -> Node:
+        return self._pool.add(Node("weight", (), dtype, tuple(shape), name=name))
+
+    def literal(self, values: Array) -> Node:
+        if values.size == 1:
+            return self._pool.add(constant_node(values, values.shape))
+        name = str(len(self.literals))
+        self.literals[name] = values
+        return self._pool.add(Node("literal", (), DType(values.dtype.name), values.shape, name=name))
+
+    def const(self, value: float, dtype: DType, shape: Sequence[Dim] = ()) -> Node:
+        with np.errstate(over="ignore"):
+            return self._pool.add(constant_node(np.array(value, dtype.numpy), self._sizes(shape)))
+
+    def dim(self, dim: Dim, dtype: DType = DType.I64) -> Node:
+        """A dim as a scalar tensor."""
+        dim = self.constraints.resolve(dim)
+        node = self.const(dim, DType.I64) if dims.is_static(dim) else self._add("dim", [], DType.I64, (), (), (dim,))
+        return self.cast(node, dtype)
+
+    def iota(self, size: Dim) -> Node:
+        return self._add("iota", [], DType.I64, self._sizes([size]))
+
+    def cast(self, node: Node, dtype: DType) -> Node:
+        return self._add("cast", [node], dtype, node.shape)
+
+    def apply(self, op: str, *operands: Operand) -> Node:
+        """An elementwise op with numpy's broadcasting. A Python number takes the type of the other operands."""
+        values = operands[1:] if op == "select" else operands
+        dtypes = list(dict.fromkeys(value.dtype for value in values if isinstance(value, Node)))
+        if len(dtypes) != 1:
+            raise ModelError(f"its operands must have one type, but have {' and '.join(dtypes)}")
+        if not OPS[op].accepts(dtypes[0]):
+            raise ModelError(f"it is not defined for {dtypes[0]}")
+        nodes = [value if isinstance(value, Node) else self.const(value, dtypes[0]) for value in operands]
+        if op == "select" and nodes[0].dtype is not DType.BOOL:
+            raise ModelError(f"its condition must be bool, but is {nodes[0].dtype}")
+        shape = self.broadcast_shapes(*(node.shape for node in nodes))
+        result = DType.BOOL if OPS[op].gives_bool else dtypes[0]
+        return self._add(op, [self._stretch(node, shape) for node in nodes], result, shape)
+
+    def broadcast_shapes(self, *shapes: Shape) -> Shape:
+        rank = max(map(len, shapes))
+        padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+        sizes = [reduce(self.constraints.broadcast, column) for column in zip(*padded, strict=True)]
+        return self.constraints.resolve_shape(tuple(sizes))
+
+    def expand(self, node: Node, shape: Sequence[Dim]) -> Node:
+        return self._stretch(node, self.broadcast_shapes(node.shape, self._sizes(shape)))
+
+    def reshape(self, node: Node, shape: Sequence[Dim]) -> Node:
+        sizes = self._sizes(shape)
+        self.constraints.require("equal", dims.product(node.shape), dims.product(sizes))
+        return self._add("reshape", [node], node.dtype, sizes)
+
+    def unsqueeze(self, node: Node, axes: Sequence[int]) -> Node:
+        shape = list(node.shape)
+        for axis in normalize_axes(axes, node.rank + len(axes)):
+            shape.insert(axis, 1)
+        return self.reshape(node, shape)
+
+    def transpose(self, node: Node, perm: Sequence[int]) -> Node:
+        if sorted(perm) != list(range(node.rank)):
+            raise ModelError(f"{list(perm)} is no order of the {node.rank} axes of its input")
+        return self._add("transpose", [node], node.dtype, tuple(node.shape[axis] for axis in perm), perm)
+
+    def slice(self, node: Node, axis: int, start: Dim, size: Dim, step: int = 1) -> Node:
+        """`size` elements from `start`; the caller makes sure that they exist."""
+
+        def along(value: Dim, others: Sequence[Dim]) -> Shape:
+            return (*others[:axis], self.constraints.resolve(value), *others[axis + 1 :])
+
+        starts, steps = along(start, [0] * node.rank), along(step, [1] * node.rank)
+        return self._add("slice", [node], node.dtype, along(size, self.shape(node)), steps, starts)
+
+    def concat(self, nodes: Sequence[Node], axis: int) -> Node:
+        first = nodes[0]
+        axis = normalize_axis(axis, first.rank)
+        if any((node.rank, node.dtype) != (first.rank, first.dtype) for node in nodes):
+            raise ModelError("its inputs must all have one rank and one type")
+        shape = [
+            dims.canonical(sum(column)) if position == axis else reduce(self.constraints.unify, column)
+            for position, column in enumerate(zip(*(node.shape for node in nodes), strict=True))
+        ]
+        filled = [node for node in nodes if node.shape[axis] != 0] or [first]
+        return self._add("concat", filled, first.dtype, tuple(shape), [axis])
+
+    def gather(self, data: Node, indices: Node, axis: int) -> Node:
+        axis = normalize_axis(axis, data.rank)
+        size = self.constraints.resolve(data.shape[axis])
+        shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
+        if indices.op == "const" and indices.dtype.is_integer and dims.product(indices.shape) == 1:
+            index = int(indices.value)
+            self.constraints.require("at_most", -index if index < 0 else index + 1, size)
+            return self.reshape(self.slice(data, axis, size + index if index < 0 else index, 1), shape)
+        return self._gather("gather", data, indices, shape, axis)
+
+    def gather_elements(self, data: Node, indices: Node, axis: int) -> Node:
+        axis = normalize_axis(axis, data.rank)
+        if indices.rank != data.rank:
+            raise ModelError(f"its data has rank {data.rank}, but its indices have rank {indices.rank}")
+        for other in set(range(data.rank)) - {axis}:
+            self.constraints.require("at_most", indices.shape[other], data.shape[other])
+        return self._gather("gather_elements", data, indices, indices.shape, axis)
+
+    def gather_nd(self, data: Node, indices: Node, batch_dims: int) -> Node:
+        depth = self.shape(indices)[-1] if indices.rank else 0
+        if not dims.is_static(depth) or not 1 <= depth <= data.rank - batch_dims:
+            raise ModelError(f"the last dim of its indices must be a number from 1 to {data.rank - batch_dims}")
+        for axis in range(batch_dims):
+            self.constraints.unify(data.shape[axis], indices.shape[axis])
+        shape = (*indices.shape[:-1], *data.shape[batch_dims + depth :])
+        return self._gather("gather_nd", data, indices, shape, batch_dims)
+
+    def reduce(self, op: str, node: Node, axes: Sequence[int], keepdims: bool = False) -> Node:
+        axes = normalize_axes(axes, node.rank)
+        dtype = node.dtype
+        if op.startswith("arg"):
+            self.constraints.require("at_most", 1, node.shape[axes[0]])
+            dtype = DType.I64
+        elif dtype is DType.BOOL and op in ("sum", "prod"):
+            node, dtype = self.cast(node, DType.I64), DType.I64
+        shape = tuple(dim for axis, dim in enumerate(node.shape) if axis not in axes)
+        result = self._add(op, [node], dtype, shape, axes)
+        return self.unsqueeze(result, axes) if keepdims else result
+
+    def contract(self, left: Node, right: Node) -> Node:
+        """The matrix product of float32 or float64 operands of rank 2 or more."""
+        self.constraints.unify(left.shape[-1], right.shape[-2])
+        batch = self.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        return self._add("matmul", [left, right], left.dtype, (*batch, left.shape[-2], right.shape[-1]))
+
+    def _gather(self, op: str, data: Node, indices: Node, shape: Shape, attr: int) -> Node:
+        if not indices.dtype.is_integer:
+            raise ModelError(f"its indices must be integers, but are {indices.dtype}")
+        return self._add(op, [data, indices], data.dtype, shape, [attr])
+
+    def _stretch(self, node: Node, shape: Shape) -> Node:
+        if self.shape(node) == shape:
+            return node
+        return self._add("broadcast", [node], node.dtype, shape, range(len(shape) - node.rank, len(shape)))
+
+    def _sizes(self, shape: Sequence[Dim]) -> Shape:
+        for dim in shape:
+            self.constraints.require("at_most", 0, dim)
+        return self.constraints.resolve_shape(tuple(shape))
+
+    def _add(
+        self, op: str, inputs: Sequence[Node], dtype: DType, shape: Shape, attrs: Sequence[int] = (), sizes: Shape = ()
+    ) -> Node:
+        node = Node(op, tuple(inputs), dtype, shape, tuple(attrs), sizes)
+        return self._pool.add(replace(node, name=self.constraints.origin))

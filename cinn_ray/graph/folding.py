@@ -1,0 +1,134 @@
+"""Shape arithmetic: the contents of small tensors as dim expressions, found while the graph is built."""
+
+from collections.abc import Callable
+from math import prod
+
+import numpy as np
+
+from cinn_ray.dtypes import Array, DType
+from cinn_ray.graph.builder import GraphBuilder
+from cinn_ray.graph.node import Node, postorder
+from cinn_ray.graph.ops import GATHERS, OPS, Kind
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.dims import Dim
+
+_MOST_ELEMENTS = 256
+
+
+def _less(left: Dim, right: Dim) -> Dim:
+    return dims.is_negative_flag(left - right)
+
+
+def _divide(left: Dim, right: Dim) -> Dim:
+    sign = (1 - 2 * _less(left, 0)) * (1 - 2 * _less(right, 0))
+    return sign * dims.floor_divide(dims.maximum(left, -left), dims.maximum(right, -right))
+
+
+def _equal(left: Dim, right: Dim) -> Dim:
+    if dims.is_nonnegative(left - right - 1) or dims.is_nonnegative(right - left - 1):
+        return 0
+    return 1 - _less(left, right) - _less(right, left)
+
+
+# Truth values are the dims 0 and 1.
+_RULES: dict[str, Callable[..., Dim]] = {
+    "add": lambda left, right: left + right,
+    "sub": lambda left, right: left - right,
+    "mul": lambda left, right: left * right,
+    "div": _divide,
+    "rem": lambda left, right: left - right * _divide(left, right),
+    "mod": lambda left, right: left - right * dims.floor_divide(left, right),
+    "neg": lambda value: -value,
+    "abs": lambda value: dims.maximum(value, -value),
+    "maximum": dims.maximum,
+    "minimum": dims.minimum,
+    "less": _less,
+    "less_equal": lambda left, right: 1 - _less(right, left),
+    "equal": _equal,
+    "select": lambda condition, left, right: condition * left + (1 - condition) * right,
+}
+_BOOL_RULES: dict[str, Callable[..., Dim]] = {"not": lambda flag: 1 - flag, "and": dims.minimum, "or": dims.maximum}
+_REDUCTIONS: dict[str, tuple[str, int | None]] = {
+    "sum": ("add", 0), "prod": ("mul", 1), "max": ("maximum", None), "min": ("minimum", None),
+}  # fmt: skip
+
+
+class Folder:
+    """Known contents are ordinary arrays where they are numbers, and object arrays where they hold dims."""
+
+    def __init__(self, builder: GraphBuilder, read_weight: Callable[[str], Array]) -> None:
+        self._builder = builder
+        self._read_weight = read_weight
+        self._known: dict[Node, Array | None] = {}
+
+    def contents(self, root: Node) -> Array | None:
+        """None when the tensor depends on input data, or is too large to be a shape."""
+        for node in postorder([root], lambda node: node.inputs if self._is_open(node) else ()):
+            if node not in self._known:
+                self._known[node] = self._evaluate(node) if self._is_open(node) else None
+        return self._known[root]
+
+    def tensor(self, contents: Array, dtype: DType) -> Node:
+        """The plainest node with these contents."""
+        g = self._builder
+        if contents.dtype != object:
+            return g.literal(contents.astype(dtype.numpy))
+        pieces = [g.reshape(g.dim(dim, dtype), [1]) for dim in contents.flat]
+        return g.reshape(g.concat(pieces, 0), contents.shape)
+
+    def _is_open(self, node: Node) -> bool:
+        shape = self._builder.shape(node)
+        small = all(map(dims.is_static, shape)) and prod(shape) <= _MOST_ELEMENTS
+        return small and node not in self._known
+
+    def _evaluate(self, node: Node) -> Array | None:
+        shape = self._builder.shape(node)
+        if node.op == "const":
+            return np.full(shape, node.value)
+        if node.op == "dim":
+            return np.full(shape, node.dims[0], object)
+        if OPS[node.op].kind is Kind.SOURCE:
+            sources = {"weight": self._read_weight, "literal": self._builder.literals.get}
+            return sources[node.op](node.name) if node.op in sources else None
+        operands = [contents for operand in node.inputs if (contents := self._known[operand]) is not None]
+        if len(operands) < len(node.inputs) or not all(map(dims.is_static, node.dims)):
+            return None
+        if all(operand.dtype != object for operand in operands):
+            return _numbers(node, operands, shape)
+        result = None if node.dtype.is_float else _symbols(node, operands, shape)
+        if result is None:
+            return None
+        sizes = [dims.canonical(dim) for dim in np.asarray(result, object).flat]
+        return np.array(sizes, node.dtype.numpy if all(map(dims.is_static, sizes)) else object).reshape(shape)
+
+
+def _numbers(node: Node, operands: list[Array], shape: tuple[int, ...]) -> Array:
+    spec = OPS[node.op]
+    with np.errstate(all="ignore"):
+        if node.op == "cast":
+            result = spec.reference(operands[0], node.dtype)
+        elif spec.kind is Kind.ELEMENTWISE:
+            result = spec.reference(*operands)
+        elif spec.kind is Kind.REDUCTION:
+            result = spec.reference(operands[0], node.attrs)
+        else:
+            result = spec.reference(operands, shape, node.attrs, node.dims)
+    return np.asarray(result).astype(node.dtype.numpy)
+
+
+def _symbols(node: Node, operands: list[Array], shape: tuple[int, ...]) -> Array | None:
+    spec = OPS[node.op]
+    if node.op in GATHERS:
+        return None if operands[1].dtype == object else spec.reference(operands, shape, node.attrs, node.dims)
+    operands = [operand if operand.dtype == object else operand.astype(np.int64).astype(object) for operand in operands]
+    if spec.kind in (Kind.BROADCAST, Kind.INJECTIVE):
+        return np.asarray(spec.reference(operands, shape, node.attrs, node.dims), object)
+    if node.op in _REDUCTIONS:
+        name, identity = _REDUCTIONS[node.op]
+        return np.asarray(np.frompyfunc(_RULES[name], 2, 1, identity=identity).reduce(operands[0], node.attrs), object)
+    if node.op == "cast":
+        if node.dtype is DType.BOOL:
+            return np.asarray(np.frompyfunc(lambda dim: 1 - _equal(dim, 0), 1, 1)(operands[0]), object)
+        return operands[0] if node.dtype in (DType.I32, DType.I64) else None
+    rule = _RULES.get(node.op) or (_BOOL_RULES.get(node.op) if node.dtype is DType.BOOL else None)
+    return None if rule is None else np.asarray(np.frompyfunc(rule, len(operands), 1)(*operands), object)

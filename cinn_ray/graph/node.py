@@ -1,0 +1,61 @@
+"""Nodes and graphs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cinn_ray.dtypes import Array, DType
+from cinn_ray.symbolic.constraints import Constraints
+from cinn_ray.symbolic.dims import Shape
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One op and the tensor that it gives. The op's row in `ops.OPS` says what `attrs` and `dims` hold."""
+
+    op: str
+    inputs: tuple["Node", ...] = field(repr=False)
+    dtype: DType
+    shape: Shape
+    attrs: tuple[int, ...] = ()
+    dims: Shape = ()
+    name: str = ""  # A source's name; for any other node, the model's op that it came from.
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def value(self) -> Any:
+        """The number that a `const` node is filled with."""
+        return np.array(self.attrs[0], f"u{self.dtype.size}").view(self.dtype.numpy)[()]
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: dict[str, Node]
+    outputs: dict[str, Node]
+    literals: dict[str, Array]  # The contents of `literal` nodes, by name.
+    constraints: Constraints
+
+
+def postorder(roots: Iterable[T], children: Callable[[T], Sequence[T]]) -> list[T]:
+    """Everything that the roots reach, children first. Iterative, since graphs can be very deep."""
+    done: dict[T, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        item, expanded = stack.pop()
+        if expanded:
+            done[item] = None
+        elif item not in done:
+            stack.append((item, True))
+            stack.extend((child, False) for child in reversed(children(item)))
+    return list(done)
+
+
+def topological(roots: Iterable[Node]) -> list[Node]:
+    return postorder(roots, lambda node: node.inputs)

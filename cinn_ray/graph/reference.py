@@ -1,0 +1,202 @@
+"""The reference evaluator that kernels are checked against.
+
+It computes in float64, keeps integers exact, and gives for each element the interval that a correct evaluation in
+the declared types can land in: every op widens its result by its own rounding error. So the tolerance is tight
+where the arithmetic is well conditioned, and a comparison or a floor that rounding could tip may go either way.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+
+import numpy as np
+
+from cinn_ray.dtypes import Array, DType
+from cinn_ray.graph.arithmetic import convert
+from cinn_ray.graph.node import Node, topological
+from cinn_ray.graph.ops import GATHERS, OPS, Kind
+from cinn_ray.symbolic.dims import Dim, evaluate_dims
+
+# Kernels add at most a few hundred terms in a row before they change to a wider accumulator, and rounding errors
+# mostly cancel, so a sum stays within this many epsilons of the sum of its terms' magnitudes.
+_MOST_SUM_ULPS = 32
+# Corners miss what an op does inside an interval that holds 0: a pole, a minimum or the edge of its domain.
+_TURNS_AT_ZERO = {"div": 1, "abs": 0, "cosh": 0, "cos": 0, "pow": 0}
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Elementwise limits. NaN in both means NaN; NaN in one alone means that nothing is known."""
+
+    low: Array
+    high: Array
+
+    @property
+    def ends(self) -> tuple[Array, ...]:
+        return (self.low,) if self.low is self.high else (self.low, self.high)
+
+    def admits(self, values: Array) -> Array:
+        values = _widen(values)
+        low_nan, high_nan = self.low != self.low, self.high != self.high
+        inside = (self.low <= values) & (values <= self.high)
+        return np.asarray(inside | (low_nan != high_nan) | (low_nan & (values != values)))
+
+
+def evaluate(outputs: Sequence[Node], inputs: Mapping[Node, Array], sizes: Mapping[Dim, int]) -> list[Bounds]:
+    """Raises IndexError where a gather's index is out of bounds."""
+    order = topological(outputs)
+    uses = Counter(operand for node in order for operand in node.inputs) + Counter(outputs)
+    values: dict[Node, Bounds] = {}
+    with np.errstate(all="ignore"):
+        for node in order:
+            if node in inputs:
+                values[node] = _exact(inputs[node])  # Widened only when computed on: a table may be huge.
+                continue
+            concrete = evaluate_dims([*node.shape, *node.dims], sizes)
+            operands = [values[operand] for operand in node.inputs]
+            values[node] = _apply(node, operands, tuple(concrete[: node.rank]), tuple(concrete[node.rank :]))
+            for operand in node.inputs:
+                uses[operand] -= 1
+                if not uses[operand]:
+                    del values[operand]
+        return [_each(lambda end, dtype=node.dtype: _widen(convert(end, dtype)), values[node]) for node in outputs]
+
+
+def _apply(node: Node, operands: list[Bounds], shape: tuple[int, ...], dims: tuple[int, ...]) -> Bounds:
+    spec = OPS[node.op]
+    if node.op == "const":
+        return _exact(np.broadcast_to(_widen(np.array(node.value)), shape))
+    if node.op in GATHERS:
+        return _gather(node, *operands, shape)
+    operands = [_each(_widen, operand) for operand in operands]
+    if spec.kind is Kind.ELEMENTWISE:
+        return _elementwise(node, operands)
+    if spec.kind is Kind.REDUCTION:
+        return _reduce(node, operands[0])
+    low = np.asarray(spec.reference([operand.low for operand in operands], shape, node.attrs, dims))
+    if all(operand.low is operand.high for operand in operands):
+        return _exact(low)
+    return Bounds(low, np.asarray(spec.reference([operand.high for operand in operands], shape, node.attrs, dims)))
+
+
+def _elementwise(node: Node, operands: list[Bounds]) -> Bounds:
+    spec = OPS[node.op]
+    distinct = dict(zip(node.inputs, operands, strict=True))
+    ends = {source: bounds.ends for source, bounds in distinct.items()}
+    turning = 0 if node.op == "cast" or (node.op == "mul" and len(distinct) == 1) else _TURNS_AT_ZERO.get(node.op)
+    if turning is not None and len(ends[node.inputs[turning]]) > 1:
+        low, high = ends[node.inputs[turning]]
+        ends[node.inputs[turning]] = (low, high, np.where((low < 0) & (high > 0), np.zeros_like(low), low))
+    corners = []
+    for corner in product(*ends.values()):
+        chosen = dict(zip(ends, corner, strict=True))
+        arguments = [chosen[source] for source in node.inputs]
+        corners.append(_widen(np.asarray(spec.reference(*arguments, *[node.dtype] * (node.op == "cast")))))
+    # fmin skips NaN and maximum keeps it, so corners that disagree about NaN leave the result unknown.
+    result = Bounds(reduce(np.fmin, corners), reduce(np.maximum, corners))
+    if len(corners) > 1:
+        result = _open_jumps(node, operands, result)
+    return _rounded(result, spec.ulps, node.dtype) if spec.ulps and node.dtype.is_float else result
+
+
+def _open_jumps(node: Node, operands: list[Bounds], result: Bounds) -> Bounds:
+    """Widen the results of ops that can jump between the corners of their operands."""
+    if node.op == "equal":
+        left, right = operands
+        return Bounds(result.low, result.high | ((left.low <= right.high) & (right.low <= left.high)))
+    if node.op == "div" and node.dtype.is_float:
+        return _unknown(result, (operands[1].low < 0) & (operands[1].high > 0), node.dtype)
+    if node.op == "tan":
+        return _unknown(result, np.tan(operands[0].low) > np.tan(operands[0].high), node.dtype)
+    if node.op in ("sin", "cos"):
+        width = operands[0].high - operands[0].low
+        return Bounds(result.low - width * width, result.high + width * width)
+    if node.op in ("rem", "mod") and node.dtype.is_float:
+        quotients = [np.floor(left / right) for left in operands[0].ends for right in operands[1].ends]
+        return _unknown(result, reduce(np.minimum, quotients) != reduce(np.maximum, quotients), node.dtype)
+    if node.dtype.is_integer and node.op != "select" and not node.inputs[0].dtype.is_float:
+        return _unknown(result, reduce(np.logical_or, [x.low != x.high for x in operands]), node.dtype)
+    return result
+
+
+def _reduce(node: Node, operand: Bounds) -> Bounds:
+    function, axes = OPS[node.op].reference, node.attrs
+    if node.op.startswith("arg"):
+        return _position(node, operand)
+    result = _each(lambda end: np.asarray(function(end, axes)), operand)
+    if operand.low is not operand.high:
+        unknown = np.any((operand.low != operand.low) != (operand.high != operand.high), axes)
+        if node.dtype.is_integer and node.op in ("sum", "prod"):
+            unknown = np.any(operand.low != operand.high, axes)
+        result = _unknown(result, unknown, node.dtype)
+    if not node.dtype.is_float or node.op in ("max", "min"):
+        return result
+    count = int(np.prod([operand.low.shape[axis] for axis in axes]))
+    magnitude = np.maximum(np.abs(operand.low), np.abs(operand.high))
+    epsilon = node.dtype.compute.epsilon
+    if node.op == "sum":
+        slack = min(count / 2, _MOST_SUM_ULPS) * epsilon * magnitude.sum(axes)
+    else:
+        smallest = np.minimum(np.abs(operand.low), np.abs(operand.high)).prod(axes)
+        slack = (1 + count * epsilon) * magnitude.prod(axes) - smallest
+    slack = np.where(np.isfinite(slack), slack, 0)
+    return _rounded(Bounds(result.low - slack, result.high + slack), 1, node.dtype)
+
+
+def _position(node: Node, operand: Bounds) -> Bounds:
+    (axis,) = node.attrs
+    exact = np.asarray(OPS[node.op].reference(operand.low, node.attrs))
+    if operand.low is operand.high:
+        return _exact(exact)
+    if node.op == "argmax":
+        contenders = operand.high >= operand.low.max(axis, keepdims=True)
+    else:
+        contenders = operand.low <= operand.high.min(axis, keepdims=True)
+    first = np.where(contenders.any(axis), contenders.argmax(axis), 0)
+    return Bounds(first, np.asarray(contenders.shape[axis] - 1 - np.flip(contenders, axis).argmax(axis)))
+
+
+def _gather(node: Node, data: Bounds, indices: Bounds, shape: tuple[int, ...]) -> Bounds:
+    def take(values: Array, positions: Array) -> Array:
+        return _widen(np.asarray(OPS[node.op].reference([values, positions], shape, node.attrs, ())))
+
+    result = _each(lambda end: take(end, indices.low), data)
+    if indices.low is indices.high:
+        return result
+    places = np.arange(data.low.size).reshape(data.low.shape)
+    return _unknown(result, take(places, indices.low) != take(places, indices.high), node.dtype)
+
+
+def _rounded(bounds: Bounds, ulps: float, dtype: DType) -> Bounds:
+    """Allow for an error of `ulps` in the type that the op computes in, with its underflow and overflow."""
+    compute = dtype.compute
+
+    def moved(end: Array, direction: int) -> Array:
+        if compute is DType.F32 and ulps <= 0.5:
+            return end.astype(np.float32).astype(np.float64)  # Correctly rounded ops give exactly this.
+        slack = max(ulps, 1) * (compute.epsilon * np.abs(end) + np.finfo(compute.numpy).smallest_subnormal)
+        return np.where(np.isfinite(end), end + direction * slack, end).astype(compute.numpy).astype(np.float64)
+
+    if bounds.low is bounds.high and compute is DType.F32 and ulps <= 0.5:
+        return _exact(moved(np.asarray(bounds.low), 0))
+    return Bounds(moved(np.asarray(bounds.low), -1), moved(np.asarray(bounds.high), 1))
+
+
+def _unknown(bounds: Bounds, where: Array, dtype: DType) -> Bounds:
+    low, high = (-np.inf, np.nan) if dtype.is_float else np.array(dtype.limits, dtype.numpy)
+    return Bounds(np.where(where, low, bounds.low), np.where(where, high, bounds.high))
+
+
+def _exact(values: Array) -> Bounds:
+    return Bounds(values, values)
+
+
+def _each(function: Callable[..., Array], bounds: Bounds) -> Bounds:
+    low = function(bounds.low)
+    return _exact(low) if bounds.low is bounds.high else Bounds(low, function(bounds.high))
+
+
+def _widen(values: Array) -> Array:
+    return np.asarray(values, np.float64) if DType(values.dtype.name).is_float else np.asarray(values)

@@ -1,0 +1,130 @@
+"""Making nodes in normal form: equal nodes are one object, and chains of views are collapsed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cinn_ray.dtypes import Array, DType
+from cinn_ray.graph.node import Node, topological
+from cinn_ray.graph.ops import OPS, VIEWS, Kind
+from cinn_ray.symbolic.dims import Dim, Shape
+
+
+def constant_node(value: Array, shape: Shape) -> Node:
+    bits = int(value.reshape(()).view(f"u{value.itemsize}"))
+    return Node("const", (), DType(value.dtype.name), shape, (bits,))
+
+
+class NodePool:
+    def __init__(self) -> None:
+        self._nodes: dict[object, Node] = {}
+
+    def add(self, node: Node) -> Node:
+        """The pool's node for this computation, whose inputs must come from the pool."""
+        while (simpler := _simplify(node)) is not node:
+            node = simpler
+        name = node.name if OPS[node.op].kind is Kind.SOURCE else ""
+        inputs = frozenset(node.inputs) if OPS[node.op].commutative else node.inputs
+        return self._nodes.setdefault((node.op, inputs, node.dtype, node.shape, node.attrs, node.dims, name), node)
+
+    def reshape(self, node: Node, shape: Shape) -> Node:
+        return self.add(Node("reshape", (node,), node.dtype, shape, name=node.name))
+
+
+def with_dims(node: Node, inputs: Sequence[Node], rename: Callable[[Dim], Dim]) -> Node:
+    shape, dims = tuple(map(rename, node.shape)), tuple(map(rename, node.dims))
+    return replace(node, inputs=tuple(inputs), shape=shape, dims=dims)
+
+
+def rename_dims(roots: Sequence[Node], rename: Callable[[Dim], Dim]) -> dict[Node, Node]:
+    """A copy of each node under the roots with its dims respelled."""
+    pool = NodePool()
+    copies: dict[Node, Node] = {}
+    for node in topological(roots):
+        copies[node] = pool.add(with_dims(node, [copies[operand] for operand in node.inputs], rename))
+    return copies
+
+
+def drop_unit_axes(roots: Sequence[Node]) -> dict[Node, Node]:
+    """A copy of each node without its axes of size 1, so that `keepdims` and unsqueezes leave no trace."""
+    pool = NodePool()
+    copies: dict[Node, Node] = {}
+    for node in topological(roots):
+        inputs = tuple(copies[operand] for operand in node.inputs)
+        shape = tuple(dim for dim in node.shape if dim != 1)
+        attrs = _attrs_without_unit_axes(node)
+        if attrs is not None:
+            copies[node] = pool.add(replace(node, inputs=inputs, shape=shape, attrs=attrs))
+        else:
+            inputs = tuple(pool.reshape(new, old.shape) for new, old in zip(inputs, node.inputs, strict=True))
+            copies[node] = pool.reshape(pool.add(replace(node, inputs=inputs)), shape)
+    return copies
+
+
+def _attrs_without_unit_axes(node: Node) -> tuple[int, ...] | None:
+    """None for an op that needs its operands at their full rank."""
+
+    def renumber(axes: Sequence[int], shape: Shape) -> tuple[int, ...]:
+        return tuple(sum(dim != 1 for dim in shape[:axis]) for axis in axes if shape[axis] != 1)
+
+    kind = OPS[node.op].kind
+    if node.op == "iota":
+        return None
+    if kind in (Kind.SOURCE, Kind.GENERATOR) or node.op == "reshape":
+        return node.attrs
+    source = node.inputs[0].shape
+    if kind is Kind.ELEMENTWISE:
+        ones = [dim == 1 for dim in node.shape]
+        return node.attrs if all([dim == 1 for dim in operand.shape] == ones for operand in node.inputs) else None
+    if node.op == "broadcast":
+        moved = [axis for axis, dim in zip(node.attrs, source, strict=True) if dim != 1]
+        return None if any(node.shape[axis] == 1 for axis in moved) else renumber(moved, node.shape)
+    if node.op == "transpose" or kind is Kind.REDUCTION:
+        return renumber(node.attrs, source)
+    return None
+
+
+def _simplify(node: Node) -> Node:
+    """One rewrite, or the same object when none applies."""
+    spec = OPS[node.op]
+    if not node.inputs:
+        return node
+    source = node.inputs[0]
+    if spec.kind is Kind.REDUCTION and not node.attrs:
+        return constant_node(np.array(0, np.int64), node.shape) if node.op.startswith("arg") else source
+    if (node.op == "cast" and source.dtype is node.dtype) or (node.op == "concat" and len(node.inputs) == 1):
+        return source
+    if node.op in VIEWS:
+        return _simplify_view(node, source)
+    if spec.kind is Kind.ELEMENTWISE and node.op != "copy" and all(operand.op == "const" for operand in node.inputs):
+        return _fold(node)
+    return node
+
+
+def _simplify_view(node: Node, source: Node) -> Node:
+    if source.op in ("const", "dim"):
+        return replace(source, shape=node.shape)
+    if node.op == "transpose":
+        unchanged = node.attrs == tuple(range(node.rank))
+    else:
+        from_the_start = node.op != "slice" or (set(node.attrs) <= {1} and set(node.dims) <= {0})
+        unchanged = source.shape == node.shape and from_the_start
+    if unchanged:
+        return source
+    if source.op != node.op or node.op == "slice":
+        return node
+    if node.op == "transpose":
+        return replace(node, inputs=source.inputs, attrs=tuple(source.attrs[axis] for axis in node.attrs))
+    return replace(node, inputs=source.inputs, attrs=tuple(node.attrs[axis] for axis in source.attrs))
+
+
+def _fold(node: Node) -> Node:
+    if node.dtype.is_half and node.op != "cast":
+        return node  # Kernels keep such a result in float32, and a constant could not.
+    operands = [np.array([operand.value]) for operand in node.inputs]
+    with np.errstate(all="ignore"):
+        if node.op == "cast":
+            return constant_node(OPS["cast"].reference(operands[0], node.dtype), node.shape)
+        wide = [value.astype(np.float64) if DType(value.dtype.name).is_float else value for value in operands]
+        return constant_node(np.asarray(OPS[node.op].reference(*wide)).astype(node.dtype.numpy), node.shape)

@@ -1,0 +1,1 @@
+"""The loop IR, shared by all targets."""

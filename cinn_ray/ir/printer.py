@@ -1,0 +1,71 @@
+"""The IR as text, for people."""
+
+from collections.abc import Iterator, Sequence
+
+from cinn_ray.ir.expr import TRUE, Buffer, Expr, walk
+from cinn_ray.ir.stmt import Accumulate, Assign, Block, For, If, Kernel, Let, Reduce, Stmt, Store, body_of
+
+
+def format_kernel(kernel: Kernel) -> str:
+    lines = [f"kernel({', '.join(dim.attr for dim in kernel.dims)}):"]
+    lines += map(_declaration, kernel.buffers)
+    lines += _block(kernel.setup, 1)
+    for stage in kernel.stages:
+        lines += [*map(_declaration, stage.buffers), *_block((stage.tasks,), 1)]
+    return "\n".join(lines) + "\n"
+
+
+def format_polynomial(expr: Expr, args: Sequence[str]) -> str:
+    rows = [[str(number)] * (number != 1 or not slots) + [args[slot] for slot in slots] for number, slots in expr.attr]
+    return "(" + " + ".join(" * ".join(row) for row in rows) + ")"
+
+
+def format_expr(root: Expr) -> str:
+    texts: dict[Expr, str] = {}
+    for expr in walk([root]):
+        args = [texts[arg] for arg in expr.args]
+        if expr.op in ("var", "const"):
+            texts[expr] = str(expr.attr)
+        elif expr.op == "poly":
+            texts[expr] = format_polynomial(expr, args)
+        elif expr.op == "load":
+            texts[expr] = f"{expr.attr.name}[{args[0] if expr.args[1] is TRUE else ' if '.join(args)}]"
+        else:
+            name = expr.dtype if expr.op == "cast" else expr.op
+            texts[expr] = f"{name}({', '.join(args + [str(expr.attr)] * (expr.attr is not None))})"
+    return texts[root]
+
+
+def _declaration(buffer: Buffer) -> str:
+    return f"  {buffer.scope} {buffer.name}: {buffer.dtype}[{format_expr(buffer.size)}]"
+
+
+def _block(block: Block, depth: int) -> Iterator[str]:
+    for stmt in block:
+        yield "  " * depth + _heading(stmt)
+        yield from _block(body_of(stmt), depth + 1)
+
+
+def _heading(stmt: Stmt) -> str:
+    def listed(values: Sequence[Expr]) -> str:
+        return ", ".join(map(format_expr, values))
+
+    match stmt:
+        case Let(variable, value, mutable):
+            lanes = f"x{variable.lanes}" * (variable.lanes > 1)
+            return f"{'var' if mutable else 'let'} {variable.attr}: {variable.dtype}{lanes} = {format_expr(value)}"
+        case Assign(variable, value):
+            return f"{variable.attr} = {format_expr(value)}"
+        case Store(buffer, offset, value, count, streaming):
+            notes = (f" first {format_expr(count)}" if count else "") + " streaming" * streaming
+            return f"{buffer.name}[{format_expr(offset)}] = {format_expr(value)}{notes}"
+        case For(variable, start, stop, _, kind, step, unroll):
+            notes = f" step {step}" * (step > 1) + f" unroll {unroll}" * (unroll > 1)
+            return f"{kind} {variable.attr} in {format_expr(start)}..{format_expr(stop)}{notes}:"
+        case If(condition):
+            return f"if {format_expr(condition)}:"
+        case Reduce(accumulators):
+            return "reduce " + ", ".join(f"{each.kind}({listed(each.variables)})" for each in accumulators) + ":"
+        case Accumulate(accumulator, values):
+            return f"{listed(accumulator.variables)} <- {listed(values)}"
+    return "barrier"

@@ -1,0 +1,167 @@
+"""Statements and kernels. All are immutable; a pass builds new ones."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import TypeAlias
+
+from cinn_ray.ir.expr import Buffer, Expr
+
+
+class LoopKind(StrEnum):
+    SERIAL = "serial"
+    PARALLEL = "parallel"  # Iterations go to CPU threads.
+    VECTOR = "vector"  # Iterations go to the lanes of vectors.
+    BLOCK = "block"  # Iterations go to GPU blocks.
+    THREAD = "thread"  # Iterations go to the threads of a GPU block.
+
+
+@dataclass(frozen=True)
+class Let:
+    """Names a value until the end of the enclosing block."""
+
+    variable: Expr
+    value: Expr
+    mutable: bool = False
+
+
+@dataclass(frozen=True)
+class Assign:
+    variable: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    offset: Expr
+    value: Expr
+    count: Expr | None = None  # Only this many lanes are written.
+    streaming: bool = False  # Nothing reads it soon, so it may bypass the cache.
+
+
+@dataclass(frozen=True)
+class For:
+    variable: Expr
+    start: Expr
+    stop: Expr
+    body: "Block"
+    kind: LoopKind = LoopKind.SERIAL
+    step: int = 1
+    unroll: int = 1
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    body: "Block"
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    kind: str
+    variables: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """The accumulators start at their identities, take what the body accumulates, and can be read after it."""
+
+    accumulators: tuple[Accumulator, ...]
+    body: "Block"
+
+
+@dataclass(frozen=True)
+class Accumulate:
+    accumulator: Accumulator
+    values: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Waits for every thread of a GPU block."""
+
+
+Stmt: TypeAlias = Let | Assign | Store | For | If | Reduce | Accumulate | Barrier
+Block: TypeAlias = tuple[Stmt, ...]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One loop over tasks. A stage starts when all tasks of the one before have ended."""
+
+    tasks: For
+    buffers: tuple[Buffer, ...] = ()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    dims: tuple[Expr, ...]
+    buffers: tuple[Buffer, ...]  # Inputs, outputs, then global scratch.
+    setup: tuple[Let, ...]  # Sizes that follow from the dims alone.
+    stages: tuple[Stage, ...]
+    lanes: int
+
+
+def body_of(stmt: Stmt) -> Block:
+    return stmt.body if isinstance(stmt, For | If | Reduce) else ()
+
+
+def with_body(stmt: Stmt, body: Block) -> Stmt:
+    return replace(stmt, body=body) if isinstance(stmt, For | If | Reduce) and body != stmt.body else stmt
+
+
+def statements(block: Block) -> Iterator[Stmt]:
+    """Every statement at any depth, outermost first."""
+    for stmt in block:
+        yield stmt
+        yield from statements(body_of(stmt))
+
+
+def expressions(stmt: Stmt) -> tuple[Expr, ...]:
+    """What the statement itself evaluates, its body aside."""
+    found: list[Expr] = []
+
+    def note(expr: Expr) -> Expr:
+        found.append(expr)
+        return expr
+
+    map_expressions(stmt, note)
+    return tuple(found)
+
+
+def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
+    match stmt:
+        case Let() | Assign():
+            return replace(stmt, value=change(stmt.value))
+        case Store():
+            return replace(
+                stmt, offset=change(stmt.offset), value=change(stmt.value), count=stmt.count and change(stmt.count)
+            )
+        case For():
+            return replace(stmt, start=change(stmt.start), stop=change(stmt.stop))
+        case If():
+            return replace(stmt, condition=change(stmt.condition))
+        case Accumulate():
+            return replace(stmt, values=tuple(map(change, stmt.values)))
+    return stmt
+
+
+def map_block(block: Block, change: Callable[[Expr], Expr]) -> Block:
+    """Change every expression at any depth."""
+    return tuple(with_body(map_expressions(stmt, change), map_block(body_of(stmt), change)) for stmt in block)
+
+
+def bound_variables(block: Block) -> set[Expr]:
+    """The variables that take their values inside the block."""
+    found: set[Expr] = set()
+    for stmt in statements(block):
+        if isinstance(stmt, Let | Assign | For):
+            found.add(stmt.variable)
+        elif isinstance(stmt, Reduce):
+            found.update(variable for accumulator in stmt.accumulators for variable in accumulator.variables)
+    return found
+
+
+def stored_buffers(block: Block) -> set[Buffer]:
+    return {stmt.buffer for stmt in statements(block) if isinstance(stmt, Store)}

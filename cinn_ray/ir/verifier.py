@@ -1,0 +1,123 @@
+"""What makes a kernel well formed. Run after each pass, it blames broken IR on the pass that made it."""
+
+from dataclasses import dataclass, replace
+
+from cinn_ray.dtypes import DType
+from cinn_ray.graph.ops import OPS
+from cinn_ray.ir.expr import TRUE, Buffer, Expr, Scope, walk
+from cinn_ray.ir.stmt import (
+    Accumulate,
+    Accumulator,
+    Assign,
+    Barrier,
+    Block,
+    For,
+    If,
+    Kernel,
+    Let,
+    LoopKind,
+    Reduce,
+    Stmt,
+    Store,
+    expressions,
+)
+
+_INDEX_OPS = ("poly", "floordiv", "negative", "ramp", "lanes_below")
+_SCALAR_OPERANDS = ("poly", "negative", "ramp", "lanes_below", "splat")
+
+
+class InvalidIRError(Exception):
+    """A bug in lowering or in a pass, never a fault of the model."""
+
+
+@dataclass(frozen=True)
+class _Context:
+    buffers: frozenset[Buffer]
+    variables: frozenset[Expr]
+    mutable: frozenset[Expr] = frozenset()
+    open_accumulators: frozenset[Accumulator] = frozenset()
+    loops: tuple[LoopKind, ...] = ()
+
+
+def verify(step: str, kernel: Kernel) -> None:
+    try:
+        context = _check_block(kernel.setup, _Context(frozenset(kernel.buffers), frozenset(kernel.dims)))
+        for stage in kernel.stages:
+            _check_block((stage.tasks,), replace(context, buffers=context.buffers.union(stage.buffers)))
+    except InvalidIRError as error:
+        raise InvalidIRError(f"After {step}: {error}") from None
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise InvalidIRError(fault)
+
+
+def _check_block(block: Block, context: _Context) -> _Context:
+    for stmt in block:
+        for expr in walk(expressions(stmt)):
+            _check_expr(expr, context)
+        context = _check_stmt(stmt, context)
+    return context
+
+
+def _bind(context: _Context, *variables: Expr) -> _Context:
+    clashes = {variable.attr for variable in variables} & {variable.attr for variable in context.variables}
+    _require(not clashes, f"{', '.join(clashes)} is bound twice")
+    return replace(context, variables=context.variables.union(variables))
+
+
+def _same_type(left: Expr, right: Expr) -> bool:
+    return (left.dtype, left.lanes) == (right.dtype, right.lanes)
+
+
+def _check_stmt(stmt: Stmt, context: _Context) -> _Context:
+    match stmt:
+        case Let(variable, value, mutable):
+            _require(_same_type(variable, value), f"{variable} is bound to a value of another type")
+            return replace(_bind(context, variable), mutable=context.mutable | ({variable} if mutable else set()))
+        case Assign(variable, value):
+            _require(variable in context.mutable and _same_type(variable, value), f"{variable} cannot take this value")
+        case Store(buffer, offset, value):
+            _require(buffer in context.buffers and buffer.scope is not Scope.INPUT, f"{buffer} cannot be written")
+            _require((value.dtype, value.lanes) == (buffer.dtype, offset.lanes), f"{buffer} is given another type")
+        case For(variable, start, stop, body, kind):
+            _require(start.lanes == stop.lanes == 1, f"the bounds of {variable} are vectors")
+            _require(kind is not LoopKind.PARALLEL or not context.loops, f"parallel loop {variable} is not outermost")
+            _require(kind is not LoopKind.THREAD or LoopKind.BLOCK in context.loops, f"{variable} is in no GPU block")
+            _require(kind is LoopKind.SERIAL or LoopKind.VECTOR not in context.loops, f"{variable} is in a vector loop")
+            _check_block(body, replace(_bind(context, variable), loops=(*context.loops, kind)))
+        case If(condition, body):
+            _require((condition.dtype, condition.lanes) == (DType.BOOL, 1), "a condition is no scalar bool")
+            _check_block(body, context)
+        case Reduce(accumulators, body):
+            _check_block(body, replace(context, open_accumulators=context.open_accumulators.union(accumulators)))
+            return _bind(context, *(variable for each in accumulators for variable in each.variables))
+        case Accumulate(accumulator, values):
+            _require(accumulator in context.open_accumulators, f"{accumulator.variables} is outside its reduction")
+            matches = len(values) == len(accumulator.variables) and all(map(_same_type, accumulator.variables, values))
+            _require(matches, f"{accumulator.variables} is given another type")
+        case Barrier():
+            everyone_arrives = LoopKind.BLOCK in context.loops and LoopKind.THREAD not in context.loops
+            _require(everyone_arrives, "a barrier is not reached by all threads of a GPU block")
+    return context
+
+
+def _check_expr(expr: Expr, context: _Context) -> None:
+    if expr.op == "var":
+        _require(expr in context.variables, f"{expr} is read where it is not bound")
+    elif expr.op == "load":
+        offset, mask = expr.args
+        _require(expr.attr in context.buffers, f"{expr.attr} is read where it does not exist")
+        _require(offset.dtype is DType.I64 and mask.dtype is DType.BOOL, f"{expr.attr} has a malformed address")
+        _require(mask is TRUE or mask.lanes == expr.lanes, f"the mask of {expr.attr} has another width")
+    elif expr.op in OPS and expr.args:
+        values = expr.args[1:] if expr.op == "select" else expr.args
+        _require(all(arg.lanes == expr.lanes for arg in expr.args), f"{expr.op} mixes widths")
+        _require(len({arg.dtype for arg in values}) == 1, f"{expr.op} mixes types")
+        computes = expr.op == "cast" or (OPS[expr.op].accepts(values[0].dtype) and not values[0].dtype.is_half)
+        _require(computes, f"{expr.op} is not defined for {values[0].dtype}")
+    if expr.op in _INDEX_OPS:
+        _require(all(arg.dtype is DType.I64 for arg in expr.args), f"{expr.op} takes indices")
+    if expr.op in _SCALAR_OPERANDS:
+        _require(all(arg.lanes == 1 for arg in expr.args), f"{expr.op} takes scalars")

@@ -1,0 +1,134 @@
+"""What a warming job is asked to do, from arguments or from a file."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from cinn_ray.backends.cpu.target import parse_target
+from cinn_ray.errors import UsageError, suggest
+from cinn_ray.frontends.onnx.outline import ModelSource
+
+DEFAULT_TRIALS = 24
+_LARGEST_DIM = 2**40
+RangeLike: TypeAlias = int | str | Sequence[int]
+
+_FILE_KEYS: dict[str, tuple[type, str]] = {
+    "models": (list, "a list of paths"),
+    "dims": (dict, "a table of ranges"),
+    "targets": (list, "a list of targets"),
+    "db": (str, "a path or a URL"),
+    "address": (str, "the address of a Ray cluster"),
+    "trials": (int, "a number"),
+    "workers": (int, "a number"),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    models: tuple[ModelSource, ...]
+    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    targets: tuple[str, ...] = ()
+    db: str | os.PathLike[str] | None = None
+    trials: int = DEFAULT_TRIALS
+    address: str | None = None
+    workers: int | None = None
+    cache: bool = True
+
+
+def make_job(
+    models: ModelSource | Sequence[ModelSource],
+    dims: Mapping[str, RangeLike] | None = None,
+    targets: str | Sequence[str] | None = None,
+    cache: bool = True,
+    **options: Any,
+) -> Job:
+    """Arguments that are given override a job file's settings."""
+    sources = list(models) if isinstance(models, list | tuple) else [models]
+    settings: dict[str, Any] = {}
+    if files := [
+        source for source in sources if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".toml"
+    ]:
+        if len(sources) > 1:
+            raise UsageError(f"{files[0]} is a job file, so give it alone, and list the models in it.")
+        settings = _read_job_file(Path(files[0]))
+        sources = settings["models"]
+    if not sources:
+        raise UsageError("There is no model to warm. Give the path of an ONNX file.")
+    if not isinstance(dims, Mapping | None):
+        raise UsageError("dims must be a dict such as {'batch': (1, 64)}.")
+    settings |= {name: value for name, value in options.items() if value is not None}
+    names = ([targets] if isinstance(targets, str) else targets) or settings.get("targets") or ["cpu"]
+    workers = settings.get("workers", None if cache else 1)
+    return Job(
+        models=tuple(sources),
+        ranges={
+            name: _parse_range(name, value) for name, value in {**settings.get("dims", {}), **(dims or {})}.items()
+        },
+        targets=tuple(dict.fromkeys(parse_target(name).name for name in names)),
+        db=settings.get("db"),
+        trials=_count("trials", settings.get("trials", DEFAULT_TRIALS), least=0),
+        address=settings.get("address"),
+        workers=None if workers is None else _count("workers", workers, least=1),
+        cache=cache,
+    )
+
+
+def _count(name: str, value: object, least: int) -> int:
+    if not _is_integer(value) or int(value) < least:  # type: ignore[call-overload]
+        raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)  # type: ignore[call-overload, no-any-return]
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _parse_range(name: str, value: Any) -> tuple[int, int]:
+    ends = list(value) if isinstance(value, list | tuple) else [value, value]
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*(\d+)\s*(?:\.\.\s*(\d+)\s*)?", value)):
+        ends = [int(match[1]), int(match[2] or match[1])]
+    if len(ends) != 2 or not all(_is_integer(end) and 0 <= end <= _LARGEST_DIM for end in ends):
+        raise UsageError(f"The range of {name} must be LO..HI, a pair or one size, from 0 to 2^40, not {value!r}.")
+    low, high = map(int, ends)
+    if low > high:
+        raise UsageError(f"The range of {name} runs backwards: {low}..{high}. Did you mean {high}..{low}?")
+    return low, high
+
+
+def _read_job_file(path: Path) -> dict[str, Any]:
+    try:
+        settings = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from error
+    for key, value in settings.items():
+        if key not in _FILE_KEYS:
+            raise UsageError(
+                f"{path} has an unknown key {key!r}.{suggest(key, _FILE_KEYS)} The keys are {', '.join(_FILE_KEYS)}."
+            )
+        kind, description = _FILE_KEYS[key]
+        if not isinstance(value, kind) or (
+            isinstance(value, list) and not all(isinstance(item, str) for item in value)
+        ):
+            raise UsageError(f"In {path}, {key} must be {description}, not {value!r}.")
+    if not settings.get("models"):
+        raise UsageError(f'{path} names no model. Add a line such as models = ["model.onnx"].')
+    # Paths count from the file, so that a job means the same from any folder.
+    settings["models"] = [path.parent / Path(model).expanduser() for model in settings["models"]]
+    if "://" not in settings.get("db", "://"):
+        settings["db"] = path.parent / Path(settings["db"]).expanduser()
+    dims = settings.get("dims", {})
+    # TOML reads the unnamed dim `x.0 = ...` as a table.
+    nested = {
+        f"{name}.{axis}": size for name, axes in dims.items() if isinstance(axes, dict) for axis, size in axes.items()
+    }
+    settings["dims"] = {name: size for name, size in dims.items() if not isinstance(size, dict)} | nested
+    return settings

@@ -1,0 +1,1 @@
+"""A group and a schedule in, loop IR out."""

@@ -1,0 +1,55 @@
+"""What a nest's memory accesses say about the best order of its loops."""
+
+from collections.abc import Iterable, Sequence
+
+from cinn_ray.ir import index
+from cinn_ray.ir.expr import Expr
+from cinn_ray.ir.index import ONE, ZERO, Extents
+from cinn_ray.lowering.nests import Nest
+
+_SCATTER_COST = 1.5  # A strided store against a strided load.
+
+
+def step_size(offset: Expr, variable: Expr) -> float:
+    """Roughly how far apart consecutive iterations are in memory."""
+    stride = index.stride(offset, variable)
+    if stride is None:
+        return 2  # Behind a division or a gather: taken to be near, but not contiguous.
+    # A stride that is 0 or 1 at run time comes from a broadcast, and is as good as contiguous.
+    may_be_zero = {atom: ONE for atoms in index.terms(stride) for atom in atoms if atom.op == "minimum"}
+    return index.typical(index.rewrite(stride, may_be_zero.get, lambda _: True))
+
+
+def size_of(loops: Iterable[Expr], extents: Extents) -> int:
+    return index.typical(index.mul(*(extents[loop] for loop in loops)))
+
+
+def sort_loops(loops: Iterable[Expr], nest: Nest, extents: Extents, follow: str) -> list[Expr]:
+    """Outermost first, in the memory order of the nest's largest output or input."""
+
+    def largest_first(offsets: Iterable[Expr]) -> list[Expr]:
+        return sorted(offsets, key=lambda offset: -size_of(offset.variables.intersection(nest.loops), extents))
+
+    stores = largest_first(result.offset for result in nest.results)
+    loads = largest_first(expr.args[0] for expr in nest.loads)
+    offsets = stores + loads if follow == "output" else loads + stores
+    return sorted(loops, key=lambda loop: -next(filter(None, (step_size(offset, loop) for offset in offsets)), 0))
+
+
+def strided_offsets(nest: Nest, loop: Expr) -> list[Expr]:
+    """The accesses that a vector along this loop would make one lane at a time."""
+    offsets = [expr.args[0] for expr in nest.loads] + [result.offset for result in nest.results]
+    return [offset for offset in offsets if step_size(offset, loop) > 1]
+
+
+def rank_vector_loops(loops: Sequence[Expr], nest: Nest, extents: Extents, lanes: int) -> list[Expr]:
+    """Best first: the fewest strided accesses, and the fewest idle lanes."""
+
+    def cost(loop: Expr) -> tuple[float, float]:
+        steps = [step_size(expr.args[0], loop) for expr in nest.loads]
+        store_steps = [step_size(result.offset, loop) for result in nest.results]
+        work = 1 + sum(step > 1 for step in steps) + _SCATTER_COST * sum(step > 1 for step in store_steps)
+        extent = index.as_int(extents[loop]) or lanes
+        return work * max(1, lanes / extent), max([*steps, *store_steps])
+
+    return sorted((loop for loop in loops if extents[loop] is not ZERO), key=cost)

@@ -1,0 +1,183 @@
+"""One nest as statements, over given ranges of its loops."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from cinn_ray.dtypes import DType
+from cinn_ray.ir import index
+from cinn_ray.ir.combiners import combine, identity
+from cinn_ray.ir.expr import Buffer, Expr, Scope, cast, load, var
+from cinn_ray.ir.stmt import Accumulate, Accumulator, Block, For, Let, LoopKind, Reduce, Store
+from cinn_ray.lowering.nests import Nest, Result, storage_type
+from cinn_ray.lowering.schedule import Schedule
+
+# A float sum adds at most this many elements before it moves to a wider total, which keeps long sums accurate.
+_SUM_BLOCK = 2048
+
+
+@dataclass(frozen=True)
+class Range:
+    start: Expr
+    stop: Expr
+    most: Expr  # No fewer than stop - start, and known before any loop runs.
+
+
+@dataclass
+class Workspace:
+    """What lowering a kernel declares on the side."""
+
+    streamed: frozenset[Buffer]
+    setup: list[Let] = field(default_factory=list)
+    local_buffers: list[Buffer] = field(default_factory=list)
+    _serials: Iterator[int] = field(default_factory=count)
+
+    def fresh(self, stem: str, dtype: DType = DType.I64) -> Expr:
+        return var(f"{stem}{next(self._serials)}", dtype)
+
+    def once(self, stem: str, value: Expr) -> Expr:
+        """A size that is computed once for each call."""
+        if value.op in ("const", "var"):
+            return value
+        self.setup.append(Let(self.fresh(stem), value))
+        return self.setup[-1].variable
+
+    def local(self, dtype: DType, size: Expr) -> Buffer:
+        self.local_buffers.append(Buffer(self.fresh("row").attr, storage_type(dtype), size, Scope.LOCAL))
+        return self.local_buffers[-1]
+
+
+class NestEmitter:
+    """`ranges` holds the loops to emit, outermost first. The vector loop goes innermost."""
+
+    def __init__(
+        self, nest: Nest, ranges: Mapping[Expr, Range], vector: Expr | None, schedule: Schedule, workspace: Workspace
+    ) -> None:
+        self._ranges, self._vector, self._schedule, self._workspace = ranges, vector, schedule, workspace
+        self._spatial = [loop for loop in ranges if loop in nest.spatial and loop is not vector]
+        self._reduced = [loop for loop in ranges if loop in nest.reduced and loop is not vector]
+        self._along_reduction = vector in nest.reduced
+        self._reductions = [result for result in nest.results if result.combiner]
+        self._stores = tuple(
+            store for result in nest.results if not result.combiner for store in self._store(result, result.values)
+        )
+        self._reduced_size = index.as_int(index.mul(*(ranges[loop].most for loop in nest.reduced)))
+
+    def emit(self) -> Block:
+        if not self._reductions:
+            return self._serial(self._spatial + self._reduced, self._vector_loop(self._stores))
+        is_along = self._along_reduction or self._vector is None
+        return self._serial(self._spatial, self._reduce_along() if is_along else self._reduce_across())
+
+    def _reduce_along(self) -> Block:
+        """Lanes hold different terms of one result."""
+        accumulators, body = self._accumulate()
+        sums_floats = any(map(_is_float_sum, self._reductions))
+        if not (sums_floats and self._vector) or self._is_at_most(_SUM_BLOCK):
+            return Reduce(accumulators, self._serial(self._reduced, self._vector_loop(body))), *self._finish(
+                accumulators
+            )
+        totals = tuple(self._accumulator(result, _total_types(result)) for result in self._reductions)
+        carried = tuple(
+            Accumulate(total, _cast_like(part.variables, total.variables))
+            for total, part in zip(totals, accumulators, strict=True)
+        )
+        blocks = self._in_blocks(
+            self._vector, _SUM_BLOCK, lambda span: (Reduce(accumulators, self._vector_loop(body, span)), *carried)
+        )
+        return Reduce(totals, self._serial(self._reduced, blocks)), *self._finish(totals)
+
+    def _reduce_across(self) -> Block:
+        """Lanes hold different results. Long reductions go a few rows at a time, so memory is read in order."""
+        assert self._vector is not None
+        accumulators, body = self._accumulate()
+        if not self._reduced or self._is_at_most(self._schedule.block):
+            return self._vector_loop(
+                (Reduce(accumulators, self._serial(self._reduced, body)), *self._finish(accumulators))
+            )
+        columns = self._ranges[self._vector]
+        slot = index.sub(self._vector, columns.start)
+        start: Block = ()
+        update: Block = ()
+        finish: Block = ()
+        for result, accumulator in zip(self._reductions, accumulators, strict=True):
+            dtypes = _total_types(result)
+            totals = [self._workspace.local(dtype, columns.most) for dtype in dtypes]
+            so_far = [cast(load(total, slot), dtype) for total, dtype in zip(totals, dtypes, strict=True)]
+            start += _stores(totals, slot, identity(result.combiner, dtypes[0]))
+            update += _stores(totals, slot, combine(result.combiner, so_far, _cast_like(accumulator.variables, so_far)))
+            finish += self._store(result, so_far)
+        *outer, inner = self._reduced
+
+        def add_rows(span: Range) -> Block:
+            return self._vector_loop((Reduce(accumulators, (For(inner, span.start, span.stop, body),)), *update))
+
+        blocks = self._serial(outer, self._in_blocks(inner, self._schedule.block, add_rows))
+        return *self._vector_loop(start, unrolled=False), *blocks, *self._vector_loop(finish, unrolled=False)
+
+    def _is_at_most(self, size: int) -> bool:
+        return self._reduced_size is not None and self._reduced_size <= size
+
+    def _accumulator(self, result: Result, dtypes: Sequence[DType]) -> Accumulator:
+        return Accumulator(result.combiner, tuple(self._workspace.fresh("acc", dtype) for dtype in dtypes))
+
+    def _accumulate(self) -> tuple[tuple[Accumulator, ...], Block]:
+        steps = [
+            Accumulate(self._accumulator(result, [value.dtype for value in result.values]), result.values)
+            for result in self._reductions
+        ]
+        return tuple(step.accumulator for step in steps), (*self._stores, *steps)
+
+    def _finish(self, accumulators: Sequence[Accumulator]) -> Block:
+        pairs = zip(self._reductions, accumulators, strict=True)
+        return tuple(store for result, accumulator in pairs for store in self._store(result, accumulator.variables))
+
+    def _store(self, result: Result, values: Sequence[Expr]) -> Block:
+        streaming = not result.combiner and result.buffers[0] in self._workspace.streamed
+        return _stores(result.buffers, result.offset, values, streaming)
+
+    def _serial(self, loops: Sequence[Expr], body: Block) -> Block:
+        for loop in reversed(loops):
+            body = (For(loop, self._ranges[loop].start, self._ranges[loop].stop, body),)
+        return body
+
+    def _vector_loop(self, body: Block, span: Range | None = None, unrolled: bool = True) -> Block:
+        if self._vector is None:
+            return body
+        span = span or self._ranges[self._vector]
+        unroll = self._schedule.unroll if unrolled else 1
+        return (For(self._vector, span.start, span.stop, body, LoopKind.VECTOR, unroll=unroll),)
+
+    def _in_blocks(self, loop: Expr, size: int, body: Callable[[Range], Block]) -> Block:
+        return in_blocks(self._ranges[loop], size, body, self._workspace)
+
+
+def in_blocks(whole: Range, size: int, body: Callable[[Range], Block], workspace: Workspace) -> Block:
+    """A loop that runs `body` on consecutive parts of a range."""
+    most = index.as_int(whole.most)
+    if most is not None and most <= size:
+        return body(whole)
+    start = workspace.fresh("block")
+    length = index.as_int(index.sub(whole.stop, whole.start))
+    stop = index.add(start, size)
+    if length is None or length % size:
+        stop = index.minimum(stop, whole.stop)
+    return (For(start, whole.start, whole.stop, body(Range(start, stop, index.add(size))), step=size),)
+
+
+def _stores(buffers: Sequence[Buffer], offset: Expr, values: Sequence[Expr], streaming: bool = False) -> Block:
+    # A value that reads one of the buffers must see it as it was, so the one that every test reads is written last.
+    pairs = reversed(list(zip(buffers, values, strict=True)))
+    return tuple(Store(buffer, offset, cast(value, buffer.dtype), streaming=streaming) for buffer, value in pairs)
+
+
+def _is_float_sum(result: Result) -> bool:
+    return result.combiner == "sum" and result.values[0].dtype.is_float
+
+
+def _total_types(result: Result) -> list[DType]:
+    return [DType.F64] if _is_float_sum(result) else [value.dtype for value in result.values]
+
+
+def _cast_like(values: Sequence[Expr], models: Sequence[Expr]) -> tuple[Expr, ...]:
+    return tuple(cast(value, model.dtype) for value, model in zip(values, models, strict=True))

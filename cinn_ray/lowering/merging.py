@@ -1,0 +1,86 @@
+"""Fewer, longer loops: nests that walk the same points become one, and so do loops that walk contiguous memory."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import permutations
+
+from cinn_ray.ir import index
+from cinn_ray.ir.expr import Expr, Scope, cast
+from cinn_ray.lowering.nests import Nest, Program
+
+
+def merge_nests(program: Program) -> Program:
+    nests: list[Nest] = []
+    for nest in program.nests:
+        read = {expr.attr for expr in nest.loads}
+        for position in reversed(range(len(nests))):
+            if merged := _merged(nests[position], nest):
+                nests[position] = merged
+                break
+            if not read.isdisjoint(nests[position].stored):
+                nests.append(nest)
+                break
+        else:
+            nests.append(nest)
+    read = {expr.attr for nest in nests for expr in nest.loads}
+    live = [
+        replace(nest, results=tuple(
+            result for result in nest.results
+            if any(buffer in read or buffer.scope is Scope.OUTPUT for buffer in result.buffers)
+        ))
+        for nest in nests
+    ]  # fmt: skip
+    return replace(program, nests=tuple(nest for nest in live if nest.results))
+
+
+def _merged(first: Nest, second: Nest) -> Nest | None:
+    """One nest, if the second needs nothing from the first but the values made at the same point."""
+    if set(first.loops) != set(second.loops):
+        return None
+    if first.reduced and second.reduced and set(first.reduced) != set(second.reduced):
+        return None
+    at_hand = {(result.buffers[0], result.offset): result.values[0] for result in first.results if not result.combiner}
+    forwarded: dict[Expr, Expr] = {}
+    for expr in second.loads:
+        if expr.attr in first.stored:
+            if (expr.attr, expr.args[0]) not in at_hand:
+                return None
+            forwarded[expr] = cast(at_hand[expr.attr, expr.args[0]], expr.dtype)
+    second = second.map(lambda value: index.rewrite(value, forwarded.get, lambda part: bool(part.buffers)))
+    return replace(second if second.reduced else first, results=first.results + second.results)
+
+
+def collapse_loops(program: Program) -> Program:
+    while collapsed := next(
+        filter(None, (_collapsed(program, *pair) for pair in permutations(program.extents, 2))), None
+    ):
+        program = collapsed
+    return program
+
+
+def _collapsed(program: Program, outer: Expr, inner: Expr) -> Program | None:
+    """The program without `outer`, if everything depends on the two only through outer * extent(inner) + inner."""
+    groups = [loops for nest in program.nests for loops in (nest.spatial, nest.reduced)]
+    if any((outer in loops) != (inner in loops) for loops in groups):
+        return None
+    joined = index.add(index.mul(outer, program.extents[inner]), inner)
+    nests = []
+    for nest in program.nests:
+        if outer in nest.loops:
+            if any(index.stride(result.offset, outer) not in (index.ZERO, _span(result.offset, inner, program))
+                   for result in nest.results):  # fmt: skip
+                return None
+            if nest.map(partial(index.substitute, replacements={outer: index.ZERO, inner: joined})) != nest:
+                return None
+            spatial, reduced = (
+                tuple(loop for loop in loops if loop is not outer) for loops in (nest.spatial, nest.reduced)
+            )
+            nest = Nest(spatial, reduced, nest.map(partial(index.substitute, replacements={outer: index.ZERO})).results)
+        nests.append(nest)
+    extents = {variable: extent for variable, extent in program.extents.items() if variable is not outer}
+    extents[inner] = index.mul(program.extents[outer], program.extents[inner])
+    return Program(program.arguments, tuple(nests), extents)
+
+
+def _span(offset: Expr, variable: Expr, program: Program) -> Expr:
+    return index.mul(index.stride(offset, variable) or 0, program.extents[variable])

@@ -1,0 +1,31 @@
+"""A schedule: the choices that change a kernel's speed and never its meaning."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Schedule:
+    # Take a few rows through the whole group at a time; otherwise each loop nest is a stage over whole tensors.
+    fuse_rows: bool = True
+    # Which values that several nests need are stored, where the rest are computed again.
+    keep: Literal["none", "costly", "most", "all"] = "costly"
+    # The loop whose iterations become lanes: the one that is contiguous in memory, or the one across it.
+    vector: Literal["along", "across"] = "along"
+    # Whose memory order the other loops follow.
+    order: Literal["output", "input"] = "output"
+    # Vectors in flight in the innermost loop, each with its own accumulator.
+    unroll: int = 2
+    # Rows taken through the group together, when vectors lie along them.
+    rows: int = 1
+    # Elements of the vector loop taken together, when it runs across rows or through a transposition.
+    tile: int = 256
+    # Rows added in registers before a reduction down columns updates its totals in memory.
+    block: int = 16
+    # The most parts that a reduction is cut into, so that threads can share it. Needs stages over whole tensors.
+    split: int = 1
+    threads: bool = True
+    # Elements visited by one task. Work of one task stays on the calling thread.
+    grain: int = 16384
+    # Write outputs past the cache.
+    stream: bool = False

@@ -1,0 +1,185 @@
+"""Nests into stages: which loops are shared and cut into tasks, and where intermediate values live."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from cinn_ray.ir import index
+from cinn_ray.ir.expr import Buffer, Expr, Scope, cast, load
+from cinn_ray.ir.index import ONE, ZERO, Extents
+from cinn_ray.ir.stmt import Block, For, LoopKind, Stage
+from cinn_ray.lowering import layout
+from cinn_ray.lowering.loops import NestEmitter, Range, Workspace, in_blocks
+from cinn_ray.lowering.nests import Nest, Result
+from cinn_ray.lowering.schedule import Schedule
+from cinn_ray.lowering.values import flat_offset
+
+_VECTOR_CHUNK = 64  # Tasks cut a vector loop at multiples of this, so that only its very end is ragged.
+_CACHE_LINE = 16  # Elements.
+
+
+def shared_rows(nests: Sequence[Nest]) -> list[Expr]:
+    """The loops along which no nest reads what another wrote at a different iteration."""
+    written = {buffer: result.offset for nest in nests for result in nest.results for buffer in result.buffers}
+    if any(written.get(expr.attr, expr.args[0]) is not expr.args[0] for nest in nests for expr in nest.loads):
+        return []
+    return [loop for loop in nests[0].spatial if all(loop in nest.spatial for nest in nests)]
+
+
+class StageBuilder:
+    def __init__(self, extents: Extents, schedule: Schedule, lanes: int, workspace: Workspace) -> None:
+        self._extents = dict(extents)
+        self._schedule, self._lanes, self._workspace = schedule, lanes, workspace
+
+    def split_stages(self, nest: Nest) -> list[Stage]:
+        """A nest by itself; if the schedule says so, as partial reductions and then a stage that combines them."""
+        if self._schedule.split == 1 or not nest.reduced:
+            return [self.stage([nest], nest.spatial)]
+        ordered = self._sorted(nest.reduced, nest)
+        cut = next((loop for loop in ordered if index.typical(self._extents[loop]) >= _VECTOR_CHUNK), ordered[0])
+        extent, part = self._extents[cut], self._workspace.fresh("part")
+        multiple = _VECTOR_CHUNK if cut is ordered[-1] else 1
+        length = index.mul(index.ceildiv(index.maximum(extent, 1), self._schedule.split * multiple), multiple)
+        length = self._workspace.once("length", length)
+        self._extents[part] = self._workspace.once("parts", index.ceildiv(extent, length))
+        loops = (part, *nest.spatial)
+        offset = flat_offset(loops, [self._extents[loop] for loop in loops])
+        size = index.mul(*(self._extents[loop] for loop in loops))
+        partial_results, final_results = [], []
+        for result in nest.results:
+            if not result.combiner:
+                partial_results.append(result)
+                continue
+            partials = tuple(
+                replace(buffer, name=f"{buffer.name}_parts", size=size, scope=Scope.GLOBAL) for buffer in result.buffers
+            )
+            values = (
+                cast(load(buffer, offset), value.dtype) for buffer, value in zip(partials, result.values, strict=True)
+            )
+            partial_results.append(replace(result, buffers=partials, offset=offset))
+            final_results.append(replace(result, values=tuple(values)))
+        start = index.mul(part, length)
+        window = {cut: Range(start, index.minimum(index.add(start, length), extent), length)}
+        return [
+            self.stage([Nest(loops, nest.reduced, tuple(partial_results))], loops, window),
+            self.stage([Nest(nest.spatial, (part,), tuple(final_results))], nest.spatial),
+        ]
+
+    def stage(self, nests: Sequence[Nest], rows: Sequence[Expr], windows: Mapping[Expr, Range] | None = None) -> Stage:
+        """Nests that share the loops `rows`. `windows` narrows inner loops to ranges that depend on those."""
+        schedule, extents, windows = self._schedule, self._extents, windows or {}
+        ranges = {loop: Range(ZERO, extent, extent) for loop, extent in extents.items()} | dict(windows)
+        main = max(nests, key=lambda nest: (layout.size_of(nest.loops, extents), len(nest.loads)))
+        pinned = {loop for window in windows.values() for loop in window.start.variables}
+        rows = self._sorted(rows, main)
+        vector = self._vector_loop(main, [loop for loop in main.loops if loop not in pinned], rows, len(nests) > 1)
+        rows = sorted(rows, key=lambda loop: (loop is vector, loop not in pinned))
+
+        # The innermost shared loop goes through the nests a tile at a time; the others one iteration at a time.
+        tile, multiples, caps = 1, {}, {}
+        if vector is not None and vector in rows:
+            tile = schedule.tile if len(nests) > 1 or main.reduced else 0
+            multiples[vector] = tile or _VECTOR_CHUNK
+            if not tile and (partner := self._transposed_partner(main, vector, rows)):
+                rows = [*(loop for loop in rows if loop not in (partner, vector)), partner, vector]
+                multiples, caps = {partner: _CACHE_LINE}, {vector: schedule.tile}
+        elif len(nests) > 1 and rows:
+            tile = multiples[rows[-1]] = schedule.rows
+        work = index.add(
+            *(index.mul(*(ranges[loop].most for loop in nest.loops if loop not in rows)) for nest in nests)
+        )
+        task = self._workspace.fresh("task")
+        task_count, chunks = self._cut_into_tasks(task, rows, work, multiples, caps)
+        outer_rows = rows if tile == 1 else rows[:-1]
+
+        def emit(tile_range: Range | None = None) -> Block:
+            inner = {loop: span for loop, span in ranges.items() if loop not in rows}
+            inner |= {rows[-1]: tile_range} if tile_range else {}
+            body: Block = ()
+            for nest in self._localize(nests, inner, vector) if len(nests) > 1 else nests:
+                loops = self._sorted([loop for loop in nest.loops if loop in inner], nest)
+                follows_main = vector in loops and (len(nests) == 1 or vector in rows)
+                own = vector if follows_main else next(iter(self._ranked(loops, nest)), None)
+                body += NestEmitter(nest, {loop: inner[loop] for loop in loops}, own, schedule, self._workspace).emit()
+            return body
+
+        if tile == 1:
+            body = emit()
+        else:
+            body = in_blocks(chunks[rows[-1]], tile, emit, self._workspace) if tile else emit(chunks[rows[-1]])
+        for loop in reversed(outer_rows):
+            body = (For(loop, chunks[loop].start, chunks[loop].stop, body),)
+        buffers = tuple(self._workspace.local_buffers)
+        self._workspace.local_buffers.clear()
+        kind = LoopKind.PARALLEL if schedule.threads and task_count is not ONE else LoopKind.SERIAL
+        return Stage(For(task, ZERO, task_count, body, kind), buffers)
+
+    def _sorted(self, loops: Sequence[Expr], nest: Nest) -> list[Expr]:
+        return layout.sort_loops(loops, nest, self._extents, self._schedule.order)
+
+    def _ranked(self, loops: Sequence[Expr], nest: Nest) -> list[Expr]:
+        return layout.rank_vector_loops(loops, nest, self._extents, self._lanes)
+
+    def _vector_loop(self, main: Nest, loops: Sequence[Expr], rows: Sequence[Expr], is_fused: bool) -> Expr | None:
+        best, *others = self._ranked(loops, main) or [None]
+        if self._schedule.vector == "along":
+            return best
+        return next((loop for loop in others if loop and (not is_fused or (loop in rows) != (best in rows))), best)
+
+    def _transposed_partner(self, nest: Nest, vector: Expr, rows: Sequence[Expr]) -> Expr | None:
+        """The loop along which an access that the vector loop strides through is contiguous."""
+        offsets = layout.strided_offsets(nest, vector)
+        return next((loop for offset in offsets for loop in rows if layout.step_size(offset, loop) == 1), None)
+
+    def _cut_into_tasks(
+        self, task: Expr, rows: Sequence[Expr], work: Expr, multiples: Mapping[Expr, int], caps: Mapping[Expr, int]
+    ) -> tuple[Expr, dict[Expr, Range]]:
+        """Even chunks of the shared loops, of about `grain` elements a task. They depend on the shape alone."""
+        once = self._workspace.once
+        budget = once("budget", index.floordiv(self._schedule.grain, index.maximum(work, 1)))
+        chunks, total, rest = {}, ONE, task
+        for loop in reversed(rows):
+            extent, multiple = self._extents[loop], multiples.get(loop, 1)
+            if loop in caps:
+                size = index.add(caps[loop])
+            else:
+                pieces = index.maximum(index.floordiv(extent, index.maximum(budget, multiple)), 1)
+                size = index.mul(index.ceildiv(index.maximum(extent, 1), index.mul(pieces, multiple)), multiple)
+                size = once("chunk", size)
+            pieces = once("pieces", index.ceildiv(extent, size))
+            above = ZERO if loop is rows[0] else index.floordiv(rest, pieces)
+            start = ZERO if pieces is ONE else index.mul(index.sub(rest, index.mul(above, pieces)), size)
+            is_even = index.mul(pieces, size) is extent
+            stop = index.add(start, size) if is_even else index.minimum(index.add(start, size), extent)
+            chunks[loop] = Range(start, stop, index.minimum(size, extent))
+            total, rest = index.mul(total, pieces), above
+            if loop is not rows[0]:
+                budget = once("budget", index.floordiv(budget, index.maximum(chunks[loop].most, 1)))
+        return total, chunks
+
+    def _localize(self, nests: Sequence[Nest], inner: Mapping[Expr, Range], vector: Expr | None) -> list[Nest]:
+        """Shrink each intermediate to the rows in hand, laid out so that the vector loop is contiguous."""
+        moved: dict[Buffer, tuple[Buffer, Expr]] = {}
+        for nest in nests:
+            for result in nest.results:
+                loops = [loop for loop in (nest.spatial if result.combiner else nest.loops) if loop in inner]
+                loops.sort(key=lambda loop: (loop is vector, -layout.step_size(result.offset, loop)))
+                sizes = [inner[loop].most for loop in loops]
+                offset = flat_offset([index.sub(loop, inner[loop].start) for loop in loops], sizes)
+                if all(buffer.scope is Scope.GLOBAL for buffer in result.buffers):
+                    moved |= {
+                        old: (self._workspace.local(old.dtype, index.mul(*sizes)), offset) for old in result.buffers
+                    }
+
+        def move_load(expr: Expr) -> Expr | None:
+            # The element is always there, so its load needs no guard.
+            return load(*moved[expr.attr]) if expr.op == "load" and expr.attr in moved else None
+
+        def move_result(result: Result) -> Result:
+            values = tuple(index.rewrite(value, move_load, lambda part: bool(part.buffers)) for value in result.values)
+            if result.buffers[0] not in moved:
+                return replace(result, values=values)
+            return Result(
+                tuple(moved[old][0] for old in result.buffers), moved[result.buffers[0]][1], values, result.combiner
+            )
+
+        return [replace(nest, results=tuple(map(move_result, nest.results))) for nest in nests]

@@ -1,0 +1,201 @@
+"""From a graph to its plan."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from cinn_ray.dtypes import Array
+from cinn_ray.frontends.onnx.importer import import_model
+from cinn_ray.frontends.onnx.outline import Outline
+from cinn_ray.fusion.grouping import Group, find_groups, matrix_operand, stored_as
+from cinn_ray.fusion.info import Described
+from cinn_ray.fusion.leaves import Leaf, split_group
+from cinn_ray.graph.node import Graph, Node
+from cinn_ray.graph.ops import GATHERS, OPS, Kind
+from cinn_ray.runtime.plan import BufferSpec, InputSpec, KernelStep, MatmulStep, Plan, Step, Variant
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.constraints import Constraints
+from cinn_ray.symbolic.dims import Dim, FormulaTable
+
+
+@dataclass(frozen=True)
+class PlannedGroup:
+    unsplit: Described
+    leaves: list[Leaf]  # Empty for a group that runs once, at load, and so is not worth tuning.
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    label: str
+    key: str
+    constants: dict[str, str]  # The digest of each weight that planning read.
+    plan: Plan
+    groups: list[PlannedGroup]
+    constraints: Constraints
+    library_ops: Counter[str]
+
+
+def plan_model(outline: Outline) -> PlannedModel:
+    constants = {}
+
+    def read_weight(name: str) -> Array:
+        values = outline.read(name)
+        constants[name] = hashlib.sha256(values.tobytes()).hexdigest()
+        return values
+
+    graph = import_model(outline, read_weight)
+    planner = _Planner(graph)
+    plan = planner.run()
+    return PlannedModel(
+        outline.label, outline.key, constants, plan, planner.groups, graph.constraints, planner.library_ops
+    )
+
+
+class _Planner:
+    def __init__(self, graph: Graph) -> None:
+        self.groups: list[PlannedGroup] = []
+        self.library_ops: Counter[str] = Counter()
+        self._graph = graph
+        self._formulas = FormulaTable(graph.constraints.symbols)
+        self._buffers: list[BufferSpec] = []
+        self._numbers: dict[Node, int] = {}
+
+    def run(self) -> Plan:
+        results = self._results()
+        outputs = [self._declare(stored_as(node), "output", name, node.shape) for name, node in results.items()]
+        preparation: list[Step] = []
+        steps: list[Step] = []
+        for group in find_groups(list(results.values())):
+            is_prepared = self._runs_once(group)
+            for node in group.outputs:
+                if node not in self._numbers:
+                    self._declare(node, "prepared" if is_prepared else "arena", "", node.shape)
+            step = self._matmul(group.nodes[0]) if group.is_library_call else self._kernel(group, is_prepared)
+            (preparation if is_prepared else steps).append(step)
+        self._share_slots(steps)
+        row, constraints = self._formulas.row, self._graph.constraints
+        return Plan(
+            dims=[symbol.name for symbol in constraints.symbols],
+            inputs=[
+                InputSpec(
+                    name=name, dtype=node.dtype, shape=[dim if dims.is_static(dim) else dim.name for dim in node.shape]
+                )
+                for name, node in self._graph.inputs.items()
+            ],
+            outputs=outputs,
+            requirements=[
+                (each.relation, row(each.left), row(each.right), each.message) for each in constraints.requirements
+            ],
+            buffers=self._buffers,
+            preparation=preparation,
+            steps=steps,
+            formulas=self._formulas.rows,
+        )
+
+    def _results(self) -> dict[str, Node]:
+        """The outputs, each with memory of its own even where it repeats an input, a weight or another output."""
+        results: dict[str, Node] = {}
+        taken = set()
+        for name, node in self._graph.outputs.items():
+            if OPS[stored_as(node).op].kind is Kind.SOURCE or stored_as(node) in taken:
+                node = Node("copy", (node,), node.dtype, node.shape)
+            taken.add(stored_as(node))
+            results[name] = node
+        return results
+
+    def _runs_once(self, group: Group) -> bool:
+        if group.is_library_call:
+            operands = [stored_as(matrix_operand(operand)[0]) for operand in group.nodes[0].inputs]
+        else:
+            operands = [operand for node in group.nodes for operand in node.inputs if operand not in group.nodes]
+        kinds = [self._buffers[self._number(operand)]["kind"] for operand in operands]
+        return (
+            set(kinds) <= {"weight", "literal", "prepared"}
+            and all(dims.is_static(dim) for node in group.nodes for dim in (*node.shape, *node.dims))
+            and not any(node in self._numbers for node in group.outputs)
+        )
+
+    def _declare(
+        self,
+        node: Node,
+        kind: Literal["input", "weight", "literal", "prepared", "output", "arena"],
+        key: str,
+        shape: dims.Shape,
+    ) -> int:
+        size = self._formulas.row(dims.product([*shape, node.dtype.size]))
+        self._numbers[node] = len(self._buffers)
+        self._buffers.append(BufferSpec(kind=kind, key=key, dtype=node.dtype, shape=self._rows(shape), bytes=size))
+        return self._numbers[node]
+
+    def _number(self, node: Node) -> int:
+        if node in self._numbers:
+            return self._numbers[node]
+        if node.op == "literal":
+            return self._declare(node, "literal", self._graph.literals[node.name].tobytes().hex(), node.shape)
+        assert node.op in ("input", "weight"), "a group runs after those that it reads"
+        return self._declare(node, "input" if node.op == "input" else "weight", node.name, node.shape)
+
+    def _rows(self, sizes: dims.Shape) -> list[int]:
+        return [self._formulas.row(dim) for dim in sizes]
+
+    def _kernel(self, group: Group, is_prepared: bool) -> KernelStep:
+        unsplit, leaves = split_group(group)
+        self.groups.append(PlannedGroup(unsplit, [] if is_prepared else leaves))
+        return KernelStep(
+            kind="kernel",
+            gathers=list(dict.fromkeys(node.name for node in group.nodes if node.op in GATHERS)),
+            generic=self._variant(Leaf((), unsplit)),
+            leaves=[self._variant(leaf) for leaf in self.groups[-1].leaves],
+        )
+
+    def _variant(self, leaf: Leaf) -> Variant:
+        row, described = self._formulas.row, leaf.described
+        body = described.info.body
+        meanings = dict(zip(body.symbols, described.dims, strict=True))
+        return Variant(
+            fusion_hash=described.info.hash,
+            conditions=[(row(left), row(right)) for left, right in leaf.conditions],
+            dims=self._rows(described.dims),
+            buffers=[self._number(node) for node in (*described.inputs, *described.outputs)],
+            extents=[
+                (name, row(dims.substitute(extent, meanings)), dims.is_static(extent))
+                for name, extent in zip("SR", body.extents, strict=True)
+            ],
+        )
+
+    def _matmul(self, node: Node) -> MatmulStep:
+        self.library_ops[node.name.partition(" ")[0]] += 1
+        *batch, height, width = node.shape
+        buffers, strides = [], []
+        for operand in node.inputs:
+            source, order = matrix_operand(operand)
+            buffers.append(self._number(stored_as(source)))
+            *outer, row, column = (dims.contiguous_strides(source.shape)[axis] for axis in order)
+            sizes = zip(operand.shape, batch[len(batch) - len(outer) :], outer, strict=False)
+            outer = [stride if size == whole else stride * dims.minimum(size - 1, 1) for size, whole, stride in sizes]
+            strides.append([*[0] * (len(batch) - len(outer)), *outer, row, column])
+        left, right = strides
+        # Matrices that lie one under the other and share their right side are one tall matrix.
+        while batch and right[len(batch) - 1] == 0 and left[len(batch) - 1] == dims.product([height, left[-2]]):
+            height = dims.product([batch.pop(), height])
+        axes: list[Dim] = [size for axis in zip(batch, left, right, strict=False) for size in axis]
+        sizes_of_product = (height, width, node.inputs[0].shape[-1], *left[-2:], *right[-2:], len(batch), *axes)
+        return MatmulStep(
+            kind="matmul", dtype=node.dtype, dims=self._rows(sizes_of_product), buffers=[*buffers, self._number(node)]
+        )
+
+    def _share_slots(self, steps: list[Step]) -> None:
+        """Give intermediates that are never alive together the same arena slot, where possible one of their size."""
+        touched = [step["generic"]["buffers"] if step["kind"] == "kernel" else step["buffers"] for step in steps]
+        last_use = {number: position for position, numbers in enumerate(touched) for number in numbers}
+        idle: dict[str, int] = {}
+        slots = 0
+        for position, numbers in enumerate(touched):
+            specs = {number: self._buffers[number] for number in numbers if self._buffers[number]["kind"] == "arena"}
+            for spec in specs.values():
+                if not spec["key"]:
+                    alike = [slot for slot, size in idle.items() if size == spec["bytes"]]
+                    spec["key"] = (alike or list(idle) or [str(slots)])[-1]
+                    slots += idle.pop(spec["key"], None) is None
+            idle |= {spec["key"]: spec["bytes"] for number, spec in specs.items() if last_use[number] == position}

@@ -1,0 +1,233 @@
+"""The buckets that a model's ranges reach, and concrete shapes to check and time each group at.
+
+Sizes are drawn for the model's own dims and carried through to the group's, so they keep every relation between
+those, even the ones that the group's record does not state.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from cinn_ray.dtypes import Array
+from cinn_ray.fusion.info import Body
+from cinn_ray.fusion.leaves import Leaf
+from cinn_ray.graph.node import Node
+from cinn_ray.graph.ops import OPS, Kind
+from cinn_ray.records import Point
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.buckets import UPPER_EDGES, Extent, bucket_label
+from cinn_ray.symbolic.constraints import Constraints
+from cinn_ray.symbolic.dims import Dim, evaluate_dims
+from cinn_ray.symbolic.formulas import relation_holds
+from cinn_ray.tuning.task import BucketRequest
+
+DEFAULT_RANGE = (1, 512)
+GROWTH_BUDGET = 128 << 20  # Bytes that a timed shape may take beyond the group's smallest. Well past any cache.
+MEMORY_BUDGET = 2 << 30
+_MOST_CHECKED_ELEMENTS = 1 << 25  # The float64 reference of more would take gigabytes.
+_QUICKLY_CHECKED_ELEMENTS = 1 << 17
+_MOST_SAMPLES = 1 << 16
+_LARGEST_EXACT = 2.0**52
+_RAGGED = (3, 19, 5, 37, 2, 7)
+_SMALL_SIZES = (*range(10), 12, 16, 19, 24, 32, 37, 48, 64, 67, 96, 128, 131, 256, 257, 512, 1024, 2049, 4096, 4099)
+
+Ranges = Mapping[str, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """One column for each distinct shape that a group can be given."""
+
+    model_dims: Array
+    group_dims: Array
+    extents: Array
+    bytes: Array
+    elements: Array  # Of the largest tensor that the group computes.
+
+    def point(self, column: int) -> Point:
+        return tuple(int(size) for size in self.group_dims[:, column])
+
+
+def reachable_buckets(leaves: Sequence[Leaf], constraints: Constraints, ranges: Ranges) -> list[BucketRequest]:
+    """For the last of `leaves`; the others are its earlier siblings, which take their own shapes first."""
+    symbols = _symbols(leaves[-1])
+    # A range given for a dim also binds the dim that it was found to equal.
+    given = {
+        constraints.resolve(symbol): ranges[symbol.name] for symbol in constraints.symbols if symbol.name in ranges
+    }
+    limits = {symbol: ranges.get(symbol.name) or given.get(symbol, DEFAULT_RANGE) for symbol in symbols}
+    limits |= {
+        dim: limit for dim, limit in given.items() if dim not in limits and dims.free_symbols(dim) <= set(symbols)
+    }
+    exhaustive = prod(limits[symbol][1] - limits[symbol][0] + 1 for symbol in symbols) <= _MOST_SAMPLES
+    choices = [np.arange(low, high + 1) if exhaustive else _spread(low, high) for low, high in map(limits.get, symbols)]  # type: ignore[misc]
+    samples = _sample(leaves, constraints, dict(zip(symbols, _combinations(choices), strict=True)), limits)
+    if not samples.bytes.size:
+        return []
+    budget = min(samples.bytes.min() + GROWTH_BUDGET, MEMORY_BUDGET)
+    statics = [dims.is_static(extent) for extent in leaves[-1].described.info.body.extents]
+    cells: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for column, cell in enumerate(np.searchsorted(UPPER_EDGES, samples.extents).T.tolist()):
+        cells[tuple(cell)].append(column)
+    spans = np.array([np.log2(np.add(limits[symbol], 1)) for symbol in symbols]).reshape(-1, 2)
+    requests = []
+    for _, members in sorted(cells.items()):
+        columns = np.array(members)
+        sizes = samples.extents[:, columns[0]]
+        label = bucket_label(
+            [Extent(name, int(size), fixed) for name, size, fixed in zip("SR", sizes, statics, strict=True)]
+        )
+        affordable = columns[samples.bytes[columns] <= budget]
+        points = _representatives(samples, affordable if affordable.size else columns, spans)
+        requests.append(BucketRequest(label, points, fits_memory=bool(affordable.size)))
+    return requests
+
+
+def check_points(leaves: Sequence[Leaf], constraints: Constraints) -> tuple[Point, ...]:
+    """Small shapes with ragged tails, ones and zeros. None if even the smallest is too much for the reference."""
+    symbols = _symbols(leaves[-1])
+    count = len(symbols)
+    ragged = [_RAGGED[position % len(_RAGGED)] for position in range(count)]
+    wishes = [[1] * count, ragged, [7] * count]
+    for position in range(min(count, 4)):
+        wishes += [
+            [size if other == position else rest for other in range(count)] for size, rest in ((131, 3), (1, 5), (0, 3))
+        ]
+    wanted = np.array(wishes, float).reshape(len(wishes), count).T
+    grid = np.hstack([wanted, _combinations([np.array(_SMALL_SIZES)] * count)])
+    samples = _sample(leaves, constraints, dict(zip(symbols, grid, strict=True)), {})
+    filled = samples.elements[(samples.model_dims > 0).all(axis=0)]
+    if not filled.size or filled.min() > _MOST_CHECKED_ELEMENTS:
+        return ()
+    affordable = samples.elements <= max(_QUICKLY_CHECKED_ELEMENTS, min(4 * filled.min(), _MOST_CHECKED_ELEMENTS))
+    columns = np.flatnonzero(affordable & (samples.bytes <= max(MEMORY_BUDGET, samples.bytes.min())))
+    distances = (
+        np.abs(np.log(samples.model_dims[:, columns] + 0.01).T - np.log(wish + 0.01)).sum(axis=1) for wish in wanted.T
+    )
+    return tuple(dict.fromkeys(samples.point(columns[distance.argmin()]) for distance in distances))
+
+
+def _symbols(leaf: Leaf) -> list[Dim]:
+    used = [*leaf.described.dims, *(side for condition in leaf.conditions for side in condition)]
+    return list(dict.fromkeys(symbol for dim in used for symbol in sorted(dims.free_symbols(dim), key=str)))
+
+
+def _spread(low: int, high: int) -> Array:
+    """Sizes about a fifth apart, with both ends, round numbers and their neighbours."""
+    rounds = [base * 2**power + step for power in range(high.bit_length()) for base in (1, 3) for step in (-1, 0, 1)]
+    sizes = np.unique([low, high, *rounds, *np.geomspace(max(low, 1), max(high, 1), 4 * high.bit_length()).round()])
+    return np.asarray(sizes[(low <= sizes) & (sizes <= high)])
+
+
+def _combinations(choices: Sequence[Array]) -> Array:
+    """All combinations as columns, or a seeded sample of them that holds the corners."""
+    if prod(map(len, choices)) <= _MOST_SAMPLES:
+        return np.array([axis.ravel() for axis in np.meshgrid(*choices)], float).reshape(
+            len(choices), prod(map(len, choices))
+        )
+    random = np.random.default_rng(0)
+    # A share of the picks lies outside [0, 1] and is clipped to the ends; in half of the columns all dims move together.
+    places = random.uniform(-0.15, 1.15, (len(choices), _MOST_SAMPLES))
+    places[:, ::2] = np.where(places[:, ::2] < 0, 0, places[0, ::2] + random.normal(0, 0.03, places[:, ::2].shape))
+    picks = (np.clip(row, 0, 1) * (len(sizes) - 1) for row, sizes in zip(places, choices, strict=True))
+    return np.array([sizes[pick.round().astype(int)] for pick, sizes in zip(picks, choices, strict=True)], float)
+
+
+def _sample(
+    leaves: Sequence[Leaf], constraints: Constraints, sizes: dict[Dim, Array], limits: Mapping[Dim, tuple[int, int]]
+) -> _Samples:
+    *earlier, leaf = leaves
+    body, count = leaf.described.info.body, max(map(len, sizes.values()), default=1)
+
+    def columns(wanted: Sequence[Dim], at: Mapping[Dim, Array]) -> Array:
+        return np.array([np.broadcast_to(value, count) for value in evaluate_dims(wanted, at)], float).reshape(
+            -1, count
+        )
+
+    def holds(relation: str, left: Dim, right: Dim, at: Mapping[Dim, Array]) -> Array:
+        return np.asarray(relation_holds(relation, *columns([left, right], at)))
+
+    def is_visible(*sides: Dim) -> bool:
+        return all(dims.free_symbols(side) <= sizes.keys() for side in sides)
+
+    for condition in reversed(leaf.conditions):  # Random sizes would hardly ever be equal by themselves.
+        free, other = sorted(condition, key=dims.is_symbol, reverse=True)
+        if dims.is_symbol(free):
+            sizes[free] = columns([other], sizes)[0]
+    keep = np.ones(count, bool)
+    for left, right in leaf.conditions:
+        keep &= holds("equal", left, right, sizes)
+    for sibling in earlier:
+        if all(is_visible(*condition) for condition in sibling.conditions):
+            keep &= ~np.all([holds("equal", *condition, sizes) for condition in sibling.conditions], axis=0)
+    for each in constraints.requirements:
+        if is_visible(each.left, each.right):
+            keep &= holds(each.relation, each.left, each.right, sizes)
+    for dim, (low, high) in limits.items():
+        keep &= holds("at_most", low, dim, sizes) & holds("at_most", dim, high, sizes)
+    own = dict(zip(body.symbols, columns(leaf.described.dims, sizes), strict=True))
+    for relation in {relation for node in body.nodes for relation in _relations(node) if relation[1] != relation[2]}:
+        keep &= holds(*relation, own)
+    total, elements = _footprint(body)
+    found = [
+        columns(list(sizes), sizes),
+        columns(body.symbols, own),
+        columns(body.extents, own),
+        columns([total], own)[0],
+    ]
+    keep &= found[-1] < _LARGEST_EXACT
+    return _Samples(*(rows[..., keep] for rows in (*found, columns(elements, own).max(axis=0))))
+
+
+def _footprint(body: Body) -> tuple[Dim, list[Dim]]:
+    total = sum(dims.product([*node.shape, node.dtype.size]) for node in (*body.inputs, *body.outputs))
+    computed = [node for node in body.nodes if node.op != "input"] + list(body.outputs)
+    return total, list({dims.product(node.shape) for node in computed})
+
+
+def _relations(node: Node) -> Iterator[tuple[str, Dim, Dim]]:
+    """What must hold for an op to stay within its operands."""
+    yield from (("at_most", 0, dim) for dim in node.shape if not dims.is_static(dim))
+    source = node.inputs[0].shape if node.inputs else ()
+    if OPS[node.op].kind is Kind.ELEMENTWISE or node.op == "concat":
+        for axis, dim in enumerate(node.shape):
+            parts = [operand.shape[axis] for operand in node.inputs]
+            yield from (
+                ("equal", dim, part)
+                for part in ([sum(parts)] if node.attrs == (axis,) and node.op == "concat" else parts)
+            )
+    elif node.op == "reshape":
+        yield "equal", dims.product(source), dims.product(node.shape)
+    elif node.op == "broadcast":
+        yield from (
+            ("equal", (size - 1) * (size - node.shape[axis]), 0) for size, axis in zip(source, node.attrs, strict=True)
+        )
+    elif node.op == "slice":
+        for start, step, size, whole in zip(node.dims, node.attrs, node.shape, source, strict=True):
+            for end in (start, start + step * (size - 1)):
+                yield "at_most", 0, end * size
+                yield "at_most", (end + 1) * size, whole * size
+    elif node.op == "gather_elements":
+        yield from (("at_most", size, source[axis]) for axis, size in enumerate(node.shape) if (axis,) != node.attrs)
+    elif node.op == "gather_nd":
+        yield from (("equal", node.shape[axis], source[axis]) for axis in range(node.attrs[0]))
+    elif node.op.startswith("arg"):
+        yield "at_most", 1, source[node.attrs[0]]
+
+
+def _representatives(samples: _Samples, columns: Array, spans: Array) -> tuple[Point, ...]:
+    """An odd shape in the lower half of a cell and a round one in the upper, with no dim far ahead of the others."""
+    extents, sizes = np.log2(samples.extents[:, columns] + 1), samples.model_dims[:, columns]
+    low, high = extents.min(axis=1, keepdims=True), extents.max(axis=1, keepdims=True)
+    progress = (np.log2(sizes + 1) - spans[:, :1]) / np.maximum(spans[:, 1:] - spans[:, :1], 1)
+    lopsided = 4 * progress.std(axis=0) if len(sizes) else 0
+    empty = 100 * (sizes == 0).sum(axis=0)
+    not_odd, not_round = (sizes % 2 == 0).sum(axis=0), ((sizes > 8) & (sizes % 8 != 0)).sum(axis=0)
+    scores = (
+        np.abs(extents - (low + place * (high - low))).sum(axis=0) + lopsided + empty + misfit
+        for place, misfit in ((0.3, not_odd), (0.8, not_round))
+    )
+    return tuple(dict.fromkeys(samples.point(columns[score.argmin()]) for score in scores))

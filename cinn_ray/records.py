@@ -1,0 +1,51 @@
+"""What tuning produces and the database keeps. Plain data, so that neither side needs the other."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+Status: TypeAlias = Literal["tuned", "inherited", "untuned"]
+Point: TypeAlias = tuple[int, ...]  # A size for each dim of a group.
+
+
+@dataclass(frozen=True)
+class Binary:
+    code: bytes
+    source: str = ""
+
+    @cached_property
+    def hash(self) -> str:
+        return hashlib.sha256(self.code).hexdigest()
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Geometric means over the points, from one interleaved measurement."""
+
+    time_us: float
+    default_time_us: float
+    points: tuple[Point, ...]
+    threads: int
+    device: str
+
+
+@dataclass(frozen=True)
+class KernelRecord:
+    bucket: str
+    status: Status
+    schedule: dict[str, Any]
+    binary: Binary
+    timing: Timing | None = None
+    trial_budget: int = 0  # What the job allowed. A row that stayed untuned despite a budget is not tried again.
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate in one bucket. The bucket is empty for a candidate that failed before it reached any."""
+
+    bucket: str
+    schedule: dict[str, Any]
+    outcome: Literal["timed", "compile_error", "mismatch", "crash", "timeout"]
+    time_us: float | None = None
+    detail: str = ""

@@ -1,0 +1,1 @@
+"""Serving a planned model from compiled kernels."""

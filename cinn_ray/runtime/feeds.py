@@ -1,0 +1,66 @@
+"""Checking a caller's arrays against a plan, in the caller's own words."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from cinn_ray.dtypes import Array, DType
+from cinn_ray.errors import InputError, suggest
+from cinn_ray.runtime.plan import InputSpec, Plan
+from cinn_ray.symbolic.formulas import evaluate, relation_holds
+
+
+def read_feeds(plan: Plan, feeds: Mapping[str, object]) -> list[Array]:
+    """The model's inputs in order, as contiguous and aligned arrays."""
+    names = [spec["name"] for spec in plan["inputs"]]
+    listing = f"The model's inputs are {', '.join(map(repr, names)) or 'none'}."
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"run takes a dict from input names to arrays, not a {type(feeds).__name__}. {listing}")
+    for name in feeds:
+        if name not in names:
+            raise InputError(f"The model has no input {name!r}.{suggest(str(name), names)} {listing}")
+    if missing := [name for name in names if name not in feeds]:
+        raise InputError(f"Input {missing[0]!r} is missing. {listing}")
+    return [_as_array(spec, feeds[spec["name"]]) for spec in plan["inputs"]]
+
+
+def _as_array(spec: InputSpec, value: object) -> Array:
+    name, dtype = spec["name"], DType(spec["dtype"])
+    try:
+        array = np.asarray(value)
+        # Python numbers have no width of their own, so they take the input's, but a float never becomes an integer.
+        is_plain = not hasattr(value, "dtype") and array.dtype.kind in "biuf"
+        if is_plain and (dtype.is_float or not array.size or (dtype.is_integer and array.dtype.kind != "f")):
+            array = np.asarray(value, dtype.numpy)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise InputError(f"Input {name!r} cannot be read as an array of {dtype}: {error}") from error
+    if array.dtype.name != dtype:
+        raise InputError(
+            f"Input {name!r} must be {dtype}, but is {array.dtype}. Convert it with .astype({dtype.value!r})."
+        )
+    return np.require(array, dtype.numpy, ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def compute_sizes(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> list[int]:
+    """The value of each of the plan's formulas for inputs of these shapes."""
+    seen: dict[str, tuple[int, str]] = {}
+    for spec, shape in zip(plan["inputs"], shapes, strict=True):
+        name, wanted = spec["name"], spec["shape"]
+        if len(shape) != len(wanted) or any(
+            isinstance(dim, int) and dim != size for dim, size in zip(wanted, shape, strict=True)
+        ):
+            raise InputError(f"Input {name!r} must have shape [{', '.join(map(str, wanted))}], but has {list(shape)}.")
+        for axis, (dim, size) in enumerate(zip(wanted, shape, strict=True)):
+            if isinstance(dim, str):
+                first_size, first_place = seen.setdefault(dim, (size, f"axis {axis} of {name!r}"))
+                if size != first_size:
+                    raise InputError(
+                        f"The inputs disagree on {dim}: it is {first_size} on {first_place} and {size} on axis {axis} "
+                        f"of {name!r}. The model gives both axes that name, so they must have one size."
+                    )
+    sizes = evaluate(plan["formulas"], [seen[dim][0] for dim in plan["dims"]])
+    for relation, left, right, message in plan["requirements"]:
+        if not relation_holds(relation, sizes[left], sizes[right]):
+            given = ", ".join(f"{dim}={size} ({place})" for dim, (size, place) in seen.items())
+            raise InputError(f"{message}, but they are {sizes[left]} and {sizes[right]}. The inputs have {given}.")
+    return sizes

@@ -1,0 +1,69 @@
+"""A plan: all that serving needs to know of a model, as JSON. Each size is the number of a row in `formulas`."""
+
+from typing import Literal, TypedDict
+
+from cinn_ray.symbolic.formulas import Formula
+
+PLAN_FORMAT = 1
+
+
+class InputSpec(TypedDict):
+    name: str
+    dtype: str
+    shape: list[int | str]
+
+
+class BufferSpec(TypedDict):
+    """`key` is an input's, weight's or output's name, a literal's bytes in hex, or an arena slot's number."""
+
+    kind: Literal["input", "weight", "literal", "prepared", "output", "arena"]
+    key: str
+    dtype: str
+    shape: list[int]
+    bytes: int
+
+
+class Variant(TypedDict):
+    """A group's unsplit form, or a leaf of its broadcast tree."""
+
+    fusion_hash: str
+    conditions: list[tuple[int, int]]
+    dims: list[int]
+    buffers: list[int]
+    extents: list[tuple[str, int, bool]]  # Name, size, and whether it is static.
+
+
+class KernelStep(TypedDict):
+    kind: Literal["kernel"]
+    gathers: list[str]  # The model's ops that can find an index out of bounds.
+    generic: Variant
+    leaves: list[Variant]
+
+
+class MatmulStep(TypedDict):
+    kind: Literal["matmul"]
+    dtype: str
+    dims: list[int]  # As matmul.h lays them out, from m on.
+    buffers: list[int]
+
+
+Step = KernelStep | MatmulStep
+
+
+class Plan(TypedDict):
+    dims: list[str]
+    formulas: list[Formula]
+    inputs: list[InputSpec]
+    outputs: list[int]
+    requirements: list[tuple[str, int, int, str]]  # Relation, its two sides, and what to say when it fails.
+    buffers: list[BufferSpec]
+    preparation: list[Step]  # Steps that read only weights, and so run once, at load.
+    steps: list[Step]
+
+
+def kernel_steps(plan: Plan) -> list[KernelStep]:
+    return [step for step in (*plan["preparation"], *plan["steps"]) if step["kind"] == "kernel"]
+
+
+def variants(step: KernelStep) -> list[Variant]:
+    return [step["generic"], *step["leaves"]]

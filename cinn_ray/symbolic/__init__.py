@@ -1,0 +1,1 @@
+"""Dim expressions, their constraints, and the buckets that sizes fall into."""

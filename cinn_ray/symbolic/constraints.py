@@ -1,0 +1,106 @@
+"""What a model demands of its dims, and the simpler dims that follow from it."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+import sympy
+
+from cinn_ray.errors import ModelError
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.dims import Dim, Shape
+from cinn_ray.symbolic.formulas import relation_holds
+
+_MOST_PROBED_SYMBOLS = 3
+_PHRASES = {
+    "equal": "{left} and {right} to be equal",
+    "at_most": "{left} to be at most {right}",
+    "broadcast": "{left} and {right} to be equal, or one of them to be 1",
+}
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A relation that the plan checks before anything runs."""
+
+    relation: str
+    left: Dim
+    right: Dim
+    message: str
+
+
+class Constraints:
+    def __init__(self) -> None:
+        self.symbols: list[Dim] = []
+        self.origin = ""  # The model's op that is being read, for messages.
+        self.replacements: dict[Dim, Dim] = {}
+        self._requirements: dict[tuple[str, Dim, Dim], Requirement] = {}
+
+    @property
+    def requirements(self) -> list[Requirement]:
+        return list(self._requirements.values())
+
+    def declare(self, name: str) -> Dim:
+        symbol = dims.symbol(name)
+        if symbol not in self.symbols:
+            self.symbols.append(symbol)
+        return symbol
+
+    def resolve(self, dim: Dim) -> Dim:
+        """The simplest dim known to equal this one."""
+        return dims.substitute(dims.canonical(dim), self.replacements)
+
+    def resolve_shape(self, shape: Shape) -> Shape:
+        return tuple(map(self.resolve, shape))
+
+    def require(self, relation: str, left: Dim, right: Dim) -> None:
+        left, right = self.resolve(left), self.resolve(right)
+        if left == right or (relation == "at_most" and dims.is_nonnegative(right - left)):
+            return
+        need = "needs " + _PHRASES[relation].format(left=left, right=right)
+        if not (dims.is_static(left) and dims.is_static(right)):
+            requirement = Requirement(relation, left, right, f"{self.origin} {need}")
+            self._requirements.setdefault((relation, left, right), requirement)
+        elif not relation_holds(relation, left, right):
+            raise ModelError(f"its shapes do not fit: it {need}")
+
+    def unify(self, left: Dim, right: Dim) -> Dim:
+        """Require two dims to be equal, and from now on spell both as one."""
+        self.require("equal", left, right)
+        kept, dropped = sorted((self.resolve(left), self.resolve(right)), key=self._complexity)
+        if dims.is_symbol(kept) and not dims.is_symbol(dropped) and kept not in dims.free_symbols(dropped):
+            kept, dropped = dropped, kept  # Eliminating a symbol keeps the most structure: total = past + new.
+        if kept != dropped and (dims.is_static(kept) or not kept.has(dropped)):
+            self.replacements = {old: dims.substitute(new, {dropped: kept}) for old, new in self.replacements.items()}
+            self.replacements[dropped] = kept
+        return kept
+
+    def broadcast(self, left: Dim, right: Dim) -> Dim:
+        left, right = self.resolve(left), self.resolve(right)
+        if left == right or 1 in (left, right):
+            return right if left == 1 else left
+        if (dims.is_static(left) and dims.is_static(right)) or not _can_stretch(left, right):
+            return self.unify(left, right)
+        self.require("broadcast", left, right)
+        return dims.canonical(dims.Broadcast(left, right))
+
+    def _complexity(self, dim: Dim) -> tuple[int, list[int]]:
+        if dims.is_static(dim):
+            return -1, []
+        return sum(1 for _ in sympy.preorder_traversal(dim)), sorted(map(self.symbols.index, dim.free_symbols))
+
+
+def _can_stretch(left: Dim, right: Dim) -> bool:
+    """Whether one side can be 1 while the other is not.
+
+    Dims are piecewise linear, so this happens at small sizes or beside one of their constants if it happens at
+    all. Were a case missed, the plan's equality check would refuse that input; no value could come out wrong.
+    """
+    symbols = sorted(dims.free_symbols(left) | dims.free_symbols(right), key=str)
+    if len(symbols) > _MOST_PROBED_SYMBOLS:
+        return True
+    constants = {abs(int(number)) for side in (left, right) for number in sympy.sympify(side).atoms(sympy.Integer)}
+    probes = {*range(65 if len(symbols) == 1 else 9), *(max(0, c + step) for c in constants for step in range(-2, 3))}
+    grid = np.array(list(product(probes, repeat=len(symbols))), dtype=object).T
+    left_sizes, right_sizes = dims.evaluate_dims([left, right], dict(zip(symbols, grid, strict=True)))
+    return bool(np.any((left_sizes == 1) != (right_sizes == 1)))

@@ -1,0 +1,183 @@
+"""Dims: Python integers, or sympy expressions over non-negative symbols kept in expanded form."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache, reduce
+from math import prod
+from typing import Any, TypeAlias
+
+import sympy
+
+from cinn_ray.symbolic.buckets import TYPICAL_SIZE
+from cinn_ray.symbolic.formulas import Formula, evaluate
+
+Dim: TypeAlias = Any  # int | sympy.Expr; sympy ships no types.
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+class FloorDiv(sympy.Function):  # type: ignore[misc]
+    """Division that rounds down, and gives 0 for a divisor of 0."""
+
+    is_integer = True
+
+    @classmethod
+    def eval(cls, left: Dim, right: Dim) -> Dim:
+        if right == 0:
+            return sympy.Integer(0)
+        if left.is_Integer and right.is_Integer:
+            return left // right
+        quotient = exact_quotient(left, right)
+        return None if quotient is None else sympy.sympify(quotient)
+
+    def _eval_is_nonnegative(self) -> bool | None:
+        return True if all(arg.is_nonnegative for arg in self.args) else None
+
+
+class Broadcast(sympy.Function):  # type: ignore[misc]
+    """The size that several dims broadcast to."""
+
+    is_integer = True
+    is_nonnegative = True
+
+    @classmethod
+    def eval(cls, *args: Dim) -> Dim:
+        flat = {part for arg in args for part in (arg.args if isinstance(arg, cls) else (arg,)) if part != 1}
+        if numbers := [part for part in flat if part.is_Integer]:
+            return max(numbers)
+        if len(flat) <= 1:
+            return flat.pop() if flat else sympy.Integer(1)
+        ordered = tuple(sorted(flat, key=sympy.default_sort_key))
+        return None if ordered == args else cls(*ordered)
+
+
+def symbol(name: str) -> Dim:
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+def is_static(dim: Dim) -> bool:
+    return isinstance(dim, int)
+
+
+def is_symbol(dim: Dim) -> bool:
+    return isinstance(dim, sympy.Symbol)
+
+
+def free_symbols(dim: Dim) -> set[Dim]:
+    return set() if is_static(dim) else set(dim.free_symbols)
+
+
+@lru_cache(maxsize=1 << 16)
+def canonical(dim: Dim) -> Dim:
+    """The one spelling of a dim, so that `==` decides equality of polynomials."""
+    expanded = sympy.expand(dim, deep=False) if isinstance(dim, sympy.Basic) else sympy.Integer(int(dim))
+    if expanded.is_Add:
+        expanded = sympy.Add(*(sympy.expand(term, deep=False) for term in expanded.args))
+    return int(expanded) if expanded.is_Integer else expanded
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return canonical(prod(dims))
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@lru_cache(maxsize=1 << 16)
+def minimum(left: Dim, right: Dim) -> Dim:
+    if is_nonnegative(right - left):
+        return canonical(left)
+    return canonical(right if is_nonnegative(left - right) else sympy.Min(canonical(left), canonical(right)))
+
+
+@lru_cache(maxsize=1 << 16)
+def maximum(left: Dim, right: Dim) -> Dim:
+    if is_nonnegative(left - right):
+        return canonical(left)
+    return canonical(right if is_nonnegative(right - left) else sympy.Max(canonical(left), canonical(right)))
+
+
+def floor_divide(left: Dim, right: Dim) -> Dim:
+    return canonical(FloorDiv(canonical(left), canonical(right)))
+
+
+def is_negative_flag(dim: Dim) -> Dim:
+    """1 where the dim is negative and 0 elsewhere, which lets formulas choose without branching."""
+    return minimum(1, maximum(0, -dim))
+
+
+def is_nonnegative(dim: Dim) -> bool:
+    dim = canonical(dim)
+    return bool(dim >= 0 if is_static(dim) else dim.is_nonnegative)
+
+
+def terms(dim: Dim) -> list[tuple[int, list[Dim]]]:
+    """A dim as a sum of (coefficient, factors). A factor is a symbol or a function such as Min."""
+    result = []
+    for term in sympy.Add.make_args(sympy.sympify(dim)):
+        coefficient, rest = term.as_coeff_Mul()
+        powers = [factor.as_base_exp() for factor in sympy.Mul.make_args(rest) if factor != 1]
+        result.append((int(coefficient), [base for base, power in powers for _ in range(power)]))
+    return result
+
+
+def factors(dim: Dim) -> list[Dim]:
+    return [] if is_static(dim) else list(dict.fromkeys(factor for _, found in terms(dim) for factor in found))
+
+
+@lru_cache(maxsize=1 << 16)
+def exact_quotient(whole: Dim, part: Dim) -> Dim | None:
+    """`whole / part` where that is a polynomial with integer coefficients."""
+    whole, part = canonical(whole), canonical(part)
+    if part == 0:
+        return None
+    if is_static(whole):
+        return whole // part if is_static(part) and whole % part == 0 else None
+    names = {factor: sympy.Dummy() for factor in factors(whole) + factors(part)}
+    quotient, rest = sympy.div(whole.xreplace(names), sympy.sympify(part).xreplace(names), *names.values())
+    if rest != 0 or not all(number.is_Integer for number in quotient.as_coefficients_dict().values()):
+        return None
+    return canonical(quotient.xreplace({name: factor for factor, name in names.items()}))
+
+
+def substitute(dim: Dim, replacements: Mapping[Dim, Dim]) -> Dim:
+    if is_static(dim) or not replacements:
+        return dim
+    return canonical(dim.xreplace({old: sympy.sympify(new) for old, new in replacements.items()}))
+
+
+@lru_cache(maxsize=1 << 16)
+def typical(dim: Dim) -> int:
+    return int(substitute(dim, dict.fromkeys(free_symbols(dim), TYPICAL_SIZE)))
+
+
+class FormulaTable:
+    """Collects dims as rows that `formulas.evaluate` computes from the given symbols."""
+
+    def __init__(self, symbols: Sequence[Dim]) -> None:
+        self.rows: list[Formula] = [("dim", position, 0) for position in range(len(symbols))]
+        self._known: dict[Dim, int] = {name: position for position, name in enumerate(symbols)}
+
+    def row(self, dim: Dim) -> int:
+        dim = canonical(dim)
+        if dim not in self._known:
+            self._known[dim] = self._append(("int", dim, 0)) if is_static(dim) else self._compound(dim)
+        return self._known[dim]
+
+    def _compound(self, dim: Dim) -> int:
+        if dim.is_Pow:
+            name, operands = "mul", [dim.base] * int(dim.exp)
+        else:
+            name, operands = type(dim).__name__.lower(), dim.args
+        return reduce(lambda left, right: self._append((name, left, right)), [self.row(part) for part in operands])
+
+    def _append(self, row: Formula) -> int:
+        self.rows.append(row)
+        return len(self.rows) - 1
+
+
+def evaluate_dims(dims: Sequence[Dim], sizes: Mapping[Dim, Any]) -> list[Any]:
+    """Dims at the given sizes of their symbols, which may be arrays."""
+    table = FormulaTable(list(sizes))
+    rows = [table.row(dim) for dim in dims]
+    values = evaluate(table.rows, list(sizes.values()))
+    return [values[row] for row in rows]

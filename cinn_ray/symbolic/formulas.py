@@ -1,0 +1,39 @@
+"""Dim expressions as a flat table of integer operations, which evaluates without sympy."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+# ("dim", i, 0) is the model's i-th dim and ("int", n, 0) a number; any other row combines two earlier rows.
+Formula: TypeAlias = tuple[str, int, int]
+
+# Branch-free, so that the same rules serve Python integers and numpy arrays of them.
+_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "min": lambda left, right: left + (right - left) * (right < left),
+    "max": lambda left, right: left + (right - left) * (right > left),
+    "floordiv": lambda left, right: left // (right + (right == 0)) * (right != 0),
+    "broadcast": lambda left, right: left + (right - left) * (left == 1),
+}
+
+
+def evaluate(formulas: Sequence[Formula], dims: Sequence[Any]) -> list[Any]:
+    """The value of every row, given the model's dims as integers or as arrays."""
+    values: list[Any] = []
+    for name, left, right in formulas:
+        if name == "dim":
+            values.append(dims[left])
+        elif name == "int":
+            values.append(left)
+        else:
+            values.append(_OPERATIONS[name](values[left], values[right]))
+    return values
+
+
+def relation_holds(relation: str, left: Any, right: Any) -> Any:
+    if relation == "equal":
+        return left == right
+    if relation == "at_most":
+        return left <= right
+    return (left == right) | (left == 1) | (right == 1)

@@ -1,0 +1,1 @@
+"""Building, checking, timing and choosing kernels. Knows neither Ray nor SQL."""

@@ -1,0 +1,101 @@
+"""Inputs that suit a group's ops, and what its outputs must then be."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cinn_ray.dtypes import Array, DType
+from cinn_ray.fusion.info import Body
+from cinn_ray.graph import reference
+from cinn_ray.graph.node import Node, topological
+from cinn_ray.graph.ops import GATHERS
+from cinn_ray.records import Point
+from cinn_ray.symbolic.dims import evaluate_dims
+
+# (lowest float, highest float, lowest integer, highest integer), tried in turn until the results are informative.
+DRAWS = ((-2.0, 2.0, -9, 9), (0.1, 0.9, 1, 4), (1.1, 3.0, 0, 1), (0.0, 0.0, 0, 0))
+_PERIOD = 262147  # A prime, so that repeating a block of random numbers repeats no row.
+
+
+@dataclass(frozen=True)
+class Case:
+    inputs: list[Array]
+    expected: list[reference.Bounds] | None  # None where an index is out of bounds, which a kernel must report.
+    draw: int
+
+
+def concrete_shapes(nodes: Sequence[Node], body: Body, point: Point) -> list[tuple[int, ...]]:
+    sizes = dict(zip(body.symbols, point, strict=True))
+    return [tuple(evaluate_dims(node.shape, sizes)) for node in nodes]
+
+
+class InputFactory:
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._floats: tuple[object, Array] = (None, np.empty(0))
+
+    def case(self, body: Body, point: Point) -> Case:
+        """The first draw whose results are mostly finite and varied, or else the best of them."""
+        best, best_score = None, -2.0
+        for draw in range(len(DRAWS)):
+            inputs = [np.array(values) for values in self.draw(body, point, draw)]
+            try:
+                fed, sizes = dict(zip(body.inputs, inputs, strict=True)), dict(zip(body.symbols, point, strict=True))
+                expected: list[reference.Bounds] | None = reference.evaluate(body.outputs, fed, sizes)
+            except IndexError:
+                expected = None
+            score = -1.0 if expected is None else min(map(_information, expected))
+            if score > best_score:
+                best, best_score = Case(inputs, expected, draw), score
+            if score > 0.75:
+                break
+        assert best
+        return best
+
+    def draw(self, body: Body, point: Point, draw: int) -> list[Array]:
+        """Floats are views of one block that is kept, since making large random arrays outlasts timing on them."""
+        *_, lowest, highest = DRAWS[draw]
+        shapes, limits = concrete_shapes(body.inputs, body, point), _index_limits(body, point)
+        main = max((node.dtype for node in body.inputs if node.dtype.is_float), key=list(DType).index, default=None)
+        sizes = [int(np.prod(shape)) for shape in shapes]
+        block = self._block(main, draw, sum(sizes) + 64 * len(sizes)) if main else np.empty(0)
+        arrays, start = [], 0
+        for node, shape, size in zip(body.inputs, shapes, sizes, strict=True):
+            if node.dtype.is_float:
+                values, start = block[start : start + size], start + -(-size // 64) * 64
+            else:
+                low, high = max(lowest, int(node.dtype.limits[0])), min(highest, int(node.dtype.limits[1]))
+                if node in limits:
+                    low, high = 0, max(0, min(limits[node] - 1, high if draw else int(node.dtype.limits[1])))
+                values = np.resize(
+                    self._random.integers(low, high + 1, min(size, _PERIOD)).astype(node.dtype.numpy), size
+                )
+            arrays.append(values.astype(node.dtype.numpy, copy=False).reshape(shape))
+        return arrays
+
+    def _block(self, dtype: DType, draw: int, size: int) -> Array:
+        kind, block = self._floats
+        if kind != (dtype, draw) or block.size < size:
+            period = self._random.uniform(*DRAWS[draw][:2], min(size, _PERIOD)).astype(dtype.numpy)
+            self._floats = (dtype, draw), np.resize(period, size)
+        return self._floats[1]
+
+
+def _index_limits(body: Body, point: Point) -> dict[Node, int]:
+    """For each input that gather indices come from, the size of the smallest axis that they index."""
+    limits: dict[Node, int] = {}
+    for node in body.nodes:
+        if node.op in GATHERS:
+            data, indices = concrete_shapes(node.inputs, body, point)
+            first, depth = node.attrs[0], indices[-1] if node.op == "gather_nd" else 1
+            for source in topological([node.inputs[1]]):
+                limits[source] = min(*data[first : first + depth], limits.get(source, 2**62))
+    return limits
+
+
+def _information(bounds: reference.Bounds) -> float:
+    values = bounds.high.ravel()[:: max(1, bounds.high.size // 4096)]
+    if values.size < 2:
+        return float(np.isfinite(values).all())
+    return float(np.isfinite(values).mean()) * (1.0 if (values != values[0]).any() else 0.5)

@@ -1,0 +1,112 @@
+"""Checking and timing binaries. This runs untested native code, so it belongs in a process that can be killed."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from cinn_ray.backends.cpu.launcher import NativeKernel, load_runner
+from cinn_ray.backends.cpu.target import available_threads, device_model, runnable_targets
+from cinn_ray.dtypes import Array
+from cinn_ray.fusion.info import Body
+from cinn_ray.records import Point, Timing
+from cinn_ray.runtime.memory import OutputPool
+from cinn_ray.tuning.bench import Bench, agree
+from cinn_ray.tuning.builder import Rejected, parse_record
+from cinn_ray.tuning.inputs import Case, InputFactory, concrete_shapes
+
+# After each round of a race, candidates this much slower than the best drop out.
+_CUTOFFS = (1.6, 1.25, 1.15, 1.1)
+_CONFIRMATION_ROUNDS = 7
+
+
+class Runner:
+    def __init__(self, runner_code: bytes) -> None:
+        self._native = load_runner(runner_code)
+        self._threads = available_threads()
+        self._inputs = InputFactory()
+        self._pool = OutputPool()
+        self._load = lru_cache(maxsize=256)(NativeKernel)
+        self._cases = lru_cache(maxsize=4)(self._make_cases)
+
+    def targets(self) -> list[str]:
+        return [target.name for target in runnable_targets()]
+
+    def check(self, record: str, points: tuple[Point, ...], code: bytes) -> Rejected | None:
+        """Compare a kernel with the reference at small shapes."""
+        body = parse_record(record).body
+        for point, case in zip(points, self._cases(record, points), strict=True):
+            bench = self._bench(body, point, case.inputs)
+            if fault := bench.run_fenced(self._load(code), expect_failure=case.expected is None):
+                return Rejected("mismatch", f"At dims {point} it {fault}.")
+            for number, (got, bounds) in enumerate(zip(bench.outputs, case.expected or [], strict=False)):
+                if not (right := bounds.admits(got)).all():
+                    where = tuple(int(digit) for digit in np.argwhere(~right)[0])
+                    wanted = f"{bounds.low[where]} to {bounds.high[where]}"
+                    return Rejected(
+                        "mismatch", f"At dims {point}, output {number} is {got[where]} at {where}, not {wanted}."
+                    )
+        return None
+
+    def race(
+        self,
+        record: str,
+        checked_at: tuple[Point, ...],
+        points: Sequence[Point],
+        trusted: bytes,
+        codes: Mapping[str, bytes],
+    ) -> dict[str, float | Rejected]:
+        """Microseconds for each candidate that agrees with the trusted kernel at every point where it is timed."""
+        results: dict[str, float | Rejected] = {}
+        logs: dict[str, list[float]] = {name: [] for name in codes}
+        for point in points:
+            bench = self._timing_bench(record, checked_at, point)
+            oracle = self._bench(parse_record(record).body, point, bench.inputs)
+            fails = bool(oracle.run_fenced(self._load(trusted), expect_failure=False))
+            times: dict[str, float] = {}
+            timers = {}
+            for name in [name for name in logs if name not in results]:
+                fault = bench.run_fenced(self._load(codes[name]), expect_failure=fails)
+                if fault or not (fails or all(map(agree, bench.outputs, oracle.outputs))):
+                    results[name] = Rejected(
+                        "mismatch", f"At dims {point} it {fault or 'differs from the generic kernel'}."
+                    )
+                else:
+                    timers[name], times[name] = bench.timer(self._load(codes[name])), math.inf
+            del oracle
+            for cutoff in _CUTOFFS:
+                times |= {name: min(times[name], timer()) for name, timer in timers.items()}
+                timers = {name: timer for name, timer in timers.items() if times[name] <= cutoff * min(times.values())}
+            for name, time in times.items():
+                logs[name].append(time)
+                if time > 2 * min(times.values()) and len(logs[name]) < len(points):
+                    results[name] = math.inf  # Too far behind to be worth the other points.
+        return {name: results.get(name) or statistics.geometric_mean(times) for name, times in logs.items()}
+
+    def confirm(
+        self, record: str, checked_at: tuple[Point, ...], points: Sequence[Point], winner: bytes, default: bytes
+    ) -> Timing:
+        """Time two kernels afresh and in turns, since the best of many noisy times flatters its owner."""
+        medians: dict[bytes, list[float]] = {winner: [], default: []}
+        for point in points:
+            bench = self._timing_bench(record, checked_at, point)
+            timers = [bench.timer(self._load(code)) for code in medians]
+            rounds = [[timer() for timer in timers] for _ in range(_CONFIRMATION_ROUNDS)]
+            for found, samples in zip(medians.values(), zip(*rounds, strict=True), strict=True):
+                found.append(statistics.median(samples))
+        time, default_time = (statistics.geometric_mean(medians[code]) for code in (winner, default))
+        return Timing(time, default_time, tuple(points), self._threads, device_model())
+
+    def _make_cases(self, record: str, points: tuple[Point, ...]) -> list[Case]:
+        return [self._inputs.case(parse_record(record).body, point) for point in points]
+
+    def _timing_bench(self, record: str, checked_at: tuple[Point, ...], point: Point) -> Bench:
+        body = parse_record(record).body
+        draw = max(self._cases(record, checked_at), key=lambda case: sum(values.size for values in case.inputs)).draw
+        return self._bench(body, point, self._inputs.draw(body, point, draw))
+
+    def _bench(self, body: Body, point: Point, inputs: list[Array]) -> Bench:
+        outputs = zip(concrete_shapes(body.outputs, body, point), (node.dtype for node in body.outputs), strict=True)
+        return Bench(self._native, self._threads, point, inputs, list(outputs), self._pool)

@@ -1,0 +1,186 @@
+"""The search for each bucket's best schedule.
+
+Buckets climb from their defaults one change at a time, and vote on which schedules to build next. A schedule is
+compiled once and then raced in every bucket that it suits.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+
+from cinn_ray.backends.cpu import space
+from cinn_ray.backends.cpu.codegen import lanes_for
+from cinn_ray.backends.cpu.target import TARGETS
+from cinn_ray.lowering.schedule import Schedule
+from cinn_ray.records import KernelRecord, Status, Timing, Trial
+from cinn_ray.symbolic.buckets import GENERIC, lower_edges
+from cinn_ray.tuning.builder import Rejected
+from cinn_ray.tuning.candidates import Candidates
+from cinn_ray.tuning.runner import Runner
+from cinn_ray.tuning.task import BucketRequest, Task, TaskResult
+from cinn_ray.tuning.workers import WorkerLostError, Workers
+
+_ROUND_ENDS = (0.5, 0.8, 1.0)  # As shares of the trial budget.
+_REAL_GAIN = 1.02  # Smaller differences are noise.
+
+
+@dataclass(eq=False)
+class _Bucket:
+    request: BucketRequest
+    work: space.Workload
+    default: Schedule
+    best: Schedule
+    raced: set[str] = field(default_factory=set)  # Hashes of binaries.
+    gains: list[tuple[Schedule, Schedule]] = field(default_factory=list)  # (from, to) for each change that helped.
+
+
+def tune(task: Task, workers: Workers) -> TaskResult:
+    return _Search(task, workers).run()
+
+
+class _Search:
+    def __init__(self, task: Task, workers: Workers) -> None:
+        self._task, self._workers = task, workers
+        self._candidates = Candidates(task, workers)
+        self._trials: list[Trial] = []
+        info = task.info
+        self._buckets = []
+        for request in task.buckets:
+            work = space.measure_workload(info, request.points[-1], lanes_for(info, TARGETS[task.target]))
+            self._buckets.append(_Bucket(request, work, space.default_schedule(work), space.default_schedule(work)))
+
+    def run(self) -> TaskResult:
+        task, candidates = self._task, self._candidates
+        candidates.add([space.GENERIC_SCHEDULE, *(bucket.default for bucket in self._buckets)])
+        if isinstance(outcome := candidates.outcomes[space.GENERIC_SCHEDULE], Rejected):
+            failure = f"its generic kernel failed ({outcome.reason}). {outcome.detail}"
+            return TaskResult(trials=tuple(candidates.rejections), failure=failure)
+        for bucket in self._buckets:
+            if bucket.default not in candidates.built:
+                bucket.default = bucket.best = space.GENERIC_SCHEDULE
+        may_tune = task.trials > 0 and candidates.can_run
+        measured = [bucket for bucket in self._buckets if may_tune and bucket.request.fits_memory]
+        defaults = candidates.distinct_count
+        for share in _ROUND_ENDS if measured else ():
+            self._propose(measured, defaults + math.ceil(share * task.trials))
+            with self._workers.runner(task.target, alone=True) as runner:
+                for bucket in measured:
+                    self._race(bucket, runner)
+        tried = candidates.distinct_count - defaults
+        kernels = self._confirm(measured)
+        winners = {**task.stored_winners, **{kernel.bucket: kernel.schedule for kernel in kernels}} if may_tune else {}
+        kernels += self._inherit([bucket for bucket in self._buckets if bucket not in measured], winners)
+        if task.needs_generic:
+            kernels.append(self._record(GENERIC, "untuned", space.GENERIC_SCHEDULE))
+        return TaskResult(tuple(kernels), (*candidates.rejections, *self._trials), tried)
+
+    def _propose(self, buckets: Sequence[_Bucket], limit: int) -> None:
+        """Build the most wanted schedules until there are `limit` distinct sources, or no wishes are left."""
+        votes: Counter[Schedule] = Counter()
+        for bucket in buckets:
+            # Larger buckets have more time to save, but the small ones are not to be starved.
+            weight = math.log2(bucket.work.elements + 2) ** 2
+            untried = [wish for wish in dict.fromkeys(self._wishes(bucket)) if wish not in self._candidates.outcomes]
+            for rank, wish in enumerate(untried):
+                votes[wish] += weight / (1 + rank)  # type: ignore[assignment]
+        queue = [schedule for schedule, _ in votes.most_common()]
+        while queue and (room := limit - self._candidates.distinct_count) > 0:
+            self._candidates.add(queue[:room])
+            del queue[:room]
+
+    def _wishes(self, bucket: _Bucket) -> Iterator[Schedule]:
+        if nearest := _nearest(bucket.request.label, self._task.stored_winners):
+            yield Schedule(**self._task.stored_winners[nearest])
+        for before, after in bucket.gains:  # Changes that helped apart may help together.
+            changes = {name: value for name, value in asdict(after).items() if value != getattr(before, name)}
+            yield replace(bucket.best, **changes)
+        yield from space.neighbours(bucket.best, bucket.work)
+
+    def _race(self, bucket: _Bucket, runner: Runner) -> None:
+        built = self._candidates.built
+        entrants = {built[bucket.best].hash: bucket.best}
+        for schedule, binary in built.items():
+            if binary.hash not in bucket.raced and space.suits(schedule, bucket.work):
+                entrants.setdefault(binary.hash, schedule)
+        if bucket.raced.issuperset(entrants):
+            return
+        results = self._results(bucket, runner, entrants)
+        times = {entrants[name]: result for name, result in results.items() if not isinstance(result, Rejected)}
+        for name, result in results.items():
+            label, schedule = bucket.request.label, asdict(entrants[name])
+            if isinstance(result, Rejected):
+                self._trials.append(Trial(label, schedule, result.reason, detail=result.detail))
+            elif name not in bucket.raced:
+                lost = "" if math.isfinite(result) else "Dropped at the first shape, at over twice the best time."
+                self._trials.append(Trial(label, schedule, "timed", None if lost else result, lost))
+        bucket.raced.update(entrants)
+        if isinstance(results.get(built[bucket.default].hash), Rejected):
+            bucket.default = space.GENERIC_SCHEDULE
+        to_beat = times.get(bucket.best, math.inf) / _REAL_GAIN
+        better = sorted((schedule for schedule in times if times[schedule] < to_beat), key=times.__getitem__)
+        bucket.gains = [(bucket.best, schedule) for schedule in better[1:4]]
+        bucket.best = better[0] if better else bucket.best if bucket.best in times else space.GENERIC_SCHEDULE
+
+    def _results(self, bucket: _Bucket, runner: Runner, entrants: dict[str, Schedule]) -> dict[str, float | Rejected]:
+        task, built = self._task, self._candidates.built
+
+        def race(names: Sequence[str]) -> dict[str, float | Rejected]:
+            codes = {name: built[entrants[name]].code for name in names}
+            return runner.race(
+                task.record, task.check_points, bucket.request.points, built[space.GENERIC_SCHEDULE].code, codes
+            )
+
+        try:
+            return race(list(entrants))
+        except WorkerLostError:
+            results: dict[str, float | Rejected] = {}
+            for name in entrants:  # One at a time, to find whose fault it was.
+                try:
+                    results |= race([name])
+                except WorkerLostError as error:
+                    results[name] = error.rejection
+            return results
+
+    def _confirm(self, buckets: Sequence[_Bucket]) -> list[KernelRecord]:
+        task, built = self._task, self._candidates.built
+        kernels = []
+        for bucket in buckets:
+            with self._workers.runner(task.target, alone=True) as runner:
+                codes = built[bucket.best].code, built[bucket.default].code
+                timing = runner.confirm(task.record, task.check_points, bucket.request.points, *codes)
+            if timing.time_us * _REAL_GAIN > timing.default_time_us:
+                bucket.best, timing = bucket.default, replace(timing, time_us=timing.default_time_us)
+            kernels.append(self._record(bucket.request.label, "tuned", bucket.best, timing))
+        return kernels
+
+    def _inherit(self, buckets: Sequence[_Bucket], winners: dict[str, dict[str, object]]) -> list[KernelRecord]:
+        """Buckets that cannot be measured take the schedule of the nearest one that was, or else their default."""
+        heirs = {}
+        for bucket in buckets:
+            schedules = {label: Schedule(**schedule) for label, schedule in winners.items()}  # type: ignore[arg-type]
+            suitable = {label: schedule for label, schedule in schedules.items() if space.suits(schedule, bucket.work)}
+            if nearest := _nearest(bucket.request.label, suitable):
+                heirs[bucket.request.label] = suitable[nearest]
+        self._candidates.add(heirs.values())
+        return [
+            self._record(label, "inherited", heirs[label])
+            if heirs.get(label := bucket.request.label) in self._candidates.built
+            else self._record(label, "untuned", bucket.default)
+            for bucket in buckets
+        ]
+
+    def _record(self, bucket: str, status: Status, schedule: Schedule, timing: Timing | None = None) -> KernelRecord:
+        budget = self._task.trials if self._workers.can_run(self._task.target) else 0
+        return KernelRecord(bucket, status, asdict(schedule), self._candidates.built[schedule], timing, budget)
+
+
+def _nearest(label: str, others: Iterable[str]) -> str | None:
+    def distance(other: str) -> float:
+        pairs = zip(lower_edges(label), lower_edges(other), strict=True)
+        # The length of a row says more about the right schedule than the number of rows.
+        return sum(
+            weight * abs(math.log((mine + 1) / (its + 1))) for weight, (mine, its) in zip((1, 2), pairs, strict=True)
+        )
+
+    return min(others, key=distance, default=None)

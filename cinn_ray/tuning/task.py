@@ -1,0 +1,38 @@
+"""One unit of work: a group, a target, and the buckets that lack kernels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cinn_ray.fusion.info import FusionInfo
+from cinn_ray.records import KernelRecord, Point, Trial
+
+
+@dataclass(frozen=True)
+class BucketRequest:
+    label: str
+    points: tuple[Point, ...]
+    fits_memory: bool  # If not, the points say how large the bucket is and are never run.
+
+
+@dataclass(frozen=True)
+class Task:
+    record: str  # The FusionInfo's text.
+    target: str
+    needs_generic: bool
+    check_points: tuple[Point, ...]
+    buckets: tuple[BucketRequest, ...] = ()
+    trials: int = 0
+    stored_winners: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # Schedules by bucket.
+
+    @property
+    def info(self) -> FusionInfo:
+        return FusionInfo(self.record)
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    kernels: tuple[KernelRecord, ...] = ()
+    trials: tuple[Trial, ...] = ()
+    candidates_tried: int = 0
+    failure: str = ""

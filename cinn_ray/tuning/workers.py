@@ -1,0 +1,50 @@
+"""What a search needs from whoever runs its builders and runners, and the simplest way to give it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Protocol, TypeVar
+
+from cinn_ray.backends.cpu.target import runnable_targets
+from cinn_ray.tuning.builder import Builder, Rejected
+from cinn_ray.tuning.runner import Runner
+
+T = TypeVar("T")
+
+
+class WorkerLostError(Exception):
+    """A worker's process died or hung, and has been replaced."""
+
+    def __init__(self, rejection: Rejected) -> None:
+        super().__init__(rejection.detail)
+        self.rejection = rejection
+
+
+class Workers(Protocol):
+    def build(self, method: Callable[..., T], calls: Sequence[tuple[object, ...]]) -> list[T | Rejected]:
+        """The results of a method of `Builder` for each tuple of arguments."""
+
+    def can_run(self, target: str) -> bool: ...
+
+    def runner(self, target: str, alone: bool) -> AbstractContextManager[Runner]:
+        """A runner for the target; if `alone`, nothing else runs on its machine meanwhile."""
+
+
+class LocalWorkers:
+    """Everything in the calling process, one step after another."""
+
+    def __init__(self, runner_code: bytes) -> None:
+        self._runner_code = runner_code
+
+    @cached_property
+    def _runner(self) -> Runner:
+        return Runner(self._runner_code)
+
+    def build(self, method: Callable[..., T], calls: Sequence[tuple[object, ...]]) -> list[T | Rejected]:
+        return [method(Builder(), *arguments) for arguments in calls]
+
+    def can_run(self, target: str) -> bool:
+        return any(each.name == target for each in runnable_targets())
+
+    def runner(self, target: str, alone: bool) -> AbstractContextManager[Runner]:
+        return nullcontext(self._runner)

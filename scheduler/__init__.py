@@ -1,0 +1,1 @@
+"""Runs tuning tasks on Ray. The only importer of ray."""

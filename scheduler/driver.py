@@ -1,0 +1,92 @@
+"""The child process that owns Ray for the length of one job. `client.py` starts it."""
+
+import logging
+import os
+import shutil
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import ray
+
+from cinn_ray.backends.cpu.target import available_threads
+from cinn_ray.errors import BuildError, CinnRayError
+from cinn_ray.scheduler.actors import RayWorkers
+from cinn_ray.scheduler.client import Assignment
+from cinn_ray.tuning.search import tune
+from cinn_ray.tuning.task import Task, TaskResult
+from cinn_ray.tuning.workers import WorkerLostError
+
+_OBJECT_STORE_BYTES = 80 << 20  # About the least that Ray accepts; only sources and binaries travel.
+
+
+def _start_ray(assignment: Assignment) -> None:
+    if assignment.address:
+        try:
+            ray.init(address=assignment.address, logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise BuildError(f"Cannot join the Ray cluster at {assignment.address}: {error}") from error
+        return
+    ray.init(
+        address="local",
+        num_cpus=assignment.workers or available_threads(),
+        num_gpus=0,
+        include_dashboard=False,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        logging_level=logging.ERROR,
+        log_to_driver=False,
+        _temp_dir=str(Path.cwd()),
+    )
+
+
+def _attempt(task: Task, workers: RayWorkers) -> TaskResult:
+    try:
+        return tune(task, workers)
+    except (CinnRayError, WorkerLostError) as error:
+        return TaskResult(failure=str(error))
+    except Exception:  # One group's trouble must not cost the others their kernels.
+        return TaskResult(failure=f"this is a bug in cinn-ray.\n{traceback.format_exc()}")
+
+
+def _serve(connection: Connection) -> None:
+    assignment: Assignment = connection.recv()
+    try:
+        _start_ray(assignment)
+        workers = RayWorkers(assignment.runner_code, assignment.workers)
+    except CinnRayError as error:
+        connection.send(error)
+        return
+    sending = threading.Lock()
+
+    def work(position: int) -> None:
+        result = _attempt(assignment.tasks[position], workers)
+        with sending:
+            connection.send((position, result))
+
+    searches = ThreadPoolExecutor(workers.builder_count)
+    for position in range(len(assignment.tasks)):
+        searches.submit(work, position)
+    connection.poll(None)  # Returns when the parent closes its end, or dies.
+    searches.shutdown(wait=False, cancel_futures=True)
+
+
+def main() -> None:
+    parent = os.getppid()
+    try:
+        with suppress(EOFError, ConnectionError):
+            _serve(Connection(int(sys.argv[1])))
+    except Exception:
+        traceback.print_exc()
+    finally:
+        ray.shutdown()
+        if os.getppid() != parent:
+            shutil.rmtree(Path.cwd(), ignore_errors=True)
+        os._exit(0)  # Searches that were cut short still wait for actors that are gone.
+
+
+if __name__ == "__main__":
+    main()

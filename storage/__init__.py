@@ -1,0 +1,1 @@
+"""The kernel database. The only importer of sqlalchemy."""

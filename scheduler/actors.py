@@ -23,14 +23,15 @@ from cinn_ray.tuning.workers import WorkerLostError
 
 T = TypeVar("T")
 
-CALL_SECONDS = 300.0
+_CALL_SECONDS = 300.0
 _START_SECONDS = 120
 
 
 class _Actor:
     """Replaced when it dies or overruns: `ray.cancel` cannot stop native code."""
 
-    def __init__(self, kind: type, arguments: tuple[object, ...], node_id: str, cpus: int) -> None:
+    def __init__(self, kind: type, arguments: tuple[object, ...], node_id: str, cpus: int, seconds: float) -> None:
+        self._seconds = seconds
         placement = NodeAffinitySchedulingStrategy(node_id, soft=False)
         self._start = partial(ray.remote(kind).options(num_cpus=cpus, scheduling_strategy=placement).remote, *arguments)
         self._handle: Any = self._start()
@@ -49,11 +50,11 @@ class _Actor:
 
     def call(self, method: str, *arguments: object) -> Any:
         try:
-            return ray.get(getattr(self._handle, method).remote(*arguments), timeout=CALL_SECONDS)
+            return ray.get(getattr(self._handle, method).remote(*arguments), timeout=self._seconds)
         except RayTaskError as error:
             raise error.cause if isinstance(error.cause, CinnRayError) else error from None
         except GetTimeoutError:
-            rejection = Rejected("timeout", f"Its worker gave no answer in {CALL_SECONDS:g} s.")
+            rejection = Rejected("timeout", f"Its worker gave no answer in {self._seconds:g} s.")
         except (RayActorError, ray.exceptions.OutOfMemoryError):
             rejection = Rejected("crash", "Its worker's process died.")
         ray.kill(self._handle)
@@ -83,7 +84,7 @@ class _Node:
 class RayWorkers:
     """Safe to share between the threads of several searches."""
 
-    def __init__(self, runner_code: bytes, most_builders: int | None) -> None:
+    def __init__(self, runner_code: bytes, most_builders: int | None, call_seconds: float = _CALL_SECONDS) -> None:
         cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]}
         in_turns = chain.from_iterable(zip_longest(*([node_id] * count for node_id, count in cpus.items())))
         seats = [node_id for node_id in in_turns if node_id][:most_builders]
@@ -91,9 +92,11 @@ class RayWorkers:
             raise BuildError("The Ray cluster has no node with a CPU to build on.")
         self.builder_count = len(seats)
         # A runner asks for no CPU because it borrows the builders' while they are paused.
-        nodes = {node_id: _Node(_Actor(Runner, (runner_code,), node_id, cpus=0)) for node_id in dict.fromkeys(seats)}
+        nodes = {
+            node_id: _Node(_Actor(Runner, (runner_code,), node_id, 0, call_seconds)) for node_id in dict.fromkeys(seats)
+        }
         for node_id in seats:
-            nodes[node_id].idle_builders.append(_Actor(Builder, (), node_id, cpus=1))
+            nodes[node_id].idle_builders.append(_Actor(Builder, (), node_id, 1, call_seconds))
         self._nodes = list(nodes.values())
         for node in self._nodes:
             for actor in (node.runner, *node.idle_builders):

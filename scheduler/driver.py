@@ -24,7 +24,7 @@ from cinn_ray.tuning.workers import WorkerLostError
 _OBJECT_STORE_BYTES = 80 << 20  # About the least that Ray accepts; only sources and binaries travel.
 
 
-def _start_ray(assignment: Assignment) -> None:
+def start_ray(assignment: Assignment) -> None:
     if assignment.address:
         try:
             ray.init(address=assignment.address, logging_level=logging.ERROR, log_to_driver=False)
@@ -55,7 +55,7 @@ def _attempt(task: Task, workers: RayWorkers) -> TaskResult:
 def _serve(connection: Connection) -> None:
     assignment: Assignment = connection.recv()
     try:
-        _start_ray(assignment)
+        start_ray(assignment)
         workers = RayWorkers(assignment.runner_code, assignment.workers)
     except CinnRayError as error:
         connection.send(error)

@@ -82,7 +82,7 @@ class _Fuser:
         if OPS[node.op].kind is Kind.CONTRACTION:
             self._use([stored_as(matrix_operand(operand)[0]) for operand in node.inputs], self._new_unit(node, False))
             return
-        if node.op in VIEWS or not node.inputs:
+        if node.op in VIEWS or not node.inputs or self._is_cheap_to_repeat(node):
             self._copy_into_readers(node)
             if not self._users[node] and node not in self._results:
                 return
@@ -90,11 +90,6 @@ class _Fuser:
         self._use(node.inputs, unit)
         for reader in self._readers(node):
             unit = self._try_merge(unit, self._current(reader))
-        if unit.nodes == {node} and self._is_cheap_to_repeat(node):
-            del self._units[unit]
-            for operand in node.inputs:
-                self._users[operand].remove(unit)
-            self._copy_into_readers(node)
 
     def _is_cheap_to_repeat(self, node: Node) -> bool:
         """Readers of a copy load its one operand in place of its result, and a whole pass over memory is saved."""
@@ -107,7 +102,7 @@ class _Fuser:
             and operands[0].dtype.size <= node.dtype.size
             and node not in self._results
             and 2 <= len(readers) <= _MOST_COPIES
-            and all(reader.is_fusible and self._fits(reader.nodes | {node}, [reader]) for reader in readers)
+            and all(reader.is_fusible for reader in readers)
             and not any(user.op == "broadcast" and node in user.inputs for unit in readers for user in unit.nodes)
         )
 
@@ -191,7 +186,8 @@ class _Fuser:
         return unit
 
     def _largest_size(self, unit: _Unit) -> dims.Dim:
-        return max((dims.product(node.shape) for node in self._sorted(unit.nodes)), key=dims.typical)
+        walked = (node.inputs[0] if OPS[node.op].kind is Kind.REDUCTION else node for node in self._sorted(unit.nodes))
+        return max((dims.product(node.shape) for node in walked), key=dims.typical)
 
     def _sorted(self, nodes: Iterable[Node]) -> list[Node]:
         return sorted(nodes, key=self._position.__getitem__)

@@ -71,7 +71,7 @@ class Folder:
     def tensor(self, contents: Array, dtype: DType) -> Node:
         """The plainest node with these contents."""
         g = self._builder
-        if contents.dtype != object:
+        if contents.dtype != object or not contents.size:
             return g.literal(contents.astype(dtype.numpy))
         pieces = [g.reshape(g.dim(dim, dtype), [1]) for dim in contents.flat]
         return g.reshape(g.concat(pieces, 0), contents.shape)

@@ -57,6 +57,8 @@ def evaluate(outputs: Sequence[Node], inputs: Mapping[Node, Array], sizes: Mappi
             concrete = evaluate_dims([*node.shape, *node.dims], sizes)
             operands = [values[operand] for operand in node.inputs]
             values[node] = _apply(node, operands, tuple(concrete[: node.rank]), tuple(concrete[node.rank :]))
+            if node.dtype.is_half and (OPS[node.op].ulps or node.op in ("sum", "prod", "rem")):
+                values[node] = _or_stored(values[node], node.dtype)
             for operand in node.inputs:
                 uses[operand] -= 1
                 if not uses[operand]:
@@ -75,6 +77,8 @@ def _apply(node: Node, operands: list[Bounds], shape: tuple[int, ...], dims: tup
         return _elementwise(node, operands)
     if spec.kind is Kind.REDUCTION:
         return _reduce(node, operands[0])
+    if spec.kind is Kind.CONTRACTION:
+        return _contract(node, *operands)
     low = np.asarray(spec.reference([operand.low for operand in operands], shape, node.attrs, dims))
     if all(operand.low is operand.high for operand in operands):
         return _exact(low)
@@ -145,6 +149,20 @@ def _reduce(node: Node, operand: Bounds) -> Bounds:
     return _rounded(Bounds(result.low - slack, result.high + slack), 1, node.dtype)
 
 
+def _contract(node: Node, left: Bounds, right: Bounds) -> Bounds:
+    def multiply(*operands: Array) -> Array:
+        return np.asarray(OPS[node.op].reference(operands))
+
+    widths = [side.high - side.low for side in (left, right)]
+    sizes = [np.maximum(np.abs(side.low), np.abs(side.high)) for side in (left, right)]
+    rounding = min(left.low.shape[-1], _MOST_SUM_ULPS) * node.dtype.epsilon * multiply(*sizes)
+    centre, slack = (
+        multiply(left.low, right.low),
+        rounding + multiply(widths[0], sizes[1]) + multiply(sizes[0], widths[1]),
+    )
+    return _unknown(_rounded(Bounds(centre - slack, centre + slack), 1, node.dtype), ~np.isfinite(slack), node.dtype)
+
+
 def _position(node: Node, operand: Bounds) -> Bounds:
     (axis,) = node.attrs
     exact = np.asarray(OPS[node.op].reference(operand.low, node.attrs))
@@ -162,11 +180,19 @@ def _gather(node: Node, data: Bounds, indices: Bounds, shape: tuple[int, ...]) -
     def take(values: Array, positions: Array) -> Array:
         return _widen(np.asarray(OPS[node.op].reference([values, positions], shape, node.attrs, ())))
 
-    result = _each(lambda end: take(end, indices.low), data)
     if indices.low is indices.high:
-        return result
+        return _each(lambda end: take(end, indices.low), data)
+    is_sure = indices.low == indices.high
+    result = _each(lambda end: take(end, np.where(is_sure, indices.low, 0)), data)
     places = np.arange(data.low.size).reshape(data.low.shape)
-    return _unknown(result, take(places, indices.low) != take(places, indices.high), node.dtype)
+    moved = take(places, np.where(is_sure, indices.low, 0)) != take(places, np.where(is_sure, indices.low, -1))
+    return _unknown(result, moved, node.dtype)
+
+
+def _or_stored(bounds: Bounds, dtype: DType) -> Bounds:
+    """A half value stays in float32 inside a kernel and is rounded between kernels. Both are right."""
+    stored = _each(lambda end: _widen(convert(end, dtype)), bounds)
+    return Bounds(np.minimum(bounds.low, stored.low), np.maximum(bounds.high, stored.high))
 
 
 def _rounded(bounds: Bounds, ulps: float, dtype: DType) -> Bounds:

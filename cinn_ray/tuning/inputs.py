@@ -30,6 +30,16 @@ def concrete_shapes(nodes: Sequence[Node], body: Body, point: Point) -> list[tup
     return [tuple(evaluate_dims(node.shape, sizes)) for node in nodes]
 
 
+def expected_bounds(body: Body, point: Point, inputs: Sequence[Array]) -> list[reference.Bounds] | None:
+    """None where an index is out of bounds."""
+    try:
+        return reference.evaluate(
+            body.outputs, dict(zip(body.inputs, inputs, strict=True)), dict(zip(body.symbols, point, strict=True))
+        )
+    except IndexError:
+        return None
+
+
 class InputFactory:
     def __init__(self) -> None:
         self._random = np.random.default_rng(0)
@@ -40,11 +50,7 @@ class InputFactory:
         best, best_score = None, -2.0
         for draw in range(len(DRAWS)):
             inputs = [np.array(values) for values in self.draw(body, point, draw)]
-            try:
-                fed, sizes = dict(zip(body.inputs, inputs, strict=True)), dict(zip(body.symbols, point, strict=True))
-                expected: list[reference.Bounds] | None = reference.evaluate(body.outputs, fed, sizes)
-            except IndexError:
-                expected = None
+            expected = expected_bounds(body, point, inputs)
             score = -1.0 if expected is None else min(map(_information, expected))
             if score > best_score:
                 best, best_score = Case(inputs, expected, draw), score

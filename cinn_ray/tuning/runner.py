@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
@@ -11,11 +11,12 @@ from cinn_ray.backends.cpu.launcher import NativeKernel, load_runner
 from cinn_ray.backends.cpu.target import available_threads, device_model, runnable_targets
 from cinn_ray.dtypes import Array
 from cinn_ray.fusion.info import Body
+from cinn_ray.graph.reference import Bounds
 from cinn_ray.records import Point, Timing
 from cinn_ray.runtime.memory import OutputPool
 from cinn_ray.tuning.bench import Bench, agree
 from cinn_ray.tuning.builder import Rejected, parse_record
-from cinn_ray.tuning.inputs import Case, InputFactory, concrete_shapes
+from cinn_ray.tuning.inputs import Case, InputFactory, concrete_shapes, expected_bounds
 
 # After each round of a race, candidates this much slower than the best drop out.
 _CUTOFFS = (1.6, 1.25, 1.15, 1.1)
@@ -39,15 +40,9 @@ class Runner:
         body = parse_record(record).body
         for point, case in zip(points, self._cases(record, points), strict=True):
             bench = self._bench(body, point, case.inputs)
-            if fault := bench.run_fenced(self._load(code), expect_failure=case.expected is None):
+            fault = bench.run_fenced(self._load(code), expect_failure=case.expected is None)
+            if fault := fault or _first_error(bench.outputs, case.expected):
                 return Rejected("mismatch", f"At dims {point} it {fault}.")
-            for number, (got, bounds) in enumerate(zip(bench.outputs, case.expected or [], strict=False)):
-                if not (right := bounds.admits(got)).all():
-                    where = tuple(int(digit) for digit in np.argwhere(~right)[0])
-                    wanted = f"{bounds.low[where]} to {bounds.high[where]}"
-                    return Rejected(
-                        "mismatch", f"At dims {point}, output {number} is {got[where]} at {where}, not {wanted}."
-                    )
         return None
 
     def race(
@@ -63,19 +58,10 @@ class Runner:
         logs: dict[str, list[float]] = {name: [] for name in codes}
         for point in points:
             bench = self._timing_bench(record, checked_at, point)
-            oracle = self._bench(parse_record(record).body, point, bench.inputs)
-            fails = bool(oracle.run_fenced(self._load(trusted), expect_failure=False))
-            times: dict[str, float] = {}
-            timers = {}
-            for name in [name for name in logs if name not in results]:
-                fault = bench.run_fenced(self._load(codes[name]), expect_failure=fails)
-                if fault or not (fails or all(map(agree, bench.outputs, oracle.outputs))):
-                    results[name] = Rejected(
-                        "mismatch", f"At dims {point} it {fault or 'differs from the generic kernel'}."
-                    )
-                else:
-                    timers[name], times[name] = bench.timer(self._load(codes[name])), math.inf
-            del oracle
+            running = {name: code for name, code in codes.items() if name not in results}
+            results |= self._disagreements(parse_record(record).body, point, bench, trusted, running)
+            timers = {name: bench.timer(self._load(code)) for name, code in running.items() if name not in results}
+            times = dict.fromkeys(timers, math.inf)
             for cutoff in _CUTOFFS:
                 times |= {name: min(times[name], timer()) for name, timer in timers.items()}
                 timers = {name: timer for name, timer in timers.items() if times[name] <= cutoff * min(times.values())}
@@ -99,6 +85,22 @@ class Runner:
         time, default_time = (statistics.geometric_mean(medians[code]) for code in (winner, default))
         return Timing(time, default_time, tuple(points), self._threads, device_model())
 
+    def _disagreements(
+        self, body: Body, point: Point, bench: Bench, trusted: bytes, codes: Mapping[str, bytes]
+    ) -> dict[str, Rejected]:
+        oracle = self._bench(body, point, bench.inputs)
+        fails = bool(oracle.run_fenced(self._load(trusted), expect_failure=False))
+        # A sum that cancels can differ by more than `agree` allows and still be right. The reference knows.
+        expected = cache(partial(expected_bounds, body, point, bench.inputs))
+        found = {}
+        for name, code in codes.items():
+            fault = bench.run_fenced(self._load(code), expect_failure=fails)
+            if not (fault or fails or all(map(agree, bench.outputs, oracle.outputs))):
+                fault = _first_error(bench.outputs, expected())
+            if fault:
+                found[name] = Rejected("mismatch", f"At dims {point} it {fault}.")
+        return found
+
     def _make_cases(self, record: str, points: tuple[Point, ...]) -> list[Case]:
         return [self._inputs.case(parse_record(record).body, point) for point in points]
 
@@ -110,3 +112,11 @@ class Runner:
     def _bench(self, body: Body, point: Point, inputs: list[Array]) -> Bench:
         outputs = zip(concrete_shapes(body.outputs, body, point), (node.dtype for node in body.outputs), strict=True)
         return Bench(self._native, self._threads, point, inputs, list(outputs), self._pool)
+
+
+def _first_error(outputs: Sequence[Array], expected: Sequence[Bounds] | None) -> str:
+    for number, (got, bounds) in enumerate(zip(outputs, expected or (), strict=False)):
+        if not (is_right := bounds.admits(got)).all():
+            where = tuple(int(digit) for digit in np.argwhere(~is_right)[0])
+            return f"gave {got[where]} at {where} of output {number}, not {bounds.low[where]} to {bounds.high[where]}"
+    return ""

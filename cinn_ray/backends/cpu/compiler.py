@@ -14,9 +14,12 @@ from cinn_ray.errors import BuildError
 
 _SECONDS = 120
 # Contraction stays off: fusing x * s into x * s - max would leave the maximum minus itself nonzero.
+# Null checks stay in: gcc 12 writes some addresses of backward loops as offsets from 0, then takes those for null
+# dereferences and deletes the whole call.
 _FLAGS = (
     "-O2 -std=gnu11 -shared -fPIC -s -w -fvisibility=hidden -fwrapv -fno-strict-aliasing -ffp-contract=off "
-    "-fno-math-errno -fno-trapping-math -fno-tree-vectorize -fno-asynchronous-unwind-tables"
+    "-fno-math-errno -fno-trapping-math -fno-tree-vectorize -fno-asynchronous-unwind-tables "
+    "-fno-delete-null-pointer-checks"
 )
 
 

@@ -55,6 +55,12 @@ class _Importer:
         if not self._graph.output:
             raise ModelError(f"{self._outline.label} has no outputs.")
         nodes = self._needed_nodes()
+        values = (*self._graph.input, *self._graph.output)
+        names = [value.name for value in values] + [
+            dim.dim_param for value in values for dim in value.type.tensor_type.shape.dim
+        ]
+        if not all(isinstance(name, str) for name in names):  # Protobuf gives bytes for text that is not UTF-8.
+            raise ModelError(f"{self._outline.label} is damaged: the name of an input, output or dim is not text.")
         self._refuse_unsupported(nodes)
         for value in self._graph.input:
             if value.name not in self._outline.tensors:
@@ -138,6 +144,7 @@ class _Importer:
     def _convert(self, node: onnx.NodeProto) -> None:
         if node.op_type == "Constant" and node.output[0] in self._outline.tensors:
             return
+        self._check(node)
         inputs = [self._value(name) if name else None for name in node.input]
         attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
         call = Call(node.op_type, self._opset, inputs, attributes, len(node.output), self._folder)
@@ -148,6 +155,16 @@ class _Importer:
         from_shapes = node.op_type in ("Shape", "Size") or not self._from_shapes.isdisjoint(node.input)
         for name, result in zip(node.output, results, strict=False):
             self._values[name] = self._fold(name, result) if from_shapes else result
+
+    def _check(self, node: onnx.NodeProto) -> None:
+        """Against the op's schema, so that converters can trust their attributes' types."""
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = onnx.IR_VERSION, dict.fromkeys(_STANDARD_DOMAINS, self._opset)
+        node.domain = ""
+        try:
+            onnx.checker.check_node(node, context)
+        except onnx.checker.ValidationError as error:
+            raise ModelError(f"it is not valid ONNX ({str(error).splitlines()[0].rstrip('.')})") from error
 
     def _fold(self, name: str, node: Node) -> Node:
         """Replace shape arithmetic with its result, so that it never runs as a kernel."""

@@ -119,19 +119,24 @@ def _pad(g: GraphBuilder, call: Call) -> Node:
         raise ModelError(f"it needs {2 * len(axes)} pads, but has {len(pads)}")
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         axis = normalize_axis(axis, result.rank)
-        cut_before, cut_after = dims.maximum(-before, 0), dims.maximum(-after, 0)
-        size = g.constraints.resolve(result.shape[axis] - cut_before - cut_after)
-        g.constraints.require("at_most", 0, size)
-        result = g.slice(result, axis, cut_before, size)
+        cuts = dims.maximum(-before, 0), dims.maximum(-after, 0)
         before, after = dims.maximum(before, 0), dims.maximum(after, 0)
         if mode == "constant":
             fill = g.reshape(call[2], []) if call.optional(2) else g.const(0, result.dtype)
             edges = [g.expand(fill, (*result.shape[:axis], n, *result.shape[axis + 1 :])) for n in (before, after)]
-            result = g.concat([edges[0], result, edges[1]], axis)
-        elif (before, after) != (0, 0):
+            result = _crop(g, g.concat([edges[0], result, edges[1]], axis), axis, *cuts)
+            continue
+        result = _crop(g, result, axis, *cuts)
+        if (before, after) != (0, 0):
+            size = result.shape[axis]
             positions = g.apply("sub", g.iota(before + size + after), g.dim(before))
             result = g.gather(result, _fold_positions(g, positions, size, mode), axis)
     return result
+
+
+def _crop(g: GraphBuilder, x: Node, axis: int, before: Dim, after: Dim) -> Node:
+    g.constraints.require("at_most", before + after, x.shape[axis])
+    return g.slice(x, axis, before, x.shape[axis] - before - after)
 
 
 def _fold_positions(g: GraphBuilder, positions: Node, size: Dim, mode: str) -> Node:

@@ -15,6 +15,7 @@
 #define LANE_SAME(lane, x) x
 #define LANE_XOR(lane, distance) (lane) ^ (distance)
 #define LANE_STRIDED(lane, p, stride) p[(lane) * stride]
+#define LANE_STORE(lane, p, stride, v) p[(lane) * stride] = v[lane]
 
 #if LANES == 16 && defined(__AVX512DQ__)
 #define ZMM
@@ -105,11 +106,13 @@ INLINE vf32 blend_32(vb8 mask, vf32 a, vf32 b) {
 }
 
 /* A kernel asks for these for each type that it uses. BITS is the signed integer of the same size. */
+#define APART static __attribute__((noinline, unused)) /* Slow anyway, and inlining it doubles the time to compile. */
 #define IS_32(T) (sizeof(T) == 4)
-#define AS(T, v) (((union { __typeof__(v) from; T to; }){v}).to)
+#define AS(T, v) ({ union { __typeof__(v) from; T to; } both; both.from = v; both.to; })
 #define VECTOR_HELPERS(T, BITS)                                                           \
     INLINE v##T select_##T(vb8 mask, v##T a, v##T b) {                                    \
-        if (IS_32(T)) return AS(v##T, blend_32(mask, AS(vf32, a), AS(vf32, b)));          \
+        vf32 blended = blend_32(mask, AS(vf32, a), AS(vf32, b));                          \
+        if (IS_32(T)) return AS(v##T, blended);                                           \
         v##BITS wide = convert(mask, v##BITS);                                            \
         return (v##T)((wide & (v##BITS)a) | (~wide & (v##BITS)b));                        \
     }                                                                                     \
@@ -118,18 +121,24 @@ INLINE vf32 blend_32(vb8 mask, vf32 a, vf32 b) {
         if (stride == 0) return splat_##T(*p);                                            \
         return (v##T){EACH_LANE(LANE_STRIDED, p, stride)};                                \
     }                                                                                     \
-    INLINE v##T load_masked_##T(const T *p, i64 stride, vb8 mask) {                       \
-        if (IS_32(T) && stride == 1) return AS(v##T, load_masked_32((const f32 *)p, mask)); \
+    APART v##T load_lanes_##T(const T *p, i64 stride, vb8 mask) {                         \
         if (!any_lane(~mask)) return load_##T(p, stride);                                 \
         T lanes[LANES] = {0};                                                             \
         for_lanes if (mask[lane]) lanes[lane] = p[lane * stride];                         \
         return *(unaligned_##T *)lanes;                                                   \
     }                                                                                     \
+    INLINE v##T load_masked_##T(const T *p, i64 stride, vb8 mask) {                       \
+        if (IS_32(T) && stride == 1) return AS(v##T, load_masked_32((const f32 *)p, mask)); \
+        return load_lanes_##T(p, stride, mask);                                           \
+    }                                                                                     \
+    APART void store_lanes_##T(T *p, i64 stride, v##T v, i64 count) {                     \
+        for (int lane = 0; lane < count && lane < LANES; lane++) p[lane * stride] = v[lane]; \
+    }                                                                                     \
     INLINE void store_##T(T *p, i64 stride, v##T v, i64 count) {                          \
         if (count >= LANES && stride == 1) *(unaligned_##T *)p = v;                       \
-        else if (count >= LANES) { _Pragma("GCC unroll 16") for_lanes p[lane * stride] = v[lane]; } \
         else if (IS_32(T) && stride == 1) store_part_32((f32 *)p, AS(vf32, v), count);    \
-        else for (int lane = 0; lane < count; lane++) p[lane * stride] = v[lane];         \
+        else if (__builtin_constant_p(count) && count >= LANES) EACH_LANE(LANE_STORE, p, stride, v); \
+        else store_lanes_##T(p, stride, v, count);                                        \
     }                                                                                     \
     INLINE void stream_##T(T *p, v##T v) {                                                \
         if (IS_32(T) && (u64)p % sizeof(v) == 0) stream_32((f32 *)p, AS(vf32, v));        \

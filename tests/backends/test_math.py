@@ -1,0 +1,70 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from cinn_ray.backends.cpu.codegen import generate_source
+from cinn_ray.backends.cpu.compiler import compile_kernel
+from cinn_ray.backends.cpu.target import TARGETS, CpuTarget, runnable_targets
+from cinn_ray.graph.ops import OPS
+from tests.helpers import FAMILIES, HOST, SOFTMAX, assert_within_reference, build, only_info, parse, random
+
+# Sixteen lanes in this machine's own instructions: what AVX-512 kernels run, but for their builtins.
+WIDE = CpuTarget("wide", HOST.machine, HOST.march, 64, HOST.features)
+every_target = pytest.mark.parametrize("target", [*runnable_targets(), WIDE], ids=lambda target: target.name)
+SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-6, 100, -104, -103, 88.7, 89, 1e6, 1e-45, 0.5, 2.5, 8388609]
+FUNCTIONS = {
+    name.capitalize(): name
+    for name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "floor", "ceil")
+}
+
+
+def worst_ulps(onnx_name, op, target, stride):
+    """Over every `stride`-th float32 and the special values."""
+    x = np.concatenate([np.arange(0, 2**32, stride).astype(np.uint32).view(np.float32), np.float32(SPECIAL)])
+    got = build(parse(f"(float[n] x) => (float[n] y) {{ y = {onnx_name}(x) }}", opset=29), target=target).run({"x": x})[
+        "y"
+    ]
+    with np.errstate(all="ignore"):
+        exact = OPS[op].reference(x.astype(np.float64))
+        rounded = exact.astype(np.float32)
+        is_ordinary = np.isfinite(rounded) & (exact != 0)
+        np.testing.assert_array_equal(got[~is_ordinary], rounded[~is_ordinary])
+        np.testing.assert_array_equal(np.signbit(got[exact == 0]), np.signbit(exact[exact == 0]))
+        return (np.abs(got - exact) / np.spacing(np.abs(rounded)))[is_ordinary].max()
+
+
+@every_target
+@pytest.mark.parametrize(("onnx_name", "op"), [*FUNCTIONS.items(), ("Round", "rint")])
+def test_vector_math_stays_within_its_stated_error(onnx_name, op, target):
+    assert worst_ulps(onnx_name, op, target, stride=8191) <= OPS[op].ulps
+
+
+@every_target
+@pytest.mark.parametrize(("name", "code", "dtype"), [("float16", 10, np.float16), ("bfloat16", 16, ml_dtypes.bfloat16)])
+def test_half_conversions_are_exact(name, code, dtype, target):
+    halves = np.arange(2**16).astype(np.uint16).view(dtype)
+    widened = build(f"({name}[n] x) => (float[n] y) {{ y = Cast<to = 1>(x) }}", target=target).run({"x": halves})["y"]
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(widened, halves.astype(np.float32))
+        ties = widened[:-1] / 2 + widened[1:] / 2
+        x = np.concatenate(
+            [widened, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), np.float32([65519, 65520, 1e9])]
+        )
+        narrowed = build(f"(float[n] x) => ({name}[n] y) {{ y = Cast<to = {code}>(x) }}", target=target).run({"x": x})[
+            "y"
+        ]
+        np.testing.assert_array_equal(narrowed.astype(np.float32), x.astype(dtype).astype(np.float32))
+
+
+@every_target
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_width_reduces_rightly(family, target):
+    feeds = {"x": random(37, 83)}
+    assert_within_reference(SOFTMAX, feeds, build(SOFTMAX, FAMILIES[family], target).run(feeds))
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_every_target_compiles_here(target):
+    model = "(float16[n, m] x) => (float16[n, m] y) { s = Softmax(x)  r = Sqrt(s)  y = Sin(r) }"
+    source = generate_source(only_info(model), FAMILIES["tiled-rows"], target)
+    assert compile_kernel(source, target.march).startswith(b"\x7fELF")

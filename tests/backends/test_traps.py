@@ -1,0 +1,148 @@
+"""Faults that other tensor compilers have had, each with the right answer written out."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from cinn_ray.backends.cpu.target import runnable_targets
+from cinn_ray.errors import InputError
+from cinn_ray.lowering.schedule import Schedule
+from tests.helpers import FAMILIES, SOFTMAX, build, random
+
+INF, NAN = np.inf, np.nan
+every_family = pytest.mark.parametrize("schedule", FAMILIES.values(), ids=FAMILIES)
+
+
+def reduction(op, axis, dtype="float", result=None):
+    return f"({dtype}[n, m] x) => ({result or dtype}[k] y) <int64[1] axis = {{{axis}}}> {{ y = {op}<keepdims = 0>(x, axis) }}"
+
+
+def run(model, schedule=FAMILIES["default"], **feeds):
+    return next(iter(build(model, schedule).run(feeds).values()))
+
+
+@every_family
+def test_dims_of_size_zero(schedule):
+    assert run(SOFTMAX, schedule, x=random(0, 8)).shape == (0, 8)
+    assert run(SOFTMAX, schedule, x=random(8, 0)).shape == (8, 0)
+    assert_array_equal(run(reduction("ReduceSum", 0), schedule, x=random(0, 8)), np.zeros(8, np.float32), strict=True)
+    assert_array_equal(run(reduction("ReduceMax", 1), schedule, x=random(3, 0)), [-INF] * 3)
+
+
+@every_family
+@pytest.mark.parametrize("op", ["ReduceMax", "ReduceMin"])
+def test_nan_wins_a_reduction_from_any_position(op, schedule):
+    x = np.where(np.eye(203, 202), NAN, random(203, 202))
+    assert_array_equal(np.isnan(run(reduction(op, 1), schedule, x=x)), [True] * 202 + [False])
+
+
+@pytest.mark.parametrize("body", ["Relu(x)", "Clip(x, low, high)", "Max(x, low)", "Min(high, x)"])
+@pytest.mark.parametrize("dtype", ["float", "double"])
+def test_nan_passes_through_clamps(body, dtype):
+    model = f"({dtype}[n] x) => ({dtype}[n] y) <{dtype} low = {{0}}, {dtype} high = {{6}}> {{ y = {body} }}"
+    assert_array_equal(run(model, x=[1, NAN, 3] * 11), [1, NAN, 3] * 11)
+
+
+@every_family
+@pytest.mark.parametrize(("last", "expected"), [(0, [1, 0, 150]), (1, [700, 1000, 900])])
+def test_ties_in_argmax(last, expected, schedule):
+    x = np.zeros((3, 1001), np.float32)
+    x[0, [1, 2, 17, 700]], x[1], x[2, [150, 900]] = 7, -INF, NAN
+    model = f"(float[n, m] x) => (int64[n] y) {{ y = ArgMax<axis = 1, keepdims = 0, select_last_index = {last}>(x) }}"
+    assert_array_equal(run(model, schedule, x=x), expected)
+
+
+@every_family
+def test_a_softmax_row_that_starts_with_minus_infinity(schedule):
+    assert_array_equal(run(SOFTMAX, schedule, x=[[-INF] * 300 + [2.0] * 4]), [[0] * 300 + [0.25] * 4])
+
+
+def test_a_scale_is_not_contracted_into_softmax():
+    model = "(float[n] x) => (float[n] y) <float s = {0.3}> { z = Mul(x, s)  y = Softmax(z) }"
+    assert_array_equal(run(model, x=[3.3333337e10, 1e10, 0]), [1, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("op", "expected"), [("Div", [-3, -3, 0, -(2**31)]), ("Mod", [1, -1, 0, 0]), ("Mod<fmod = 1>", [-1, 1, 0, 0])]
+)
+def test_integer_division_never_signals(op, expected):
+    model = f"(int32[n] a, int32[n] b) => (int32[n] y) {{ y = {op}(a, b) }}"
+    assert_array_equal(run(model, a=[-7, 7, 5, -(2**31)], b=[2, -2, 0, -1]), expected)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float16", np.float16), ("bfloat16", ml_dtypes.bfloat16)])
+def test_half_types_accumulate_in_float32(name, dtype):
+    assert run(reduction("ReduceMean", 1, name), x=np.full((1, 4096), 100, dtype)) == 100
+
+
+@every_family
+def test_long_float32_sums(schedule):
+    assert run(reduction("ReduceSum", 1), schedule, x=np.ones((1, 2**25), np.float32)) == 33_554_432
+    assert run(reduction("ReduceSum", 0), schedule, x=np.ones((2**25, 1), np.float32)) == 33_554_432
+
+
+@every_family
+def test_variance_does_not_cancel(schedule):
+    x = random(5, 768) + np.float32(1e4)
+    wide = x.astype(np.float64)
+    expected = (wide - wide.mean(1, keepdims=True)) / np.sqrt(wide.var(1, keepdims=True) + 1e-5)
+    model = "(float[n, 768] x, float[768] w) => (float[n, 768] y) { y = LayerNormalization(x, w) }"
+    assert_allclose(run(model, schedule, x=x, w=[1] * 768), expected, atol=5e-3)  # 1e4 has a step of 1e-3.
+
+
+def test_gelu_has_two_forms():
+    model = '(float[n] x) => (float[n] y) {{ y = Gelu<approximate = "{}">(x) }}'
+    assert_allclose(run(model.format("none"), x=[1, -1e4]), [0.8413447, 0], rtol=1e-6)
+    assert_allclose(run(model.format("tanh"), x=[1, -1e4]), [0.8411920, 0], rtol=1e-6)
+
+
+@every_family
+@pytest.mark.parametrize("width", ["", ", 20"])
+def test_gather_indices(width, schedule):
+    model = build(f"(float[n{width}] x, int64[k] i) => (float[k{width}] y) {{ y = Gather(x, i) }}", schedule)
+    x = random(4, 20) if width else random(4)
+    assert_array_equal(model.run({"x": x, "i": [-1, 0, 3]})["y"], x[[3, 0, 3]])
+    for table, index in [(x, 4), (x, -5), (x, 2**62), (x[:0], 0)]:
+        with pytest.raises(InputError, match="out of bounds in Gather node 'y'"):
+            model.run({"x": table, "i": [0] * 10 + [index]})
+
+
+def test_bools():
+    assert run(reduction("ReduceSum", 1, "bool", "int64"), x=np.ones((1, 300), bool)) == 300
+    assert_array_equal(
+        run("(float[n] x) => (bool[n] y) { y = Cast<to = 9>(x) }", x=[0.5, -0.0, NAN]), [True, False, True]
+    )
+
+
+def test_integer_powers_are_exact():
+    assert run("(int64[n] a, int64[n] b) => (int64[n] y) { y = Pow(a, b) }", a=[3], b=[39])[0] == 3**39
+
+
+def test_casts_inside_a_group_keep_their_rounding():
+    model = "(float[n] x) => (float[n] y) { h = Cast<to = 10>(x)  y = Cast<to = 1>(h) }"
+    assert_array_equal(run(model, x=[1.0001, 70000]), [1, INF])
+    assert_array_equal(run("(float[n] x) => (float[n] y) { y = Round(x) }", x=[2.5, 3.5, -0.5]), [2, 4, 0])
+
+
+def test_floats_saturate_into_integers():
+    model = "(float[n] x) => (int8[n] y) { y = Cast<to = 3>(x) }"
+    assert_array_equal(run(model, x=[-1.9, 300, -INF, NAN]), [-1, 127, -128, 0])
+
+
+def test_a_square_root_by_pow_keeps_the_corners_of_pow():
+    result = run("(float[n] x) => (float[n] y) <float half = {0.5}> { y = Pow(x, half) }", x=[-0.0, -INF, 4, -1])
+    assert_array_equal(result, [0, INF, 2, NAN])
+    assert not np.signbit(result[0])
+
+
+def test_loading_a_kernel_leaves_denormals_alone():
+    run(SOFTMAX, x=random(2, 2))
+    assert np.float32(1e-38) / np.float32(100) > 0
+
+
+@pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.name)
+def test_the_compiler_keeps_a_stage_that_reads_backwards(target):
+    model = """(float16[n] x) => (float16[1] y) { i = ArgMin<select_last_index = 1>(x)  y = Cast<to = 10>(i) }"""
+    schedule = Schedule(fuse_rows=False, split=8, unroll=1, threads=False, grain=300)
+    assert build(model, schedule, target).run({"x": [5, 1, 3, 1, 2]})["y"] == 3

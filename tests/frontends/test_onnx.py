@@ -1,0 +1,110 @@
+import os
+import random as seeded
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cinn_ray.errors import InputError, ModelError
+from cinn_ray.frontends.onnx.importer import CONVERTERS
+from tests.frontends.onnx_cases import check_case, supported_cases
+from tests.helpers import build, graph_of, parse, random
+
+
+@pytest.mark.parametrize("op", sorted(CONVERTERS))
+def test_onnx_node_cases(op):
+    """One seeded case of each op, or all of them with CINN_RAY_TEST_ALL_CASES=1."""
+    cases = [case for case in supported_cases() if case.model.graph.node[-1].op_type == op]
+    assert cases
+    for case in cases if os.environ.get("CINN_RAY_TEST_ALL_CASES") else seeded.Random(0).sample(cases, 1):
+        check_case(case)
+
+
+@settings(max_examples=25)
+@given(*[st.integers(-9, 9) | st.sampled_from([2**63 - 1, -(2**63)])] * 2, st.sampled_from([1, 2, 3, -1, -2]))
+def test_a_slice_of_a_symbolic_axis_is_clamped_as_onnx_says(start, end, step):
+    constants = {name: np.array([value]) for name, value in dict(start=start, end=end, axis=0, step=step).items()}
+    model = build(parse("(float[n] x) => (float[k] y) { y = Slice(x, start, end, axis, step) }", **constants))
+    for size in range(12):
+        x = random(size)
+        first = max(start, -size) if step < 0 else start  # Going backwards, ONNX clamps the start to the first element.
+        np.testing.assert_array_equal(model.run({"x": x})["y"], x[first:end:step])
+
+
+def test_a_slice_by_another_inputs_size():
+    model = build("""(float[n] x, float[m] z) => (float[k] y) <int64[1] end = {999}> {
+        size = Shape(z)  start = Neg(size)  y = Slice(x, start, end) }""")
+    for n, m in [(5, 2), (5, 0), (2, 5)]:
+        np.testing.assert_array_equal(model.run({"x": random(n), "z": random(m)})["y"], random(n)[-m:])
+
+
+def test_the_expand_that_pytorch_exports():
+    model = build("""(float[1, 4] x, float[n] z) => (float[n, 4] y) <int64[1] keep = {-1}, int64 minus = {-1}, int64 one = {1}> {
+        n = Shape(z)  wanted = Concat<axis = 0>(n, keep)  is_kept = Equal(wanted, minus)
+        shape = Where(is_kept, one, wanted)  y = Expand(x, shape) }""")
+    np.testing.assert_array_equal(model.run({"x": random(1, 4), "z": random(3)})["y"], random(1, 4).repeat(3, 0))
+
+
+def test_dims_can_be_values_and_outputs():
+    model = build("""(float[n, m] x) => (int64[2] shape, int64[m] steps) <int64 zero = {0}, int64 one = {1}> {
+        shape = Shape(x)  m = Gather(shape, one)  steps = Range(zero, m, one) }""")
+    assert {name: value.tolist() for name, value in model.run({"x": random(2, 3)}).items()} == {
+        "shape": [2, 3],
+        "steps": [0, 1, 2],
+    }
+
+
+def test_softmax_before_opset_13_flattens_its_trailing_axes():
+    model = parse("(float[n, 2, 3] x) => (float[n, 2, 3] y) { y = Softmax(x) }", opset=11)
+    np.testing.assert_allclose(build(model).run({"x": np.zeros((1, 2, 3), np.float32)})["y"], np.full((1, 2, 3), 1 / 6))
+
+
+def test_a_reshape_that_does_not_divide_is_refused_at_run_time():
+    model = build(
+        "(float[n] x) => (float[k, 4] y) <int64[2] shape = {-1, 4}> { r = Reshape(x, shape)  y = Softmax(r) }"
+    )
+    assert model.run({"x": random(8)})["y"].shape == (2, 4)
+    with pytest.raises(InputError, match="Reshape node 'r' needs .* but they are 9 and 8"):
+        model.run({"x": random(9)})
+
+
+def test_a_squeeze_without_axes_refuses_to_change_its_rank():
+    model = build("(float[n, 1] x) => (float[n] y) { y = Squeeze(x) }")
+    assert model.run({"x": random(3, 1)})["y"].shape == (3,)
+    with pytest.raises(InputError, match="Squeeze"):
+        model.run({"x": random(1, 1)})
+
+
+def test_unnamed_dims_are_named_after_their_input():
+    assert [
+        dim.name for dim in graph_of("(float[?, 3, ?] x) => (float[?, 3, ?] y) { y = Neg(x) }").constraints.symbols
+    ] == ["x.0", "x.2"]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (
+            "(float[n] x) => (float[n] y) { a = NonZero(x)  b = Det(a)  y = Det(b) }",
+            r"Det \(2 nodes\), NonZero \(1 node\)",
+        ),
+        ("(float[3] x, float[5] z) => (float[3] y) { y = Add(x, z) }", "Add node 'y'.*3 and 5"),
+        ("(float[n] x, int64[n] z) => (float[n] y) { y = Add(x, z) }", "float32 and int64"),
+        ("(int64[n] x) => (int64[n] y) { y = Exp(x) }", "not defined for int64"),
+        ("(float[n] x, int64[2] s) => (float[a, b] y) { y = Reshape(x, s) }", "depends on the values of a tensor"),
+        ("(float[n] x) => (float[n] y) { y = Softmax<axis = 3>(x) }", "axis 3 does not exist"),
+        ("(float[n] x) => (float[n] y) { y = Add(x, z)  z = Neg(y) }", "has a cycle"),
+        ("(float[n] x) => (float[n] y) { y = Add(x, nowhere) }", "nothing in the model makes 'nowhere'"),
+        ("(string[n] x) => (string[n] y) { y = Identity(x) }", "input 'x'.*STRING is not supported"),
+        (parse("(float[n] x) => (float[n] y) { y = Neg(x) }", opset=9), "opset 9"),
+        (
+            parse("(float[n] x) => (float[n] y) { y = Neg(x) }", opset=onnx.defs.onnx_opset_version() + 1),
+            "reads opsets 11 to",
+        ),
+    ],
+)
+def test_what_cannot_compile_is_named(model, message):
+    with pytest.raises(ModelError, match=message):
+        graph_of(model)

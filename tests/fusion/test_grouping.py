@@ -1,0 +1,103 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cinn_ray.frontends.onnx.outline import Outline
+from cinn_ray.fusion.rules import MOST_OPS
+from cinn_ray.planning.planner import plan_model
+from examples.transformer_block import make_model
+from tests.helpers import assert_within_reference, build, parse, planned, random
+
+WORKLOADS = sorted((Path(__file__).parents[2] / "benchmarks" / "workloads").glob("*.onnx"))
+
+
+def groups_of(model):
+    plumbing = ("input", "const", "dim", "broadcast", "reshape")
+    return [
+        sorted(node.op for node in group.unsplit.info.body.nodes if node.op not in plumbing)
+        for group in planned(model).groups
+    ]
+
+
+def test_each_of_the_twelve_workloads_is_one_group():
+    assert [len(plan_model(Outline(path)).plan["steps"]) for path in WORKLOADS] == [1] * 12
+
+
+def test_shape_arithmetic_never_runs_as_a_kernel():
+    model = """(float[n, m] x) => (float[k] y) <int64 zero = {0}, int64 one = {1}, int64[1] first = {0}> {
+        shape = Shape(x)  n = Gather(shape, zero)  m = Gather(shape, one)  size = Mul(n, m)
+        flat_shape = Unsqueeze(size, first)  flat = Reshape(x, flat_shape)  y = Neg(flat) }"""
+    assert groups_of(model) == [["neg"]]
+
+
+def test_a_tree_of_reductions_is_one_group():
+    model = """(float[a, b, c] x) => (float[a] y) <int64[1] last = {-1}> {
+        rows = ReduceMax<keepdims = 0>(x, last)  grown = Exp(rows)  y = ReduceSum<keepdims = 0>(grown, last) }"""
+    assert groups_of(model) == [["exp", "max", "sum"]]
+
+
+def test_siblings_that_read_one_tensor_merge():
+    model = """(float[n, m] x) => (float[n, 1] top, float[n, 1] total) <int64[1] last = {1}> {
+        top = ReduceMax(x, last)  total = ReduceSum(x, last) }"""
+    assert groups_of(model) == [["max", "sum"]]
+
+
+def test_reductions_that_share_no_rows_stay_apart():
+    model = """(float[n, m] x) => (float[1, m] down, float[n, 1] along) <int64[1] first = {0}, int64[1] last = {1}> {
+        down = ReduceMax(x, first)  along = ReduceSum(x, last) }"""
+    assert sorted(groups_of(model)) == [["max"], ["sum"]]
+
+
+def test_a_merge_that_would_wait_for_itself_is_refused():
+    model = "(float[n, n] x) => (float[n, n] y) { a = Exp(x)  b = MatMul(a, a)  y = Add(a, b) }"
+    assert groups_of(model) == [["exp"], ["add"]]
+
+
+def test_a_cheap_producer_is_recomputed_and_a_costly_one_is_not():
+    model = "(float[n, n] x) => (float[n, n] y) {{ a = {}(x)  b = Tanh(a)  c = MatMul(b, b)  y = Add(a, c) }}"
+    assert groups_of(model.format("Exp")) == [["exp", "tanh"], ["add"]]
+    two_shapes = """(float[n, m] x) => (float[1, m] down, float[n, 1] along) <int64[1] first = {0}, int64[1] last = {1}> {
+        a = Neg(x)  down = ReduceMax(a, first)  along = ReduceSum(a, last) }"""
+    assert sorted(groups_of(two_shapes)) == [["max", "neg"], ["neg", "sum"]]
+
+
+def test_a_costly_op_is_not_repeated_for_every_row():
+    model = "(float[n, m] x, float[m] w) => (float[n, m] y) {{ a = {}(w)  y = Mul(x, a) }}"
+    assert groups_of(model.format("Exp")) == [["exp"], ["mul"]]
+    assert groups_of(model.format("Neg")) == [["mul", "neg"]]
+
+
+def test_a_chain_of_stencils_does_not_multiply_its_work():
+    steps = " ".join(
+        f"l{n} = Slice(x{n}, zero, back)  r{n} = Slice(x{n}, one, end)  x{n + 1} = Add(l{n}, r{n})" for n in range(12)
+    )
+    constants = "int64[1] zero = {0}, int64[1] one = {1}, int64[1] back = {-1}, int64[1] end = {99}"
+    model = f"(float[40] x0) => (float[28] x12) <{constants}> {{ {steps} }}"
+    assert max(group.count("add") for group in groups_of(model)) <= 3
+    feeds = {"x0": random(40)}
+    assert_within_reference(model, feeds, build(model).run(feeds))
+
+
+def test_a_long_chain_is_cut_into_bounded_groups():
+    steps = " ".join(f"x{n + 1} = Neg(x{n})" for n in range(2 * MOST_OPS + 1))
+    assert sorted(map(len, groups_of(f"(float[n] x0) => (float[n] x{2 * MOST_OPS + 1}) {{ {steps} }}"))) == [
+        1,
+        MOST_OPS,
+        MOST_OPS,
+    ]
+
+
+def test_transposes_fold_into_matrix_products():
+    plan = planned(make_model())
+    assert plan.library_ops == {"MatMul": 8}
+    assert sum(group.count("transpose") for group in groups_of(make_model())) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+def test_work_on_weights_alone_runs_at_load(dtype):
+    weight = random(8, 8, dtype=np.float32 if dtype == "float" else np.float16)
+    model = parse(f"({dtype}[n, 8] x) => ({dtype}[n, 8] y) {{ e = Exp(w)  y = MatMul(x, e) }}", w=weight)
+    assert len(planned(model).plan["preparation"]) == 1
+    feeds = {"x": random(5, 8, dtype=weight.dtype)}
+    assert_within_reference(model, feeds, build(model).run(feeds))

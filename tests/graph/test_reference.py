@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from tests.helpers import SOFTMAX, expected_bounds, random
+
+
+def bounds(model, **feeds):
+    return expected_bounds(model, feeds)["y"]
+
+
+def test_the_bounds_admit_float32_rounding_and_little_more():
+    x = random(5, 100)
+    weights = np.exp(x - x.max(1, keepdims=True))
+    plain, limits = weights / weights.sum(1, keepdims=True), bounds(SOFTMAX, x=x)
+    assert limits.admits(plain).all()
+    assert not limits.admits(plain * np.float32(1 + 2e-5)).any()
+    assert not limits.admits(np.full_like(plain, np.nan)).any()
+
+
+def test_integers_are_exact():
+    limits = bounds("(int64[n] x) => (int64[n] y) { y = Mul(x, x) }", x=np.array([2**31 + 1]))
+    assert [limits.admits(np.array([2**62 + 2**32 + step])).item() for step in (0, 1, 2)] == [False, True, False]
+
+
+def test_only_a_comparison_that_rounding_can_tip_may_go_either_way():
+    model = "(float[n] x) => (bool[n] y) <float one = {1}> { e = Exp(x)  y = Less(e, one) }"
+    limits = bounds(model, x=np.float32([-1, 1e-9, 1]))
+    assert limits.admits(np.array([True] * 3)).tolist() == [True, True, False]
+    assert limits.admits(np.array([False] * 3)).tolist() == [False, True, True]
+
+
+def test_nan_is_demanded_where_it_belongs():
+    limits = bounds("(float[n] x) => (float[n] y) { y = Sqrt(x) }", x=np.float32([-1, -1]))
+    assert limits.admits(np.float32([np.nan, 0])).tolist() == [True, False]
+
+
+def test_an_index_out_of_bounds_raises():
+    with pytest.raises(IndexError):
+        bounds("(float[n] x, int64[k] i) => (float[k] y) { y = Gather(x, i) }", x=random(3), i=np.array([3]))

@@ -1,0 +1,125 @@
+"""Small models from text, and ways to run them without Ray or a database."""
+
+from dataclasses import asdict
+from functools import cache
+
+import numpy as np
+import onnx
+
+from cinn_ray.backends.cpu.codegen import generate_source
+from cinn_ray.backends.cpu.compiler import compile_kernel, compile_runner
+from cinn_ray.backends.cpu.launcher import load_runner
+from cinn_ray.backends.cpu.target import parse_target
+from cinn_ray.frontends.onnx.importer import import_model
+from cinn_ray.frontends.onnx.outline import Outline
+from cinn_ray.graph import reference
+from cinn_ray.graph.node import topological
+from cinn_ray.lowering.schedule import Schedule
+from cinn_ray.planning.planner import plan_model
+from cinn_ray.records import Binary, KernelRecord
+from cinn_ray.runtime.model import Model, Stats
+from cinn_ray.symbolic.buckets import GENERIC
+from cinn_ray.symbolic.dims import is_symbol
+
+HOST = parse_target("cpu")
+DEFAULT = Schedule()
+# One of each family, with tiles and tasks so small that small tensors cross their edges.
+FAMILIES = {
+    "default": DEFAULT,
+    "tiled-rows": Schedule(keep="all", rows=4, unroll=4, grain=64, tile=32, block=4, stream=True),
+    "across": Schedule(vector="across", keep="all", unroll=1, tile=16, block=4, grain=64, order="input"),
+    "split": Schedule(fuse_rows=False, split=4, keep="none", grain=64, unroll=1, block=8),
+}
+
+LAYER_NORM = "(float[n, 24] x, float[24] w) => (float[n, 24] y) { y = LayerNormalization(x, w) }"
+SOFTMAX = "(float[n, m] x) => (float[n, m] y) { y = Softmax(x) }"
+
+
+def parse(text, opset=21, **weights):
+    """A model from the part of ONNX's text form that follows the graph's name."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> graph {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in weights.items())
+    return model
+
+
+def save(folder, text, name="model.onnx", **weights):
+    onnx.save(parse(text, **weights), folder / name)
+    return folder / name
+
+
+def as_model(model):
+    return parse(model) if isinstance(model, str) else model
+
+
+def graph_of(model):
+    outline = Outline(as_model(model))
+    return import_model(outline, outline.read)
+
+
+def planned(model):
+    return plan_model(Outline(as_model(model)))
+
+
+def only_info(model):
+    (group,) = planned(model).groups
+    return group.unsplit.info
+
+
+def random(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+@cache
+def compile_source(source, target=HOST):
+    return Binary(compile_kernel(source, target.march), source)
+
+
+class _OneSchedule:
+    """A kernel table with the same schedule in every bucket, compiled when first asked for."""
+
+    def __init__(self, groups, schedule, target, has_buckets):
+        described = [each for group in groups for each in (group.unsplit, *(leaf.described for leaf in group.leaves))]
+        self._infos = {each.info.hash: each.info for each in described}
+        self._schedule, self._target, self._has_buckets = schedule, target, has_buckets
+        self._binaries = {}
+
+    def __getitem__(self, key):
+        name, bucket = key
+        if name not in self._binaries:
+            source = generate_source(self._infos[name], self._schedule, self._target)
+            self._binaries[name] = compile_source(source, self._target)
+        return KernelRecord(bucket, "untuned", asdict(self._schedule), self._binaries[name])
+
+    def get(self, key):
+        return self[key] if self._has_buckets or key[1] == GENERIC else None
+
+
+def build(model, schedule=DEFAULT, target=HOST, threads=2, has_buckets=True):
+    outline = Outline(as_model(model))
+    plan = plan_model(outline)
+    kernels = _OneSchedule(plan.groups, schedule, target, has_buckets)
+    return Model(plan.plan, outline.read, kernels, load_runner(compile_runner()), threads, Stats())
+
+
+def expected_bounds(model, feeds):
+    """The reference's verdict on the whole graph, before any fusion."""
+    outline = Outline(as_model(model))
+    graph = import_model(outline, outline.read)
+    inputs = {node: np.asarray(feeds[name]) for name, node in graph.inputs.items()}
+    sizes = {dim: size for node, value in inputs.items() for dim, size in zip(node.shape, value.shape, strict=True)}
+    for node in topological(graph.outputs.values()):
+        if node.op in ("input", "weight", "literal"):
+            inputs[node] = {"input": feeds.get, "weight": outline.read, "literal": graph.literals.get}[node.op](
+                node.name
+            )
+    sizes = {dim: size for dim, size in sizes.items() if is_symbol(dim)}
+    return dict(zip(graph.outputs, reference.evaluate(list(graph.outputs.values()), inputs, sizes), strict=True))
+
+
+def assert_within_reference(model, feeds, outputs):
+    for name, bounds in expected_bounds(model, feeds).items():
+        assert outputs[name].shape == bounds.low.shape, name
+        wrong = ~bounds.admits(outputs[name])
+        assert not wrong.any(), (
+            f"{name}: {outputs[name][wrong][:4]} is not {bounds.low[wrong][:4]} to {bounds.high[wrong][:4]}"
+        )

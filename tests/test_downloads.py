@@ -1,0 +1,72 @@
+"""What needs the network: a real model from Hugging Face, and installing the package elsewhere."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from huggingface_hub import hf_hub_download
+
+import cinn_ray
+from examples.transformer_block import evaluate_in_float64, make_feeds, make_model
+
+pytestmark = pytest.mark.skipif(not os.environ.get("CINN_RAY_TEST_DOWNLOADS"), reason="set CINN_RAY_TEST_DOWNLOADS=1")
+ROOT = Path(__file__).parents[1]
+
+
+def test_minilm_matches_onnxruntime(db):
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    summary = cinn_ray.warm(path, {"batch_size": (1, 32), "sequence_length": (1, 512)}, db=db, trials=2)
+    assert (summary.failed, summary.library_ops) == (0, {"MatMul": 48})
+    # The embedding and the mask are used once; every other group by all six layers.
+    assert sorted(group.uses for group in summary.details) == [1, 1, 6, 6, 6, 12, 18]
+    ours, theirs = cinn_ray.load(path, db=db, on_miss="error"), onnxruntime.InferenceSession(path)
+    random = np.random.default_rng(0)
+    for shape in [(1, 1), (1, 13), (3, 61), (2, 512), (7, 130), (40, 29)]:
+        mask = np.arange(shape[1]) < random.integers(1, shape[1] + 1, (shape[0], 1))
+        feeds = {"input_ids": random.integers(0, 30522, shape), "token_type_ids": random.integers(0, 2, shape)}
+        feeds["attention_mask"] = mask.astype(np.int64)
+        np.testing.assert_allclose(ours.run(feeds)["last_hidden_state"], theirs.run(None, feeds)[0], rtol=0, atol=1e-4)
+    with pytest.raises(cinn_ray.CinnRayError, match="513 and 512"):
+        ours.run(dict.fromkeys(feeds, np.ones((1, 513), np.int64)))
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_warms_and_serves(tmp_path, source):
+    def run(*command):
+        return subprocess.check_output(command, cwd=tmp_path, text=True)
+
+    run("git", "clone", "--quiet", ROOT, "clone")
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", "dist", "clone")
+    package = next(tmp_path.glob("dist/*.whl"), f"git+file://{tmp_path}/clone")
+    run(sys.executable, "-m", "venv", "--without-pip", "env")
+    run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-deps", package)
+    # The dependencies come from this environment. Its own install of cinn-ray does not, since that is a .pth file.
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    assert str(site) in run("env/bin/python", "-c", "import cinn_ray.storage as package; print(package.__file__)")
+
+    (tmp_path / "storage.py").write_text("raise SystemExit('a module of the user shadowed ours')")
+    onnx.save(make_model(), tmp_path / "block.onnx")
+    np.savez(tmp_path / "in.npz", **make_feeds(2, 9))
+    warm = [
+        "env/bin/python",
+        "-m",
+        "cinn_ray",
+        "warm",
+        "block.onnx",
+        "--dim=batch=2",
+        "--dim=seq=9",
+        "--trials=1",
+        "--json",
+    ]
+    assert json.loads(run(*warm))["compiled"] == 8
+    run("env/bin/cinn-ray", "run", "block.onnx", "--inputs=in.npz", "--outputs=out.npz", "--on-miss=error")
+    np.testing.assert_allclose(np.load(tmp_path / "out.npz")["y"], evaluate_in_float64(make_feeds(2, 9)), atol=1e-5)

@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import pytest
+
+from cinn_ray.errors import UsageError
+from cinn_ray.job import make_job
+
+JOB = 'models = ["m.onnx"]\ndb = "k.db"\ntrials = 3\ntargets = ["CPU:x86-64-V2"]\n[dims]\nn = "1..8"\nm = [2, 3]\nx.0 = 5\n'
+
+
+def job_file(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "job.toml").write_bytes(text.encode(encoding))
+    return tmp_path / "job.toml"
+
+
+@pytest.mark.parametrize("text", [JOB, "\ufeff" + JOB.replace("\n", "\r\n")], ids=["plain", "windows"])
+def test_a_job_file_is_the_same_job_as_its_arguments(tmp_path, text):
+    ranges = {"n": (1, 8), "m": (2, 3), "x.0": 5}
+    assert make_job(job_file(tmp_path, text)) == make_job(
+        tmp_path / "m.onnx", ranges, "cpu:x86-64-v2", db=tmp_path / "k.db", trials=3
+    )
+
+
+def test_arguments_override_the_file(tmp_path):
+    job = make_job(job_file(tmp_path, JOB), {"n": 4}, trials=0, db=None)
+    assert (job.ranges["n"], job.ranges["m"], job.trials, job.db) == ((4, 4), (2, 3), 0, tmp_path / "k.db")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (JOB.replace("trials", "trails"), "unknown key 'trails'. Did you mean 'trials'"),
+        (JOB.replace('["m.onnx"]', '"m.onnx"'), "models must be a list of paths"),
+        (JOB.replace("1..8", "8..1"), "runs backwards"),
+        (JOB.replace("1..8", "1-8"), "range of n must be"),
+        (JOB.replace("= 3", "= -3"), "trials must be a whole number, 0 or more"),
+        (JOB.replace('"1..8"', "1..8"), r"not valid TOML.*line 6"),
+        ("", "names no model"),
+    ],
+)
+def test_a_wrong_job_file_is_named(tmp_path, text, message):
+    with pytest.raises(UsageError, match=message):
+        make_job(job_file(tmp_path, text))
+
+
+def test_a_job_file_in_another_encoding(tmp_path):
+    with pytest.raises(UsageError, match="not UTF-8"):
+        make_job(job_file(tmp_path, JOB, "utf-16"))
+
+
+def test_the_shipped_jobs_read():
+    assert [len(make_job(path).ranges) for path in (Path(__file__).parents[1] / "configs").glob("*.toml")] == [2, 2]

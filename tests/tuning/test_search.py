@@ -1,0 +1,110 @@
+from dataclasses import replace
+
+import pytest
+
+from cinn_ray.backends.cpu.compiler import compile_runner
+from cinn_ray.lowering.schedule import Schedule
+from cinn_ray.planning.demand import collect_demands
+from cinn_ray.records import Timing
+from cinn_ray.tuning.builder import Builder
+from cinn_ray.tuning.runner import Runner
+from cinn_ray.tuning.search import tune
+from cinn_ray.tuning.task import Task
+from cinn_ray.tuning.workers import LocalWorkers
+from tests.helpers import HOST, LAYER_NORM, planned
+
+ENTRY = "    return f->status;"
+
+
+def make_task(model=LAYER_NORM, trials=3, **ranges):
+    (demand,) = collect_demands([planned(model)], ranges or {"n": (300, 1000)})
+    return Task(demand.info.text, HOST.name, True, demand.check_points, tuple(demand.buckets.values()), trials)
+
+
+def plant(monkeypatch, code, is_victim=lambda schedule: schedule != Schedule()):
+    """Have some candidates run one more statement before they return."""
+    honest = Builder.lower
+
+    def lower(self, record, target, schedule):
+        source = honest(self, record, target, schedule)
+        return source.replace(ENTRY, f"f32 *out = call->buffers[2]; {code}\n{ENTRY}") if is_victim(schedule) else source
+
+    monkeypatch.setattr(Builder, "lower", lower)
+
+
+def search(task):
+    return tune(task, LocalWorkers(compile_runner()))
+
+
+def test_each_bucket_gets_a_measured_winner_within_the_budget():
+    result = search(make_task(n=(1, 64)))
+    *tuned, generic = result.kernels
+    assert [kernel.bucket for kernel in tuned] == [f"S={cell},R=24" for cell in ("0..1", "2..4", "5..16", "17..64")]
+    assert all(
+        kernel.status == "tuned" and 0 < kernel.timing.time_us <= kernel.timing.default_time_us for kernel in tuned
+    )
+    assert (generic.bucket, generic.status, generic.timing) == ("generic", "untuned", None)
+    assert result.candidates_tried == 3
+
+
+def test_no_trials_means_defaults_and_no_times():
+    result = search(make_task(trials=0))
+    assert {(kernel.status, kernel.timing) for kernel in result.kernels} == {("untuned", None)}
+    assert not result.trials
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome", "detail"),
+    [
+        ("if (d0) out[0] *= 1.001f;", "mismatch", "of output 0"),
+        ("out[24 * d0] = 0;", "mismatch", "wrote outside its buffers"),
+        ("if (d0 > 200) out[7] += 0.01f;", "mismatch", "at (0, 7) of output 0"),
+        ("f->status = 1;", "mismatch", "reported an index out of bounds"),
+        ("not C at all", "compile_error", "error"),
+    ],
+)
+def test_a_faulty_candidate_is_a_result_and_never_timed(monkeypatch, fault, outcome, detail):
+    plant(monkeypatch, fault)
+    result = search(make_task())
+    faulty = [trial for trial in result.trials if Schedule(**trial.schedule) != Schedule()]
+    assert faulty
+    assert all((trial.outcome, trial.time_us) == (outcome, None) and detail in trial.detail for trial in faulty)
+    assert {Schedule(**kernel.schedule) for kernel in result.kernels} == {Schedule()}
+
+
+def test_a_faulty_generic_kernel_fails_the_group(monkeypatch):
+    plant(monkeypatch, "if (d0) out[0] = 9;", is_victim=lambda _: True)
+    result = search(make_task())
+    assert not result.kernels
+    assert "generic kernel failed (mismatch)" in result.failure
+
+
+@pytest.mark.parametrize(("confirmed_us", "wins"), [(5.0, True), (10.0, False)])
+def test_a_winner_must_beat_the_default_again(monkeypatch, confirmed_us, wins):
+    def race(self, record, checked_at, points, trusted, codes):
+        return {name: 10.0 if code == trusted else 1.0 for name, code in codes.items()}
+
+    monkeypatch.setattr(Runner, "race", race)
+    monkeypatch.setattr(Runner, "confirm", lambda *_: Timing(confirmed_us, 10.0, (), 1, ""))
+    assert (Schedule(**search(make_task()).kernels[0].schedule) != Schedule()) == wins
+
+
+def test_a_bucket_too_large_to_time_inherits_and_has_no_time():
+    task = make_task(trials=1, n=(2**30, 2**30))
+    assert search(task).kernels[0].status == "untuned"
+    winners = {"S=2..4,R=24": {"unroll": 1}, "S=4097..16384,R=24": {"rows": 4}}
+    heir = search(replace(task, stored_winners=winners)).kernels[0]
+    assert (heir.status, heir.timing, Schedule(**heir.schedule)) == ("inherited", None, Schedule(rows=4))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "(float[n] x) => (float[n] y) { a = Log(x)  y = Sqrt(a) }",
+        "(float[5, 8] t, int64[n] i) => (float[n, 8] y) <int64 three = {3}> { j = Add(i, three)  y = Gather(t, j) }",
+    ],
+)
+def test_inputs_are_drawn_again_until_they_suit_the_ops(model):
+    task = make_task(model)
+    cases = Runner(compile_runner())._cases(task.record, ((131,),))
+    assert (cases[0].expected[0].low == cases[0].expected[0].low).all()

@@ -22,7 +22,7 @@ import cinn_ray
 
 FEEDS = "dict.fromkeys(('input_ids', 'attention_mask', 'token_type_ids'), numpy.ones((1, 16), 'int64'))"
 STARTS = {
-    "cinn-ray": f"import cinn_ray, numpy, sys; cinn_ray.load(sys.argv[1], db=sys.argv[2], on_miss='error').run({FEEDS})",
+    "cinn-ray": f"import cinn_ray, numpy, sys; cinn_ray.load(*sys.argv[1:], on_miss='error').run({FEEDS})",
     "onnxruntime": f"import onnxruntime, numpy, sys; onnxruntime.InferenceSession(sys.argv[1]).run(None, {FEEDS})",
 }
 
@@ -76,7 +76,8 @@ def compare_runs(model: str, db: Path) -> None:
             time.sleep(0.5)  # Until the other's threads have stopped spinning.
             times.append(1e3 * statistics.median(timeit.repeat(call, number=1, repeat=9)))
         print(
-            f"{shape[0]:>4}x{shape[1]:<3}{times[0]:9.1f} ms{times[1]:10.1f} ms{times[1] / times[0]:7.2f}x{difference:12.1e}"
+            f"{shape[0]:>4}x{shape[1]:<3}{times[0]:9.1f} ms{times[1]:10.1f} ms"
+            f"{times[1] / times[0]:7.2f}x{difference:12.1e}"
         )
 
 

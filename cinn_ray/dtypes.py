@@ -2,6 +2,7 @@
 
 from enum import StrEnum
 from functools import cached_property
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,10 +28,8 @@ class DType(StrEnum):
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.BF16:
-            import ml_dtypes  # Takes a second, so only models with bfloat16 pay for it.
-
-            return np.dtype(ml_dtypes.bfloat16)
-        return np.dtype(self.value)
+            import_module("ml_dtypes")  # Teaches numpy the name. Takes a second, so only those who need it pay.
+        return np.dtype(str(self))
 
     @cached_property
     def size(self) -> int:

@@ -48,7 +48,7 @@ def make_job(
     **options: Any,
 ) -> Job:
     """Arguments that are given override a job file's settings."""
-    sources = list(models) if isinstance(models, list | tuple) else [models]
+    sources: list[Any] = list(models) if isinstance(models, list | tuple) else [models]
     settings: dict[str, Any] = {}
     if files := [
         source for source in sources if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".toml"
@@ -72,16 +72,25 @@ def make_job(
         targets=tuple(dict.fromkeys(parse_target(name).name for name in names)),
         db=settings.get("db"),
         trials=_count("trials", settings.get("trials", DEFAULT_TRIALS), least=0),
-        address=settings.get("address"),
+        address=_parse_address(settings.get("address")),
         workers=None if workers is None else _count("workers", workers, least=1),
         cache=cache,
     )
 
 
-def _count(name: str, value: object, least: int) -> int:
-    if not _is_integer(value) or int(value) < least:  # type: ignore[call-overload]
+def _parse_address(address: str | None) -> str | None:
+    # Given "local", Ray would start a cluster of its own, outside the environment that keeps it off the network.
+    if address in (None, "", "local"):
+        return None
+    if address != "auto" and not re.fullmatch(r"[^/\s]+:\d{1,5}", str(address)):
+        raise UsageError(f"The address of a Ray cluster is its head's HOST:PORT, or auto, not {address!r}.")
+    return address
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    if not _is_integer(value) or value < least:
         raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return int(value)  # type: ignore[call-overload, no-any-return]
+    return int(value)
 
 
 def _is_integer(value: object) -> bool:

@@ -33,7 +33,9 @@ class _Actor:
     def __init__(self, kind: type, arguments: tuple[object, ...], node_id: str, cpus: int, seconds: float) -> None:
         self._seconds = seconds
         placement = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        self._start = partial(ray.remote(kind).options(num_cpus=cpus, scheduling_strategy=placement).remote, *arguments)
+        self._start: Callable[[], Any] = partial(
+            ray.remote(kind).options(num_cpus=cpus, scheduling_strategy=placement).remote, *arguments
+        )
         self._handle: Any = self._start()
 
     def wait_until_ready(self) -> None:

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import socket
 import sys
 import threading
 import traceback
@@ -12,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import ray
+from ray.exceptions import RayError
 
 from cinn_ray.backends.cpu.target import available_threads
 from cinn_ray.errors import BuildError, CinnRayError
@@ -21,14 +23,18 @@ from cinn_ray.tuning.search import tune
 from cinn_ray.tuning.task import Task, TaskResult
 from cinn_ray.tuning.workers import WorkerLostError
 
+_CONNECT_SECONDS = 10
 _OBJECT_STORE_BYTES = 80 << 20  # About the least that Ray accepts; only sources and binaries travel.
 
 
 def start_ray(assignment: Assignment) -> None:
     if assignment.address:
+        host, _, port = assignment.address.rpartition(":")
         try:
+            if host:  # Ray itself retries for minutes, or blames its token, when nothing listens there.
+                socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
             ray.init(address=assignment.address, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, ValueError, RuntimeError) as error:
+        except (OSError, OverflowError, ValueError, RuntimeError, RayError) as error:
             raise BuildError(f"Cannot join the Ray cluster at {assignment.address}: {error}") from error
         return
     ray.init(

@@ -5,7 +5,15 @@ import pytest
 from cinn_ray.errors import UsageError
 from cinn_ray.job import make_job
 
-JOB = 'models = ["m.onnx"]\ndb = "k.db"\ntrials = 3\ntargets = ["CPU:x86-64-V2"]\n[dims]\nn = "1..8"\nm = [2, 3]\nx.0 = 5\n'
+JOB = """models = ["m.onnx"]
+db = "k.db"
+trials = 3
+targets = ["CPU:x86-64-V2"]
+[dims]
+n = "1..8"
+m = [2, 3]
+x.0 = 5
+"""
 
 
 def job_file(tmp_path, text, encoding="utf-8"):
@@ -41,6 +49,12 @@ def test_arguments_override_the_file(tmp_path):
 def test_a_wrong_job_file_is_named(tmp_path, text, message):
     with pytest.raises(UsageError, match=message):
         make_job(job_file(tmp_path, text))
+
+
+def test_a_local_address_means_the_embedded_ray():
+    assert make_job("m.onnx", address="local").address is None
+    with pytest.raises(UsageError, match="HOST:PORT"):
+        make_job("m.onnx", address="http://127.0.0.1:8265")
 
 
 def test_a_job_file_in_another_encoding(tmp_path):

@@ -84,8 +84,9 @@ def _print_summary(summary: "Summary") -> None:
         )
     out = console()
     out.print(
-        f"\n{summary.groups} groups ({summary.unique_groups} unique) need {summary.kernels} kernels: {summary.compiled} "
-        f"compiled, {summary.cached} cached, {summary.failed} failed. {summary.trials} trials in {summary.seconds:.1f} s."
+        f"\n{summary.groups} groups ({summary.unique_groups} unique) need {summary.kernels} kernels: "
+        f"{summary.compiled} compiled, {summary.cached} cached, {summary.failed} failed. "
+        f"{summary.trials} trials in {summary.seconds:.1f} s."
     )
     if summary.library_ops:
         out.print("In BLAS: " + ", ".join(f"{name} x{count}" for name, count in summary.library_ops.items()))

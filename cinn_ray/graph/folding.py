@@ -87,9 +87,10 @@ class Folder:
             return np.full(shape, node.value)
         if node.op == "dim":
             return np.full(shape, node.dims[0], object)
+        if node.op == "weight":
+            return self._read_weight(node.name)
         if OPS[node.op].kind is Kind.SOURCE:
-            sources = {"weight": self._read_weight, "literal": self._builder.literals.get}
-            return sources[node.op](node.name) if node.op in sources else None
+            return self._builder.literals[node.name] if node.op == "literal" else None
         operands = [contents for operand in node.inputs if (contents := self._known[operand]) is not None]
         if len(operands) < len(node.inputs) or not all(map(dims.is_static, node.dims)):
             return None

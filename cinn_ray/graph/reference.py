@@ -71,7 +71,7 @@ def _apply(node: Node, operands: list[Bounds], shape: tuple[int, ...], dims: tup
     if node.op == "const":
         return _exact(np.broadcast_to(_widen(np.array(node.value)), shape))
     if node.op in GATHERS:
-        return _gather(node, *operands, shape)
+        return _gather(node, operands[0], operands[1], shape)
     operands = [_each(_widen, operand) for operand in operands]
     if spec.kind is Kind.ELEMENTWISE:
         return _elementwise(node, operands)

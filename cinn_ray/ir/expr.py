@@ -43,7 +43,8 @@ class Expr:
     checked_index        (index, extent, mask): the index counted from the start, or 0 and the kernel's status set
     splat, ramp          (value) in every lane; (base, stride) as base + lane * stride
     lanes_below          true in the first (count) lanes
-    swap_lanes, first_lane   lane i from lane i ^ attr; lane 0 as a scalar
+    shuffle              lane i is lane attr[i] of its two operands laid end to end
+    first_lane           lane 0 as a scalar
     """
 
     __slots__ = ("__weakref__", "args", "attr", "buffers", "dtype", "lanes", "op", "order", "variables")

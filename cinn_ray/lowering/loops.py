@@ -14,6 +14,7 @@ from cinn_ray.lowering.schedule import Schedule
 
 # A float sum adds at most this many elements before it moves to a wider total, which keeps long sums accurate.
 _SUM_BLOCK = 2048
+_SMALL_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,9 @@ def in_blocks(whole: Range, size: int, body: Callable[[Range], Block], workspace
     stop = index.add(start, size)
     if length is None or length % size:
         stop = index.minimum(stop, whole.stop)
-    return (For(start, whole.start, whole.stop, body(Range(start, stop, index.add(size))), step=size),)
+    # A small block's buffers get a fixed size, which puts them on the stack; a large one's must not outgrow the data.
+    bound = index.add(size) if size <= _SMALL_BLOCK else index.minimum(size, whole.most)
+    return (For(start, whole.start, whole.stop, body(Range(start, stop, bound)), step=size),)
 
 
 def _stores(buffers: Sequence[Buffer], offset: Expr, values: Sequence[Expr], streaming: bool = False) -> Block:

@@ -121,7 +121,7 @@ class _NestBuilder:
 
     def _row_statistics(self, reductions: set[Node]) -> set[Node]:
         """Costly values between a reduction and a broadcast, such as 1 / sqrt(variance): once a row is enough."""
-        follows, costly, found = set(reductions), set(), set()
+        follows, costly, found = set(reductions), set[Node](), set[Node]()
         for node in self._body.nodes:
             if node.op == "broadcast" or node.op in GATHERS:
                 found |= costly.intersection(node.inputs[:1])

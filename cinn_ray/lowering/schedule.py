@@ -9,19 +9,19 @@ class Schedule:
     # Take a few rows through the whole group at a time; otherwise each loop nest is a stage over whole tensors.
     fuse_rows: bool = True
     # Which values that several nests need are stored, where the rest are computed again.
-    keep: Literal["none", "costly", "most", "all"] = "costly"
+    keep: Literal["none", "costly", "most", "all"] = "most"
     # The loop whose iterations become lanes: the one that is contiguous in memory, or the one across it.
     vector: Literal["along", "across"] = "along"
     # Whose memory order the other loops follow.
     order: Literal["output", "input"] = "output"
     # Vectors in flight in the innermost loop, each with its own accumulator.
-    unroll: int = 2
+    unroll: int = 4
     # Rows taken through the group together, when vectors lie along them.
     rows: int = 1
     # Elements of the vector loop taken together, when it runs across rows or through a transposition.
-    tile: int = 256
+    tile: int = 1024
     # Rows added in registers before a reduction down columns updates its totals in memory.
-    block: int = 16
+    block: int = 8
     # The most parts that a reduction is cut into, so that threads can share it. Needs stages over whole tensors.
     split: int = 1
     threads: bool = True

@@ -120,10 +120,11 @@ class StageBuilder:
         return layout.rank_vector_loops(loops, nest, self._extents, self._lanes)
 
     def _vector_loop(self, main: Nest, loops: Sequence[Expr], rows: Sequence[Expr], is_fused: bool) -> Expr | None:
-        best, *others = self._ranked(loops, main) or [None]
-        if self._schedule.vector == "along":
-            return best
-        return next((loop for loop in others if loop and (not is_fused or (loop in rows) != (best in rows))), best)
+        if not (ranked := self._ranked(loops, main)):
+            return None
+        best, *others = ranked
+        across = [loop for loop in others if not is_fused or (loop in rows) != (best in rows)]
+        return across[0] if across and self._schedule.vector == "across" else best
 
     def _transposed_partner(self, nest: Nest, vector: Expr, rows: Sequence[Expr]) -> Expr | None:
         """The loop along which an access that the vector loop strides through is contiguous."""

@@ -1,6 +1,6 @@
 """The expression for one element of a tensor, with every trivial op that leads to it inlined."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from cinn_ray.dtypes import DType
@@ -141,7 +141,7 @@ class Inliner:
         return data, (*position[:first], *chosen, *after), exists
 
 
-_INDEX_ARITHMETIC = {
+_INDEX_ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "add": index.add,
     "sub": index.sub,
     "less": index.less,

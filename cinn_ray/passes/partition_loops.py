@@ -1,6 +1,7 @@
 """Splitting loops where a condition on their variable changes."""
 
 from dataclasses import replace
+from functools import partial
 
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import FALSE, TRUE, Expr, walk
@@ -30,14 +31,13 @@ def _partition(loop: For, most_parts: int) -> Block:
     parts: Block = ()
     for start, stop, holds in ((loop.start, border, rises), (border, loop.stop, not rises)):
         if start is not stop:
-            known = {condition: TRUE if holds else FALSE}
-            body = map_block(loop.body, lambda expr, known=known: _assume(expr, known, loop.variable))  # type: ignore[misc]
+            body = map_block(loop.body, partial(_assume, condition, TRUE if holds else FALSE))
             parts += _partition(replace(loop, start=start, stop=stop, body=body), most_parts // 2)
     return parts
 
 
-def _assume(expr: Expr, known: dict[Expr, Expr], variable: Expr) -> Expr:
-    return index.rewrite(expr, known.get, lambda part: variable in part.variables)
+def _assume(condition: Expr, truth: Expr, expr: Expr) -> Expr:
+    return index.rewrite(expr, {condition: truth}.get, lambda part: condition.variables <= part.variables)
 
 
 def _deciding_condition(loop: For) -> Expr | None:

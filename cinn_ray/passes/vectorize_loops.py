@@ -21,9 +21,12 @@ from cinn_ray.ir.stmt import (
     Stmt,
     Store,
     body_of,
+    expressions,
     statements,
     with_body,
 )
+
+_MOST_UNROLLED_EXPRESSIONS = 400  # A longer body fills the pipeline by itself, and is slow to compile.
 
 Copies = Mapping[Accumulator, Sequence[Accumulator]]
 
@@ -67,7 +70,11 @@ def _lane_accumulators(reduction: Reduce, lanes: int) -> int:
 
 def _unroll(loop: For, lanes: int) -> int:
     length = index.as_int(index.sub(loop.stop, loop.start))
-    return loop.unroll if length is None else max(1, min(loop.unroll, length // lanes))
+    size = len(walk(expr for stmt in statements(loop.body) for expr in expressions(stmt)))
+    return max(
+        1,
+        min(loop.unroll, _MOST_UNROLLED_EXPRESSIONS // (size + 1), loop.unroll if length is None else length // lanes),
+    )
 
 
 def _widened(accumulator: Accumulator, copy: int, lanes: int) -> Accumulator:
@@ -87,7 +94,8 @@ def _fold_lanes(accumulator: Accumulator, copies: Sequence[Accumulator], lanes: 
     parts: list[Sequence[Expr]] = [copy.variables for copy in copies]
     total = reduce(merge, parts)
     for distance in (lanes >> shift for shift in range(1, lanes.bit_length())):
-        total = merge(total, [Expr("swap_lanes", value.dtype, (value,), distance, lanes) for value in total])
+        partners = tuple(lane ^ distance for lane in range(lanes))
+        total = merge(total, [Expr("shuffle", value.dtype, (value, value), partners, lanes) for value in total])
     pairs = zip(accumulator.variables, total, strict=True)
     return lets + [Let(variable, Expr("first_lane", value.dtype, (value,))) for variable, value in pairs]
 

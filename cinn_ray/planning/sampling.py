@@ -63,7 +63,10 @@ def reachable_buckets(leaves: Sequence[Leaf], constraints: Constraints, ranges: 
         dim: limit for dim, limit in given.items() if dim not in limits and dims.free_symbols(dim) <= set(symbols)
     }
     exhaustive = prod(limits[symbol][1] - limits[symbol][0] + 1 for symbol in symbols) <= _MOST_SAMPLES
-    choices = [np.arange(low, high + 1) if exhaustive else _spread(low, high) for low, high in map(limits.get, symbols)]  # type: ignore[misc]
+    choices = [
+        np.arange(low, high + 1) if exhaustive else _spread(low, high)
+        for low, high in (limits[symbol] for symbol in symbols)
+    ]
     samples = _sample(leaves, constraints, dict(zip(symbols, _combinations(choices), strict=True)), limits)
     if not samples.bytes.size:
         return []
@@ -129,7 +132,7 @@ def _combinations(choices: Sequence[Array]) -> Array:
             len(choices), prod(map(len, choices))
         )
     random = np.random.default_rng(0)
-    # A share of the picks lies outside [0, 1] and is clipped to the ends; in half of the columns all dims move together.
+    # Some picks lie outside [0, 1] and are clipped to the ends. In half of the columns all dims move together.
     places = random.uniform(-0.15, 1.15, (len(choices), _MOST_SAMPLES))
     places[:, ::2] = np.where(places[:, ::2] < 0, 0, places[0, ::2] + random.normal(0, 0.03, places[:, ::2].shape))
     picks = (np.clip(row, 0, 1) * (len(sizes) - 1) for row, sizes in zip(places, choices, strict=True))

@@ -9,6 +9,7 @@ from cinn_ray.dtypes import Array
 
 ALIGNMENT = 64
 POOLED_FROM = 1 << 16  # Bytes. The allocator recycles smaller blocks well by itself.
+_PAGE = 4096
 _MOST_IDLE_BYTES = 1 << 29
 _MOST_IDLE_BLOCKS = 16
 
@@ -18,8 +19,11 @@ def aligned_size(size: int) -> int:
 
 
 def aligned_bytes(size: int) -> Array:
-    block = np.empty(size + ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % ALIGNMENT
+    """Large arrays from numpy start just after a page border. An output that started just after its input would
+    have each store mistaken for a later load's address, which makes some kernels twice as slow."""
+    border = _PAGE if size >= POOLED_FROM else ALIGNMENT
+    block = np.empty(size + border, np.uint8)
+    start = -block.ctypes.data % border
     return block[start : start + size]
 
 

@@ -83,11 +83,11 @@ class Model:
         if not program.is_tuned:
             self.stats.untuned_calls += 1
             self.stats.generic_calls += program.is_generic
-        return dict(zip(self.output_names, outputs))  # noqa: B905
+        return dict(zip(self.output_names, outputs))  # noqa: B905 (the keyword alone costs a twentieth of a small call)
 
     def _launch(self, program: Program, arrays: list[Array]) -> int:
         if not program.arena_bytes:
-            return self._execute(program.code, arrays)  # type: ignore[no-any-return]
+            return self._execute(program.code, arrays)
         try:
             arena = self._arenas.pop()  # Each concurrent call gets one of its own.
         except IndexError:
@@ -95,7 +95,7 @@ class Model:
         if arena.size < program.arena_bytes:
             arena = aligned_bytes(program.arena_bytes + program.arena_bytes // 8)
         arrays.append(arena)
-        status: int = self._execute(program.code, arrays)
+        status = self._execute(program.code, arrays)
         self._arenas.append(arena)
         return status
 
@@ -144,5 +144,5 @@ def _index_error(steps: Sequence[Step], status: int) -> InputError:
     step = steps[status >> STATUS_BITS]
     assert step["kind"] == "kernel", "a matrix product cannot fail"
     return InputError(
-        f"An index is out of bounds in {' or '.join(step['gathers'])}. An axis of size n takes indices from -n to n - 1."
+        f"An index is out of bounds in {' or '.join(step['gathers'])}. An axis of size n takes -n to n - 1."
     )

@@ -11,7 +11,7 @@ from cinn_ray.dtypes import Array, DType
 from cinn_ray.records import Point
 from cinn_ray.runtime.memory import OutputPool
 
-_FENCE = 256  # Bytes around each output and the scratch that a kernel must leave alone.
+_FENCE = 4096  # Bytes around each output that must stay untouched. A page, so outputs align as they do in use.
 _POISON = 0x7B  # A huge number in every type, so an element that is never written cannot pass for a result.
 _SAMPLE_SECONDS = 200e-6  # Short kernels repeat in native code until a sample takes this long.
 _MOST_REPEATS = 500
@@ -84,7 +84,7 @@ class Bench:
         return encode_program([launch] * repeats, count + 1, self._threads)
 
     def _run(self, program: bytes) -> int:
-        return int(self._runner.run(program, [*self.inputs, *self.outputs, self._scratch]))
+        return self._runner.run(program, [*self.inputs, *self.outputs, self._scratch])
 
 
 def agree(got: Array, trusted: Array) -> bool:

@@ -5,9 +5,10 @@ compiled once and then raced in every bucket that it suits.
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from cinn_ray.backends.cpu import space
 from cinn_ray.backends.cpu.codegen import lanes_for
@@ -77,14 +78,14 @@ class _Search:
 
     def _propose(self, buckets: Sequence[_Bucket], limit: int) -> None:
         """Build the most wanted schedules until there are `limit` distinct sources, or no wishes are left."""
-        votes: Counter[Schedule] = Counter()
+        votes: dict[Schedule, float] = defaultdict(float)
         for bucket in buckets:
             # Larger buckets have more time to save, but the small ones are not to be starved.
             weight = math.log2(bucket.work.elements + 2) ** 2
             untried = [wish for wish in dict.fromkeys(self._wishes(bucket)) if wish not in self._candidates.outcomes]
             for rank, wish in enumerate(untried):
-                votes[wish] += weight / (1 + rank)  # type: ignore[assignment]
-        queue = [schedule for schedule, _ in votes.most_common()]
+                votes[wish] += weight / (1 + rank)
+        queue = sorted(votes, key=votes.__getitem__, reverse=True)
         while queue and (room := limit - self._candidates.distinct_count) > 0:
             self._candidates.add(queue[:room])
             del queue[:room]
@@ -108,12 +109,12 @@ class _Search:
         results = self._results(bucket, runner, entrants)
         times = {entrants[name]: result for name, result in results.items() if not isinstance(result, Rejected)}
         for name, result in results.items():
-            label, schedule = bucket.request.label, asdict(entrants[name])
+            label, choices = bucket.request.label, asdict(entrants[name])
             if isinstance(result, Rejected):
-                self._trials.append(Trial(label, schedule, result.reason, detail=result.detail))
+                self._trials.append(Trial(label, choices, result.reason, detail=result.detail))
             elif name not in bucket.raced:
                 lost = "" if math.isfinite(result) else "Dropped at the first shape, at over twice the best time."
-                self._trials.append(Trial(label, schedule, "timed", None if lost else result, lost))
+                self._trials.append(Trial(label, choices, "timed", None if lost else result, lost))
         bucket.raced.update(entrants)
         if isinstance(results.get(built[bucket.default].hash), Rejected):
             bucket.default = space.GENERIC_SCHEDULE
@@ -154,11 +155,11 @@ class _Search:
             kernels.append(self._record(bucket.request.label, "tuned", bucket.best, timing))
         return kernels
 
-    def _inherit(self, buckets: Sequence[_Bucket], winners: dict[str, dict[str, object]]) -> list[KernelRecord]:
+    def _inherit(self, buckets: Sequence[_Bucket], winners: dict[str, dict[str, Any]]) -> list[KernelRecord]:
         """Buckets that cannot be measured take the schedule of the nearest one that was, or else their default."""
         heirs = {}
+        schedules = {label: Schedule(**schedule) for label, schedule in winners.items()}
         for bucket in buckets:
-            schedules = {label: Schedule(**schedule) for label, schedule in winners.items()}  # type: ignore[arg-type]
             suitable = {label: schedule for label, schedule in schedules.items() if space.suits(schedule, bucket.work)}
             if nearest := _nearest(bucket.request.label, suitable):
                 heirs[bucket.request.label] = suitable[nearest]

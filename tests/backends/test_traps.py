@@ -15,7 +15,8 @@ every_family = pytest.mark.parametrize("schedule", FAMILIES.values(), ids=FAMILI
 
 
 def reduction(op, axis, dtype="float", result=None):
-    return f"({dtype}[n, m] x) => ({result or dtype}[k] y) <int64[1] axis = {{{axis}}}> {{ y = {op}<keepdims = 0>(x, axis) }}"
+    return f"""({dtype}[n, m] x) => ({result or dtype}[k] y) <int64[1] axis = {{{axis}}}> {{
+        y = {op}<keepdims = 0>(x, axis) }}"""
 
 
 def run(model, schedule=FAMILIES["default"], **feeds):

@@ -25,7 +25,9 @@ def test_onnx_node_cases(op):
 @settings(max_examples=25)
 @given(*[st.integers(-9, 9) | st.sampled_from([2**63 - 1, -(2**63)])] * 2, st.sampled_from([1, 2, 3, -1, -2]))
 def test_a_slice_of_a_symbolic_axis_is_clamped_as_onnx_says(start, end, step):
-    constants = {name: np.array([value]) for name, value in dict(start=start, end=end, axis=0, step=step).items()}
+    constants = {
+        name: np.array([value]) for name, value in {"start": start, "end": end, "axis": 0, "step": step}.items()
+    }
     model = build(parse("(float[n] x) => (float[k] y) { y = Slice(x, start, end, axis, step) }", **constants))
     for size in range(12):
         x = random(size)
@@ -41,7 +43,8 @@ def test_a_slice_by_another_inputs_size():
 
 
 def test_the_expand_that_pytorch_exports():
-    model = build("""(float[1, 4] x, float[n] z) => (float[n, 4] y) <int64[1] keep = {-1}, int64 minus = {-1}, int64 one = {1}> {
+    model = build("""(float[1, 4] x, float[n] z) => (float[n, 4] y)
+        <int64[1] keep = {-1}, int64 minus = {-1}, int64 one = {1}> {
         n = Shape(z)  wanted = Concat<axis = 0>(n, keep)  is_kept = Equal(wanted, minus)
         shape = Where(is_kept, one, wanted)  y = Expand(x, shape) }""")
     np.testing.assert_array_equal(model.run({"x": random(1, 4), "z": random(3)})["y"], random(1, 4).repeat(3, 0))
@@ -66,7 +69,7 @@ def test_a_reshape_that_does_not_divide_is_refused_at_run_time():
         "(float[n] x) => (float[k, 4] y) <int64[2] shape = {-1, 4}> { r = Reshape(x, shape)  y = Softmax(r) }"
     )
     assert model.run({"x": random(8)})["y"].shape == (2, 4)
-    with pytest.raises(InputError, match="Reshape node 'r' needs .* but they are 9 and 8"):
+    with pytest.raises(InputError, match=r"Reshape node 'r' needs .* but they are 9 and 8"):
         model.run({"x": random(9)})
 
 

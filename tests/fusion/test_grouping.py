@@ -57,7 +57,8 @@ def test_a_merge_that_would_wait_for_itself_is_refused():
 def test_a_cheap_producer_is_recomputed_and_a_costly_one_is_not():
     model = "(float[n, n] x) => (float[n, n] y) {{ a = {}(x)  b = Tanh(a)  c = MatMul(b, b)  y = Add(a, c) }}"
     assert groups_of(model.format("Exp")) == [["exp", "tanh"], ["add"]]
-    two_shapes = """(float[n, m] x) => (float[1, m] down, float[n, 1] along) <int64[1] first = {0}, int64[1] last = {1}> {
+    two_shapes = """(float[n, m] x) => (float[1, m] down, float[n, 1] along)
+        <int64[1] first = {0}, int64[1] last = {1}> {
         a = Neg(x)  down = ReduceMax(a, first)  along = ReduceSum(a, last) }"""
     assert sorted(groups_of(two_shapes)) == [["max", "neg"], ["neg", "sum"]]
 

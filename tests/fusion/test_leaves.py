@@ -53,7 +53,8 @@ def test_a_symbolic_dim_of_one_broadcasts(has_buckets):
 
 
 def test_a_sum_of_dims_can_be_compared():
-    model = "(float[p] old, float[s] new, float[t] mask) => (float[k] z) { all = Concat<axis = 0>(old, new)  z = Sub(all, mask) }"
+    model = """(float[p] old, float[s] new, float[t] mask) => (float[k] z) {
+        all = Concat<axis = 0>(old, new)  z = Sub(all, mask) }"""
     assert len(leaves_of(model)) == 3
     runner = build(model)
     for p, s, t in [(9, 3, 12), (9, 3, 1), (0, 1, 20), (1, 0, 20)]:

@@ -6,10 +6,21 @@ import onnx
 import pytest
 
 from cinn_ray.backends.cpu.codegen import generate_source
+from cinn_ray.backends.cpu.launcher import NativeKernel
 from cinn_ray.ir.expr import Scope
 from cinn_ray.ir.printer import format_kernel
 from cinn_ray.lowering.lower import lower
-from tests.helpers import DEFAULT, FAMILIES, HOST, SOFTMAX, assert_within_reference, build, only_info, random
+from tests.helpers import (
+    DEFAULT,
+    FAMILIES,
+    HOST,
+    SOFTMAX,
+    assert_within_reference,
+    build,
+    compile_source,
+    only_info,
+    random,
+)
 
 WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 
@@ -46,7 +57,7 @@ def test_every_family_matches_the_reference_on_every_workload(name, family):
         ("log_softmax", {"fuse_rows": False}),
         ("log_softmax", {"keep": "none"}),
         ("log_softmax", {"vector": "across"}),
-        ("log_softmax", {"unroll": 4}),
+        ("log_softmax", {"unroll": 1}),
         ("log_softmax", {"rows": 4}),
         ("log_softmax", {"threads": False}),
         ("log_softmax", {"grain": 4096}),
@@ -72,6 +83,13 @@ def test_fused_rows_need_no_tensor_sized_scratch():
 
     assert not scratch(DEFAULT)
     assert scratch(replace(DEFAULT, fuse_rows=False))
+
+
+@pytest.mark.parametrize(("axis", "dims"), [(0, (500_000, 6)), (1, (1, 3_000_000))], ids=["narrow", "one-row"])
+def test_scratch_never_outgrows_the_data_by_much(axis, dims):
+    info = only_info(SOFTMAX.replace("Softmax", f"Softmax<axis = {axis}>"))
+    kernel = NativeKernel(compile_source(generate_source(info, DEFAULT, HOST)).code)
+    assert 0 < kernel.scratch_bytes(dims, threads=64) < 3 * 4 * 3_000_000
 
 
 def test_reshapes_become_loops_rather_than_divisions():

@@ -9,6 +9,7 @@ from cinn_ray.lowering.schedule import Schedule
 from cinn_ray.passes.bind_values import bind_values
 from cinn_ray.passes.partition_loops import partition_loops
 from cinn_ray.passes.pipeline import optimize
+from cinn_ray.passes.transpose_in_registers import transpose_in_registers
 from cinn_ray.passes.vectorize_loops import vectorize_loops
 from tests.helpers import DEFAULT, SOFTMAX, build, only_info, random
 
@@ -62,6 +63,21 @@ def test_unrolling_gives_each_copy_an_accumulator():
     (reduction,) = all_statements(vectorize_loops(lowered(model, Schedule(unroll=4))), Reduce)
     assert [each.variables[0].lanes for each in reduction.accumulators] == [8] * 4
     assert build(model, Schedule(unroll=4)).run({"x": np.arange(101, dtype=np.int32)})["y"] == 5050
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(np.float32, "float"), (np.float16, "float16"), (np.int64, "int64")])
+def test_a_transposition_goes_through_shuffles(dtype, name):
+    model = f"({name}[n, m] x) => ({name}[m, n] y) {{ y = Transpose(x) }}"
+    assert count_ops(transpose_in_registers(vectorize_loops(lowered(model))), "shuffle") > 0
+    runner = build(model)
+    for shape in [(3, 40), (37, 53), (64, 16), (9, 0)]:
+        x = np.arange(np.prod(shape)).reshape(shape).astype(dtype)
+        np.testing.assert_array_equal(runner.run({"x": x})["y"], x.T)
+
+
+def test_contiguous_loads_are_not_transposed():
+    kernel = vectorize_loops(lowered("(float[n, m] x, float[n, 1] b) => (float[n, m] y) { y = Add(x, b) }"))
+    assert transpose_in_registers(kernel) is kernel
 
 
 def test_a_value_that_is_stored_and_summed_is_computed_once():

@@ -40,7 +40,8 @@ def test_cells_past_the_memory_budget_are_marked():
 
 
 def test_shapes_keep_the_relations_that_the_model_demands():
-    model = "(float[n] x) => (float[k, 6] y) <int64[2] shape = {-1, 6}> { e = Exp(x)  r = Reshape(e, shape)  y = Softmax(r) }"
+    model = """(float[n] x) => (float[k, 6] y) <int64[2] shape = {-1, 6}> {
+        e = Exp(x)  r = Reshape(e, shape)  y = Softmax(r) }"""
     plan = planned(model)
     points = check_points(plan.groups[0].leaves, plan.constraints)
     points += tuple(point for each in buckets(model, n=(1, 500)).values() for point in each.points)

@@ -1,4 +1,4 @@
-"""A real embedded Ray, with candidates that crash and hang."""
+"""Real Ray: a cluster of the user's own, and candidates that crash and hang."""
 
 import json
 import os
@@ -10,13 +10,19 @@ from pathlib import Path
 from cinn_ray.scheduler.environment import ray_environment
 
 
-def test_a_crash_or_a_hang_costs_only_its_candidate():
+def run_sealed(script):
     with tempfile.TemporaryDirectory(prefix="cinn-", dir="/tmp") as folder:
-        command = [sys.executable, str(Path(__file__).with_name("faulty_job.py"))]
-        printed = subprocess.check_output(
-            command, env=ray_environment(Path(folder), embedded=True), cwd=folder, timeout=240
-        )
-    result = json.loads(printed.splitlines()[-1])
+        command = [sys.executable, str(Path(__file__).with_name(script))]
+        environment = ray_environment(Path(folder), embedded=True)
+        return json.loads(subprocess.check_output(command, env=environment, cwd=folder, timeout=240).splitlines()[-1])
+
+
+def test_a_job_on_a_cluster_of_two_nodes_leaves_it_running():
+    assert run_sealed("cluster_job.py") == {"compiled": 3, "failed": 0, "nodes_alive": 2}
+
+
+def test_a_crash_or_a_hang_costs_only_its_candidate():
+    result = run_sealed("faulty_job.py")
     assert result["statuses"] == ["tuned", "untuned"]
     assert result["outcomes"] == [
         ["", "crash"],

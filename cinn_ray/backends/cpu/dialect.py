@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from cinn_ray.backends.c_printer import CPrinter, short_name
 from cinn_ray.dtypes import DType
 from cinn_ray.ir import index
-from cinn_ray.ir.expr import TRUE, Buffer, Expr, Scope, walk
+from cinn_ray.ir.expr import TRUE, Buffer, Expr, Scope, var, walk
 from cinn_ray.ir.stmt import Kernel, LoopKind, Stage, Stmt, Store, expressions, statements
 
 _LARGEST_STACK_BUFFER = 16384  # Bytes.
@@ -63,8 +63,9 @@ class _CpuPrinter(CPrinter):
         yield from self.block(self._kernel.setup, 1)
         yield from (f"    f->{size.attr} = {size.attr};" for size in self._sizes)
         yield "    i64 bytes = 0;"
+        tasks = {buffer: stage.tasks.stop for stage in self._kernel.stages for buffer in stage.buffers}
         for buffer in self._scratch:
-            copies = "threads * " * (buffer.scope is Scope.LOCAL)
+            copies = f"{self.expr(index.minimum(var('threads'), tasks[buffer]))} * " if buffer in tasks else ""
             yield f"    f->{buffer.name}_at = bytes, bytes += {copies}{self._bytes(buffer)};"
         yield "    return bytes;\n}\n"
 
@@ -136,8 +137,10 @@ class _CpuPrinter(CPrinter):
             if op == "select" and expr.dtype is DType.BOOL:
                 return "(({0} & {1}) | (~{0} & {2}))".format(*args)
             return f"{op}_{name}({', '.join(args)})"
-        if op in ("ramp", "lanes_below", "swap_lanes"):
-            return f"{op}({', '.join([*args, *[str(expr.attr)] * (op == 'swap_lanes')])})"
+        if op in ("ramp", "lanes_below"):
+            return f"{op}({', '.join(args)})"
+        if op == "shuffle":
+            return f"__builtin_shufflevector({', '.join([*args, *map(str, expr.attr)])})"
         if op == "load" and expr.args[0].op == "ramp":
             base, stride = map(self.expr, expr.args[0].args)
             address = f"{expr.attr.name} + {base}, {stride}"

@@ -5,15 +5,15 @@ import os
 import weakref
 from _ctypes import dlclose
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from cinn_ray.dtypes import DType
+from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import BuildError
 
 NEEDS_A_COPY = -1  # What the runner returns, before running anything, for a strided or misaligned array.
@@ -39,8 +39,8 @@ def _open(binary: bytes, loader: type[ctypes.CDLL]) -> ctypes.CDLL:
         os.close(descriptor)
 
 
-def _address(function: object) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class NativeKernel:
@@ -59,8 +59,8 @@ class NativeRunner:
     def __init__(self, binary: bytes) -> None:
         library = _open(binary, ctypes.PyDLL)
         self.matmul = _address(library.cinn_matmul)
-        self.run = library.cinn_run
-        self.run.argtypes, self.run.restype = [ctypes.c_char_p, ctypes.py_object], ctypes.c_int64
+        library.cinn_run.argtypes, library.cinn_run.restype = [ctypes.c_char_p, ctypes.py_object], ctypes.c_int64
+        self.run: Callable[[bytes, list[Array]], int] = library.cinn_run
 
 
 @cache

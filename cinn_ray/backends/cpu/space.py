@@ -24,7 +24,7 @@ class Workload:
 
     lanes: int
     nests: int
-    rows: int  # Iterations that threads can share without splitting a reduction.
+    rows: int  # Pieces that threads can share without splitting a reduction.
     width: int  # Iterations of the contiguous loop.
     reduced: int
     elements: int
@@ -35,12 +35,7 @@ class Workload:
 
     @property
     def is_short_of_rows(self) -> bool:
-        return (
-            self.reduces
-            and self.reduced >= 64
-            and self.elements >= 16384
-            and self.rows <= (4096 if self.is_columnar else 16)
-        )
+        return self.reduces and self.reduced >= 64 and self.elements >= 16384 and self.rows <= 16
 
 
 def measure_workload(info: FusionInfo, point: Point, lanes: int) -> Workload:
@@ -52,10 +47,12 @@ def measure_workload(info: FusionInfo, point: Point, lanes: int) -> Workload:
 
     main = max(program.nests, key=lambda nest: (layout.size_of(nest.loops, program.extents), len(nest.reduced)))
     vector = layout.rank_vector_loops(main.loops, main, program.extents, lanes)[:1]
+    rows = shared_rows(program.nests)
+    tiles = -(-count([loop for loop in rows if loop in vector]) // GENERIC_SCHEDULE.tile)
     return Workload(
         lanes=lanes,
         nests=len(program.nests),
-        rows=count(shared_rows(program.nests)),
+        rows=count([loop for loop in rows if loop not in vector]) * tiles,
         width=count(vector),
         reduced=count(main.reduced),
         elements=count(main.loops),
@@ -67,11 +64,16 @@ def measure_workload(info: FusionInfo, point: Point, lanes: int) -> Workload:
 
 
 def default_schedule(work: Workload) -> Schedule:
-    if work.is_short_of_rows and work.rows <= (256 if work.is_columnar else 1) and work.elements >= 32768:
-        return Schedule(fuse_rows=False, split=8)
+    schedule = GENERIC_SCHEDULE
     if work.reduces and not work.is_columnar and work.width < work.lanes <= work.rows:
-        return _across(Schedule(), work)
-    return GENERIC_SCHEDULE
+        return _across(schedule, work)
+    if work.is_transposed:
+        schedule = replace(schedule, unroll=1)  # A tile of the transposition already fills the registers.
+    if work.is_columnar and work.width <= 64:
+        schedule = replace(schedule, block=256)  # Rows this narrow are read in order however many are taken.
+    if work.is_short_of_rows and work.rows == 1 and work.elements >= 32768:
+        schedule = replace(schedule, fuse_rows=False, split=8)
+    return schedule
 
 
 def _across(schedule: Schedule, work: Workload) -> Schedule:
@@ -99,31 +101,30 @@ def neighbours(schedule: Schedule, work: Workload) -> Iterator[Schedule]:
         (True, {"stream": not schedule.stream}),
         (schedule.split == 1, {"fuse_rows": False, "split": 8}),
         (schedule.split > 1, {"fuse_rows": True, "split": 1}),
-        (is_across, {"vector": "along", "unroll": 2, "tile": Schedule.tile, "keep": Schedule.keep}),
-        (work.is_transposed, {"vector": "along" if is_across else "across"}),
-        (True, {"unroll": 4}),
-        (work.nests > 1, {"keep": "most"}),
-        (work.nests > 1 and not tiles, {"rows": 4}),
+        (is_across, {"vector": "along", "unroll": 1, "tile": Schedule.tile, "keep": Schedule.keep}),
         (may_thread and work.elements < 1 << 17, {"grain": 4096}),
-        (tiles, {"tile": schedule.tile * 4}),
+        (work.nests > 1 and not tiles, {"rows": 4}),
+        (True, {"unroll": 1 if work.width <= 2 * work.lanes else 2}),
+        (work.nests > 1, {"keep": "costly"}),
         (tiles, {"tile": max(schedule.tile // 4, work.lanes * schedule.unroll)}),
+        (tiles, {"tile": schedule.tile * 4}),
         (work.is_columnar or is_across, {"block": 256 if work.width <= 64 else 4}),
-        (True, {"unroll": 1}),
+        (work.is_transposed, {"vector": "along" if is_across else "across"}),
         (work.elements >= 8192, {"threads": not schedule.threads}),
-        (work.nests > 1, {"keep": "none"}),
-        (work.is_transposed, {"order": "input" if schedule.order == "output" else "output"}),
         (may_thread and work.elements >= 1 << 17, {"grain": 65536}),
         (work.nests > 1 and not tiles and work.width <= 256, {"rows": 16}),
-        (work.is_columnar, {"block": 8}),
+        (True, {"unroll": 8}),
+        (work.nests > 1, {"keep": "none"}),
+        (work.is_transposed, {"order": "input" if schedule.order == "output" else "output"}),
+        (work.is_columnar, {"block": 16}),
         (work.is_columnar, {"block": 64}),
         (schedule.split > 1, {"split": 32}),
         (work.nests > 1, {"fuse_rows": not schedule.fuse_rows}),
-        (work.nests > 1, {"keep": "costly"}),
+        (work.nests > 1, {"keep": "most"}),
         (work.nests > 1 and not tiles, {"rows": 2}),
         (tiles, {"tile": schedule.tile * 2}),
         (tiles, {"tile": max(schedule.tile // 2, work.lanes * schedule.unroll)}),
-        (True, {"unroll": 8}),
-        (True, {"unroll": 2}),
+        *((True, {"unroll": unroll}) for unroll in (1, 2, 4)),
         (may_thread, {"grain": 8192}),
     ]
     found = [] if is_across or work.is_transposed else [_across(schedule, work)]

@@ -10,12 +10,11 @@ from cinn_ray.graph import composites
 from cinn_ray.graph.builder import GraphBuilder
 from cinn_ray.graph.node import Node
 
-_UNARY = {
-    **{name: name.lower() for name in
-       "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Not Sin Sinh Sqrt Tan "
-       "Tanh".split()},  # noqa: SIM905
-    "BitwiseNot": "not", "Round": "rint",
-}  # fmt: skip
+_SAME_NAME = (
+    "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Expm1", "Floor",
+    "Log", "Log1p", "Neg", "Not", "Sin", "Sinh", "Sqrt", "Tan", "Tanh",
+)  # fmt: skip
+_UNARY = {name: name.lower() for name in _SAME_NAME} | {"BitwiseNot": "not", "Round": "rint"}
 _BINARY = {
     "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "And": "and", "Or": "or", "Xor": "xor", "BitwiseAnd": "and",
     "BitwiseOr": "or", "BitwiseXor": "xor", "Equal": "equal", "Less": "less", "LessOrEqual": "less_equal",

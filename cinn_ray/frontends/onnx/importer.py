@@ -32,6 +32,16 @@ def import_model(outline: Outline, read_weight: Callable[[str], Array]) -> Graph
     return _Importer(model, outline, read_weight).run()
 
 
+def _is_text_throughout(graph: onnx.GraphProto) -> bool:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    values = (*graph.input, *graph.output)
+    names = [value.name for value in values] + [
+        dim.dim_param for value in values for dim in value.type.tensor_type.shape.dim
+    ]
+    names += [name for node in graph.node for name in (node.op_type, node.domain, *node.input, *node.output)]
+    return all(isinstance(name, str) for name in names)
+
+
 class _Importer:
     def __init__(self, model: onnx.ModelProto, outline: Outline, read_weight: Callable[[str], Array]) -> None:
         self._graph = model.graph
@@ -54,20 +64,16 @@ class _Importer:
             )
         if not self._graph.output:
             raise ModelError(f"{self._outline.label} has no outputs.")
+        if not _is_text_throughout(self._graph):
+            raise ModelError(f"{self._outline.label} is damaged: some of its names are not text.")
         nodes = self._needed_nodes()
-        values = (*self._graph.input, *self._graph.output)
-        names = [value.name for value in values] + [
-            dim.dim_param for value in values for dim in value.type.tensor_type.shape.dim
-        ]
-        if not all(isinstance(name, str) for name in names):  # Protobuf gives bytes for text that is not UTF-8.
-            raise ModelError(f"{self._outline.label} is damaged: the name of an input, output or dim is not text.")
         self._refuse_unsupported(nodes)
         for value in self._graph.input:
             if value.name not in self._outline.tensors:
                 with self._reading(f"input {value.name!r}"):
                     self._values[value.name] = self._input(value)
         for node in nodes:
-            with self._reading(f"{node.op_type} node {node.name or node.output[0]!r}"):
+            with self._reading(f"{node.op_type} node {node.name or next(filter(None, node.output))!r}"):
                 self._convert(node)
         outputs = {}
         for value in self._graph.output:

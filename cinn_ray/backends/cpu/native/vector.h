@@ -13,7 +13,7 @@
 #endif
 #endif
 #define LANE_SAME(lane, x) x
-#define LANE_XOR(lane, distance) (lane) ^ (distance)
+#define LANE_NUMBER(lane, _) lane
 #define LANE_STRIDED(lane, p, stride) p[(lane) * stride]
 #define LANE_STORE(lane, p, stride, v) p[(lane) * stride] = v[lane]
 
@@ -34,13 +34,12 @@ VECTOR_TYPE(u8) VECTOR_TYPE(u16) VECTOR_TYPE(u32) VECTOR_TYPE(u64) VECTOR_TYPE(f
 typedef vi32 vb8;
 
 #define convert __builtin_convertvector
-#define swap_lanes(v, distance) __builtin_shufflevector(v, v, EACH_LANE(LANE_XOR, distance))
 #define for_lanes for (int lane = 0; lane < LANES; lane++)
 
 INLINE vb8 splat_b8(b8 x) { return splat_i32(-(i32)x); }
-INLINE vi64 ramp(i64 base, i64 stride) { return base + (vi64){EACH_LANE(LANE_XOR, 0)} * stride; }
+INLINE vi64 ramp(i64 base, i64 stride) { return base + (vi64){EACH_LANE(LANE_NUMBER, 0)} * stride; }
 INLINE vb8 lanes_below(i64 count) {
-    return (vi32){EACH_LANE(LANE_XOR, 0)} < (i32)(count < 0 ? 0 : count > LANES ? LANES : count);
+    return (vi32){EACH_LANE(LANE_NUMBER, 0)} < (i32)(count < 0 ? 0 : count > LANES ? LANES : count);
 }
 
 INLINE b8 any_lane(vb8 mask) {

@@ -99,27 +99,24 @@ def run_job(job: Job, progress: Progress = lambda done, total: None) -> Summary:
     for model in models:
         store.save_plan(database, Path(model.label).name, model.key, model.constants, model.plan)
 
-    done, total = 0, sum(len(work.missing) for work in todo)
     if todo:
-        progress(done, total)
-        with closing(
-            run_on_ray(Assignment([_task(work, job) for work in todo], runner_code, job.address, job.workers))
-        ) as ended:
-            for position, result in ended:
-                work, info = todo[position], todo[position].demand.info
-                store.save_group(database, info.text, info.summary, work.target, result.kernels, result.trials)
-                work.result, done = result, done + len(work.missing)
-                progress(done, total)
+        _build(
+            todo,
+            Assignment([_task(work, job) for work in todo], runner_code, job.address, job.workers),
+            database,
+            progress,
+        )
 
     hashes = [group.unsplit.info.hash for model in models for group in model.groups]
     kernels, compiled = sum(len(work.demand.labels) for work in works), sum(len(work.result.kernels) for work in works)
+    missing = sum(len(work.missing) for work in works)
     return Summary(
         groups=len(hashes),
         unique_groups=len(set(hashes) if job.cache else hashes),
         kernels=kernels,
         compiled=compiled,
-        cached=kernels - total,
-        failed=total - compiled,
+        cached=kernels - missing,
+        failed=missing - compiled,
         trials=sum(work.result.candidates_tried for work in works),
         seconds=round(time.perf_counter() - start, 3),
         library_ops=dict(sum((model.library_ops for model in models), Counter[str]())),
@@ -130,6 +127,19 @@ def run_job(job: Job, progress: Progress = lambda done, total: None) -> Summary:
         notes=_notes(models, works, job),
         db=str(database),
     )
+
+
+def _build(todo: Sequence[_Work], assignment: Assignment, database: Database, progress: Progress) -> None:
+    total, done = sum(len(work.missing) for work in todo), dict[int, int]()
+    progress(0, total)
+    with closing(run_on_ray(assignment)) as reports:
+        for position, news in reports:
+            work = todo[position]
+            if isinstance(news, TaskResult):
+                info, work.result = work.demand.info, news
+                store.save_group(database, info.text, info.summary, work.target, news.kernels, news.trials)
+            done[position] = int(len(work.missing) * (1 if isinstance(news, TaskResult) else news))
+            progress(sum(done.values()), total)
 
 
 def _dim_names(models: Sequence[PlannedModel], job: Job) -> list[str]:

@@ -31,8 +31,8 @@ class Assignment:
     workers: int | None
 
 
-def run_on_ray(assignment: Assignment) -> Generator[tuple[int, TaskResult], None, None]:
-    """Each task's position and result, as they end. Closing the generator stops Ray."""
+def run_on_ray(assignment: Assignment) -> Generator[tuple[int, float | TaskResult], None, None]:
+    """A task's position, with the share of it that is done or at last its result. Closing the generator stops Ray."""
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_FOLDER else "/tmp"
     with tempfile.TemporaryDirectory(prefix="cinn-", dir=parent, ignore_cleanup_errors=True) as folder:
         ours, theirs = Pipe()
@@ -50,10 +50,12 @@ def run_on_ray(assignment: Assignment) -> Generator[tuple[int, TaskResult], None
             )
         try:
             ours.send(assignment)
-            for _ in assignment.tasks:
+            unfinished = len(assignment.tasks)
+            while unfinished:
                 message = ours.recv()
                 if isinstance(message, CinnRayError):
                     raise message
+                unfinished -= isinstance(message[1], TaskResult)
                 yield message
         except (EOFError, ConnectionError):
             ending = "\n".join(log.read_text(errors="replace").splitlines()[-15:])

@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -49,9 +50,9 @@ def start_ray(assignment: Assignment) -> None:
     )
 
 
-def _attempt(task: Task, workers: RayWorkers) -> TaskResult:
+def _attempt(task: Task, workers: RayWorkers, report: Callable[[float], None]) -> TaskResult:
     try:
-        return tune(task, workers)
+        return tune(task, workers, report)
     except (CinnRayError, WorkerLostError) as error:
         return TaskResult(failure=str(error))
     except Exception:  # One group's trouble must not cost the others their kernels.
@@ -69,9 +70,11 @@ def _serve(connection: Connection) -> None:
     sending = threading.Lock()
 
     def work(position: int) -> None:
-        result = _attempt(assignment.tasks[position], workers)
-        with sending:
-            connection.send((position, result))
+        def send(news: float | TaskResult) -> None:
+            with sending:
+                connection.send((position, news))
+
+        send(_attempt(assignment.tasks[position], workers, send))
 
     searches = ThreadPoolExecutor(workers.builder_count)
     for position in range(len(assignment.tasks)):

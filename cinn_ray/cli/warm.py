@@ -44,10 +44,13 @@ def warm(
         *columns, console=errors, refresh_per_second=2, transient=True, disable=not errors.is_terminal
     ) as bar:
         task = bar.add_task("Planning", total=None)
+        logged: set[int] = set()
 
         def advance(done: int, total: int) -> None:
             bar.update(task, description="Building kernels", completed=done, total=total)
-            if not errors.is_terminal:
+            tenth = 10 * done // total
+            if not errors.is_terminal and tenth not in logged:
+                logged.add(tenth)
                 errors.print(f"Building kernels: {done}/{total}")
 
         summary = run_job(job, advance)

@@ -6,7 +6,7 @@ compiled once and then raced in every bucket that it suits.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -36,8 +36,9 @@ class _Bucket:
     gains: list[tuple[Schedule, Schedule]] = field(default_factory=list)  # (from, to) for each change that helped.
 
 
-def tune(task: Task, workers: Workers) -> TaskResult:
-    return _Search(task, workers).run()
+def tune(task: Task, workers: Workers, report: Callable[[float], None] = lambda share: None) -> TaskResult:
+    """`report` hears roughly what share of the search is done."""
+    return _Search(task, workers).run(report)
 
 
 class _Search:
@@ -51,7 +52,7 @@ class _Search:
             work = space.measure_workload(info, request.points[-1], lanes_for(info, TARGETS[task.target]))
             self._buckets.append(_Bucket(request, work, space.default_schedule(work), space.default_schedule(work)))
 
-    def run(self) -> TaskResult:
+    def run(self, report: Callable[[float], None]) -> TaskResult:
         task, candidates = self._task, self._candidates
         candidates.add([space.GENERIC_SCHEDULE, *(bucket.default for bucket in self._buckets)])
         if isinstance(outcome := candidates.outcomes[space.GENERIC_SCHEDULE], Rejected):
@@ -63,11 +64,12 @@ class _Search:
         may_tune = task.trials > 0 and candidates.can_run
         measured = [bucket for bucket in self._buckets if may_tune and bucket.request.fits_memory]
         defaults = candidates.distinct_count
-        for share in _ROUND_ENDS if measured else ():
+        for number, share in enumerate(_ROUND_ENDS if measured else ()):
             self._propose(measured, defaults + math.ceil(share * task.trials))
             with self._workers.runner(task.target, alone=True) as runner:
-                for bucket in measured:
+                for raced, bucket in enumerate(measured, start=1):
                     self._race(bucket, runner)
+                    report((number + raced / len(measured)) / (len(_ROUND_ENDS) + 1))
         tried = candidates.distinct_count - defaults
         kernels = self._confirm(measured)
         winners = {**task.stored_winners, **{kernel.bucket: kernel.schedule for kernel in kernels}} if may_tune else {}

@@ -5,6 +5,7 @@ import pytest
 from cinn_ray.backends.cpu.codegen import generate_source
 from cinn_ray.backends.cpu.compiler import compile_kernel
 from cinn_ray.backends.cpu.target import TARGETS, CpuTarget, runnable_targets
+from cinn_ray.frontends.onnx.outline import ELEMENT_TYPES
 from cinn_ray.graph.ops import OPS
 from tests.helpers import FAMILIES, HOST, SOFTMAX, assert_within_reference, build, only_info, parse, random
 
@@ -54,6 +55,21 @@ def test_half_conversions_are_exact(name, code, dtype, target):
             "y"
         ]
         np.testing.assert_array_equal(narrowed.astype(np.float32), x.astype(dtype).astype(np.float32))
+
+
+@every_target
+@pytest.mark.parametrize("source", ["bool", "int8", "uint8", "int16", "uint16", "uint32", "int64", "float", "double"])
+def test_casts_between_all_types(source, target):
+    outputs, casts = zip(
+        *((f"float[n] y{code}", f"y{code} = Cast<to = {code}>(x)") for code in ELEMENT_TYPES), strict=True
+    )
+    model = f"({source}[n] x) => ({', '.join(outputs)}) {{ {'  '.join(casts)} }}"
+    dtype = np.dtype({"float": "f4"}.get(source, source))
+    edges = [
+        sign * (2**power + step) for power in (0, 7, 8, 15, 16, 31, 32, 62) for step in (-1, 0, 1) for sign in (1, -1)
+    ]
+    feeds = {"x": np.array(edges + [*SPECIAL, 1e19, -0.9] * (dtype.kind == "f")).astype(dtype)}
+    assert_within_reference(model, feeds, build(model, target=target).run(feeds))
 
 
 @every_target

@@ -174,8 +174,16 @@ def _lane(vector: Expr, text: str, lane: str) -> str:
 def _vector_cast(source: DType, target: DType, value: str) -> str | None:
     if source.is_half or target.is_half:
         return f"from_{short_name(source)}({value})" if source.is_half else f"to_{short_name(target)}({value})"
+    if source is DType.BOOL:
+        source, value = DType.I32, f"(-{value})"
+    elif source.size < 4:
+        source, value = DType.I32, f"widen_{short_name(source)}({value})"
+    elif source.is_float and target.is_integer:
+        if source is not DType.F32 or target.limits[1] > DType.I32.limits[1]:
+            return None
+        source, value = DType.I32, "truncate_32({}, {}, {})".format(value, *target.limits)
     if target is DType.BOOL:
         return f"convert({value} != 0, vb8)"
-    if source.is_float and target.is_integer:
-        return None
-    return f"convert({'-' * (source is DType.BOOL)}{value}, v{short_name(target)})"
+    if target.size < 4:
+        return f"((v{short_name(target)})narrow_{8 * target.size}(convert({value}, vi32)))"
+    return f"convert({value}, v{short_name(target)})"

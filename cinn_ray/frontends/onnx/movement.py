@@ -127,10 +127,10 @@ def _pad(g: GraphBuilder, call: Call) -> Node:
             result = _crop(g, g.concat([edges[0], result, edges[1]], axis), axis, *cuts)
             continue
         result = _crop(g, result, axis, *cuts)
-        if (before, after) != (0, 0):
-            size = result.shape[axis]
-            positions = g.apply("sub", g.iota(before + size + after), g.dim(before))
-            result = g.gather(result, _fold_positions(g, positions, size, mode), axis)
+        size = result.shape[axis]
+        spans = g.apply("sub", g.iota(before), g.dim(before)), g.apply("add", g.iota(after), g.dim(size))
+        edges = [g.gather(result, _fold_positions(g, positions, size, mode), axis) for positions in spans]
+        result = g.concat([edges[0], result, edges[1]], axis)
     return result
 
 

@@ -34,7 +34,7 @@ VECTOR_TYPE(u8) VECTOR_TYPE(u16) VECTOR_TYPE(u32) VECTOR_TYPE(u64) VECTOR_TYPE(f
 typedef vi32 vb8;
 
 #define convert __builtin_convertvector
-#define for_lanes for (int lane = 0; lane < LANES; lane++)
+#define for_lanes _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++)
 
 INLINE vb8 splat_b8(b8 x) { return splat_i32(-(i32)x); }
 INLINE vi64 ramp(i64 base, i64 stride) { return base + (vi64){EACH_LANE(LANE_NUMBER, 0)} * stride; }
@@ -144,12 +144,43 @@ INLINE vf32 blend_32(vb8 mask, vf32 a, vf32 b) {
         else *(unaligned_##T *)p = v;                                                     \
     }
 
-INLINE vf32 from_bf16(vbf16 x) { return (vf32)(convert(x, vu32) << 16); }
+/* Between 32-bit lanes and narrower ones. gcc would convert these one lane at a time. */
+#if defined(YMM) && !defined(__clang__)
+typedef char sixteen_bytes __attribute__((vector_size(16)));
+typedef i64 two_words __attribute__((vector_size(16)));
+INLINE vi32 widen_i8(vi8 x) { return __builtin_ia32_pmovsxbd256((sixteen_bytes)(two_words){(i64)x}); }
+INLINE vi32 widen_u8(vu8 x) { return __builtin_ia32_pmovzxbd256((sixteen_bytes)(two_words){(i64)x}); }
+INLINE vi32 widen_i16(vi16 x) { return __builtin_ia32_pmovsxwd256(x); }
+INLINE vi32 widen_u16(vu16 x) { return __builtin_ia32_pmovzxwd256((vi16)x); }
+INLINE vu16 narrow_16(vi32 x) {
+    x &= 0xffff;
+    return (vu16)__builtin_ia32_packusdw128(__builtin_shufflevector(x, x, 0, 1, 2, 3), __builtin_shufflevector(x, x, 4, 5, 6, 7));
+}
+INLINE vu8 narrow_8(vi32 x) {
+    vi16 halves = (vi16)narrow_16(x & 0xff);
+    return (vu8)((two_words)__builtin_ia32_packuswb128(halves, halves))[0];
+}
+#else
+INLINE vi32 widen_i8(vi8 x) { return convert(convert(x, vi16), vi32); }
+INLINE vi32 widen_u8(vu8 x) { return convert(convert(x, vu16), vi32); }
+INLINE vi32 widen_i16(vi16 x) { return convert(x, vi32); }
+INLINE vi32 widen_u16(vu16 x) { return convert(x, vi32); }
+INLINE vu16 narrow_16(vi32 x) { return convert(x, vu16); }
+INLINE vu8 narrow_8(vi32 x) { return convert(narrow_16(x), vu8); }
+#endif
+
+/* Towards zero and within [low, high], with 0 for NaN. */
+INLINE vi32 truncate_32(vf32 x, i32 low, i32 high) {
+    vb8 is_low = x <= (f32)low, is_high = x >= (f32)high;
+    return convert((vf32)((vi32)x & (x == x) & ~(is_low | is_high)), vi32) | (is_low & low) | (is_high & high);
+}
+
+INLINE vf32 from_bf16(vbf16 x) { return (vf32)(widen_u16(x) << 16); }
 
 INLINE vbf16 to_bf16(vf32 x) {
     vu32 bits = (vu32)x;
     vu32 rounded = bits + 0x7fff + (bits >> 16 & 1);
-    return convert((vu32)blend_32(x != x, (vf32)(bits | 0x400000), (vf32)rounded) >> 16, vbf16);
+    return narrow_16((vi32)((vu32)blend_32(x != x, (vf32)(bits | 0x400000), (vf32)rounded) >> 16));
 }
 
 INLINE vf32 from_f16(vf16 x) {

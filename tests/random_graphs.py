@@ -40,6 +40,7 @@ class RandomGraph:
         values = [self.input(first)]
         moves = [self.unary, self.binary, self.binary, self.normalize, self.reduce, self.transpose, self.reshape]
         moves += [self.slice, self.concat, self.gather, self.select, self.position, self.matmul, self.stretch, self.pad]
+        moves += [self.triangle, self.regroup]
         for _ in range(rng.randint(2, 10)):
             name, shape = rng.choice(values[-3:])
             self.others = values
@@ -160,6 +161,16 @@ class RandomGraph:
         result = reshaped([-1], 2)
         size = int(np.prod(merged)) if all(isinstance(dim, int) for dim in merged) else self.label()
         return result, [*shape[:axis], size, *shape[axis + 2 :]]
+
+    def triangle(self, name, shape):
+        if len(shape) < 2:
+            return self.unary(name, shape)
+        return self.op("Trilu", name, self.constant(self.rng.randint(-3, 9)), upper=self.rng.randint(0, 1)), shape
+
+    def regroup(self, name, shape):
+        flat = self.op("Reshape", name, self.constant([-1]))
+        doubled = self.op("Concat", flat, self.unary(flat, shape)[0], axis=0)
+        return self.op("Reshape", doubled, self.constant([-1, 2])), [self.label(), 2]
 
     def slice(self, name, shape):
         axis = self.axis(shape)

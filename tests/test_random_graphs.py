@@ -3,8 +3,13 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cinn_ray.backends.cpu.compiler import compile_runner
 from cinn_ray.backends.cpu.target import runnable_targets
-from tests.helpers import assert_within_reference, build
+from cinn_ray.planning.demand import collect_demands
+from cinn_ray.tuning.search import tune
+from cinn_ray.tuning.task import Task
+from cinn_ray.tuning.workers import LocalWorkers
+from tests.helpers import HOST, assert_within_reference, build, planned
 from tests.random_graphs import RandomGraph, random_schedule
 
 
@@ -20,3 +25,20 @@ def check_random_graph(rng):
 @given(st.randoms(use_true_random=True))
 def test_any_schedule_of_any_graph_gives_the_reference_values(rng):
     check_random_graph(rng)
+
+
+def tune_random_graph(rng):
+    model = planned(RandomGraph(rng).model)
+    for demand in collect_demands([model], dict.fromkeys(model.plan["dims"], (1, 20))):
+        buckets = tuple(demand.buckets.values())[-2:]
+        result = tune(
+            Task(demand.info.text, HOST.name, True, demand.check_points, buckets, 1), LocalWorkers(compile_runner())
+        )
+        assert demand.check_points
+        assert not [trial.detail for trial in result.trials if trial.outcome != "timed"]
+
+
+@settings(max_examples=15)
+@given(st.randoms(use_true_random=True))
+def test_the_tuner_rejects_no_candidate_of_any_graph(rng):
+    tune_random_graph(rng)

@@ -1,6 +1,7 @@
 """cinn-ray run"""
 
 import zipfile
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 from time import perf_counter
@@ -51,7 +52,7 @@ def _read_arrays(path: Path) -> dict[str, Array]:
             arrays = {name: np.asarray(archive[name]) for name in archive.files}
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(
             f"{path} is not an .npz file of arrays ({error}). Write it with numpy.savez(path, name=array)."
         ) from error

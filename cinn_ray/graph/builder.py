@@ -74,7 +74,7 @@ class GraphBuilder:
         return self._add("iota", [], DType.I64, self._sizes([size]))
 
     def cast(self, node: Node, dtype: DType) -> Node:
-        return self._add("cast", [node], dtype, node.shape)
+        return self._add("cast", [node if dtype.is_float else self._rounded(node)], dtype, node.shape)
 
     def apply(self, op: str, *operands: Operand) -> Node:
         """An elementwise op with numpy's broadcasting. A Python number takes the type of the other operands."""
@@ -88,6 +88,7 @@ class GraphBuilder:
         if op == "select" and nodes[0].dtype is not DType.BOOL:
             raise ModelError(f"its condition must be bool, but is {nodes[0].dtype}")
         shape = self.broadcast_shapes(*(node.shape for node in nodes))
+        nodes = list(map(self._rounded, nodes)) if OPS[op].gives_bool else nodes
         result = DType.BOOL if OPS[op].gives_bool else dtypes[0]
         return self._add(op, [self._stretch(node, shape) for node in nodes], result, shape)
 
@@ -169,7 +170,7 @@ class GraphBuilder:
         dtype = node.dtype
         if op.startswith("arg"):
             self.constraints.require("at_most", 1, node.shape[axes[0]])
-            dtype = DType.I64
+            node, dtype = self._rounded(node), DType.I64
         elif dtype is DType.BOOL and op in ("sum", "prod"):
             node, dtype = self.cast(node, DType.I64), DType.I64
         shape = tuple(dim for axis, dim in enumerate(node.shape) if axis not in axes)
@@ -186,6 +187,12 @@ class GraphBuilder:
         if not indices.dtype.is_integer:
             raise ModelError(f"its indices must be integers, but are {indices.dtype}")
         return self._add(op, [data, indices], data.dtype, shape, [attr])
+
+    def _rounded(self, node: Node) -> Node:
+        """A half value may reach one reader in float32 and another rounded. Decisions must all see it rounded."""
+        if not node.dtype.is_half or not node.inputs or node.op == "cast":
+            return node
+        return self.cast(self.cast(node, DType.F32), node.dtype)
 
     def _stretch(self, node: Node, shape: Shape) -> Node:
         if self.shape(node) == shape:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from math import prod
 
 import numpy as np
+import sympy
 
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.graph.builder import GraphBuilder
@@ -13,6 +14,8 @@ from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.dims import Dim
 
 _MOST_ELEMENTS = 256
+_LARGEST_EXACT_FLOAT = 2**24
+_FINEST_FRACTION = 256  # A float dim must be a whole number of these parts.
 
 
 def _less(left: Dim, right: Dim) -> Dim:
@@ -22,6 +25,10 @@ def _less(left: Dim, right: Dim) -> Dim:
 def _divide(left: Dim, right: Dim) -> Dim:
     sign = (1 - 2 * _less(left, 0)) * (1 - 2 * _less(right, 0))
     return sign * dims.floor_divide(dims.maximum(left, -left), dims.maximum(right, -right))
+
+
+def _floor(value: Dim) -> Dim:
+    return dims.floor_divide(*sympy.fraction(sympy.together(value)))
 
 
 def _equal(left: Dim, right: Dim) -> Dim:
@@ -46,6 +53,13 @@ _RULES: dict[str, Callable[..., Dim]] = {
     "less_equal": lambda left, right: 1 - _less(right, left),
     "equal": _equal,
     "select": lambda condition, left, right: condition * left + (1 - condition) * right,
+}
+_EXACT_FLOAT_RULES: dict[str, Callable[..., Dim]] = {
+    **{name: _RULES[name] for name in ("add", "sub", "mul", "neg")},
+    "cast": lambda value: value,
+    "div": lambda left, right: left / right,
+    "floor": _floor,
+    "ceil": lambda value: -_floor(-value),
 }
 _BOOL_RULES: dict[str, Callable[..., Dim]] = {"not": lambda flag: 1 - flag, "and": dims.minimum, "or": dims.maximum}
 _REDUCTIONS: dict[str, tuple[str, int | None]] = {
@@ -96,11 +110,38 @@ class Folder:
             return None
         if all(operand.dtype != object for operand in operands):
             return _numbers(node, operands, shape)
-        result = None if node.dtype.is_float else _symbols(node, operands, shape)
-        if result is None:
-            return None
+        has_floats = any(each.dtype.is_float for each in (node, *node.inputs))
+        if has_floats and OPS[node.op].kind not in (Kind.BROADCAST, Kind.INJECTIVE):
+            return self._through_floats(node, operands)
+        result = _symbols(node, operands, shape)
+        if result is None or has_floats:
+            return result
         sizes = [dims.canonical(dim) for dim in np.asarray(result, object).flat]
+        for size in sizes if node.dtype.size < 8 and node.dtype is not DType.BOOL else ():  # Dims do not wrap.
+            self._builder.constraints.require("at_most", int(node.dtype.limits[0]), size, f"to fit {node.dtype}")
+            self._builder.constraints.require("at_most", size, int(node.dtype.limits[1]), f"to fit {node.dtype}")
         return np.array(sizes, node.dtype.numpy if all(map(dims.is_static, sizes)) else object).reshape(shape)
+
+    def _through_floats(self, node: Node, operands: list[Array]) -> Array | None:
+        """Exporters write `int(n / 2)` and `arange(n, dtype=float)` with floats. Only what cannot round is folded."""
+        if node.op not in _EXACT_FLOAT_RULES or node.dtype.is_half or node.dtype is DType.BOOL:
+            return None
+        numbers = [operand for operand in operands if operand.dtype != object]
+        if not all(np.isfinite(each).all() and (each.all() or node.op != "div") for each in numbers):
+            return None
+        results = []
+        for arguments in zip(
+            *(map(sympy.Rational, each.ravel().tolist()) if each.dtype != object else each.flat for each in operands),
+            strict=True,
+        ):
+            numerator, denominator = sympy.fraction(sympy.together(_EXACT_FLOAT_RULES[node.op](*arguments)))
+            if not denominator.is_Integer or _FINEST_FRACTION % denominator:
+                return None
+            self._builder.constraints.require("at_most", dims.maximum(numerator, -numerator), _LARGEST_EXACT_FLOAT)
+            results.append(
+                numerator / denominator if node.dtype.is_float else dims.canonical(_divide(numerator, denominator))
+            )
+        return np.array(results, object).reshape(operands[0].shape)
 
 
 def _numbers(node: Node, operands: list[Array], shape: tuple[int, ...]) -> Array:
@@ -121,7 +162,7 @@ def _symbols(node: Node, operands: list[Array], shape: tuple[int, ...]) -> Array
     spec = OPS[node.op]
     if node.op in GATHERS:
         return None if operands[1].dtype == object else spec.reference(operands, shape, node.attrs, node.dims)
-    operands = [operand if operand.dtype == object else operand.astype(np.int64).astype(object) for operand in operands]
+    operands = [np.asarray(each.astype(np.int64) if each.dtype == bool else each, object) for each in operands]
     if spec.kind in (Kind.BROADCAST, Kind.INJECTIVE):
         return np.asarray(spec.reference(operands, shape, node.attrs, node.dims), object)
     if node.op in _REDUCTIONS:

@@ -22,8 +22,8 @@ from cinn_ray.symbolic.dims import Dim, evaluate_dims
 # Kernels add at most a few hundred terms in a row before they change to a wider accumulator, and rounding errors
 # mostly cancel, so a sum stays within this many epsilons of the sum of its terms' magnitudes.
 _MOST_SUM_ULPS = 32
-# Corners miss what an op does inside an interval that holds 0: a pole, a minimum or the edge of its domain.
-_TURNS_AT_ZERO = {"div": 1, "abs": 0, "cosh": 0, "cos": 0, "pow": 0}
+# Corners miss what an op does inside an interval that holds 0: a minimum, or turning false.
+_TURNS_AT_ZERO = ("abs", "cosh", "cast")
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,18 @@ class Bounds:
     def ends(self) -> tuple[Array, ...]:
         return (self.low,) if self.low is self.high else (self.low, self.high)
 
+    @property
+    def is_unknown(self) -> Array:
+        return np.asarray((self.low != self.low) != (self.high != self.high))
+
+    @property
+    def holds_zero(self) -> Array:
+        return np.asarray((self.low <= 0) & (self.high >= 0))
+
     def admits(self, values: Array) -> Array:
         values = _widen(values)
-        low_nan, high_nan = self.low != self.low, self.high != self.high
         inside = (self.low <= values) & (values <= self.high)
-        return np.asarray(inside | (low_nan != high_nan) | (low_nan & (values != values)))
+        return np.asarray(inside | self.is_unknown | ((self.low != self.low) & (values != values)))
 
 
 def evaluate(outputs: Sequence[Node], inputs: Mapping[Node, Array], sizes: Mapping[Dim, int]) -> list[Bounds]:
@@ -89,10 +96,10 @@ def _elementwise(node: Node, operands: list[Bounds]) -> Bounds:
     spec = OPS[node.op]
     distinct = dict(zip(node.inputs, operands, strict=True))
     ends = {source: bounds.ends for source, bounds in distinct.items()}
-    turning = 0 if node.op == "cast" or (node.op == "mul" and len(distinct) == 1) else _TURNS_AT_ZERO.get(node.op)
-    if turning is not None and len(ends[node.inputs[turning]]) > 1:
-        low, high = ends[node.inputs[turning]]
-        ends[node.inputs[turning]] = (low, high, np.where((low < 0) & (high > 0), np.zeros_like(low), low))
+    first = node.inputs[0]
+    if len(ends[first]) > 1 and (node.op in _TURNS_AT_ZERO or (node.op == "mul" and len(distinct) == 1)):
+        low, high = ends[first]
+        ends[first] = (low, high, np.where(operands[0].holds_zero, np.zeros_like(low), low))
     corners = []
     for corner in product(*ends.values()):
         chosen = dict(zip(ends, corner, strict=True))
@@ -100,8 +107,13 @@ def _elementwise(node: Node, operands: list[Bounds]) -> Bounds:
         corners.append(_widen(np.asarray(spec.reference(*arguments, *[node.dtype] * (node.op == "cast")))))
     # fmin skips NaN and maximum keeps it, so corners that disagree about NaN leave the result unknown.
     result = Bounds(reduce(np.fmin, corners), reduce(np.maximum, corners))
+    if node.op in ("div", "rem", "mod") and node.dtype.is_float:
+        # The sign of a zero can depend on the order of a sum, and with it that of the infinity.
+        result = _unknown(result, operands[1].holds_zero, node.dtype)
     if len(corners) > 1:
         result = _open_jumps(node, operands, result)
+        if node.op != "select":
+            result = _unknown(result, reduce(np.logical_or, [operand.is_unknown for operand in operands]), node.dtype)
     return _rounded(result, spec.ulps, node.dtype) if spec.ulps and node.dtype.is_float else result
 
 
@@ -110,8 +122,12 @@ def _open_jumps(node: Node, operands: list[Bounds], result: Bounds) -> Bounds:
     if node.op == "equal":
         left, right = operands
         return Bounds(result.low, result.high | ((left.low <= right.high) & (right.low <= left.high)))
-    if node.op == "div" and node.dtype.is_float:
-        return _unknown(result, (operands[1].low < 0) & (operands[1].high > 0), node.dtype)
+    if node.op == "mul" and node.dtype.is_float:
+        left, right = operands
+        is_endless = [np.isinf(side.low) | np.isinf(side.high) for side in operands]
+        return _unknown(result, (left.holds_zero & is_endless[1]) | (right.holds_zero & is_endless[0]), node.dtype)
+    if node.op == "pow" and node.dtype.is_float:
+        return _unknown(result, operands[0].low <= 0, node.dtype)
     if node.op == "tan":
         return _unknown(result, np.tan(operands[0].low) > np.tan(operands[0].high), node.dtype)
     if node.op in ("sin", "cos"):
@@ -131,7 +147,7 @@ def _reduce(node: Node, operand: Bounds) -> Bounds:
         return _position(node, operand)
     result = _each(lambda end: np.asarray(function(end, axes)), operand)
     if operand.low is not operand.high:
-        unknown = np.any((operand.low != operand.low) != (operand.high != operand.high), axes)
+        unknown = np.any(operand.is_unknown, axes)
         if node.dtype.is_integer and node.op in ("sum", "prod"):
             unknown = np.any(operand.low != operand.high, axes)
         result = _unknown(result, unknown, node.dtype)
@@ -172,6 +188,7 @@ def _position(node: Node, operand: Bounds) -> Bounds:
         contenders = operand.high >= operand.low.max(axis, keepdims=True)
     else:
         contenders = operand.low <= operand.high.min(axis, keepdims=True)
+    contenders |= operand.is_unknown.any(axis, keepdims=True)
     first = np.where(contenders.any(axis), contenders.argmax(axis), 0)
     return Bounds(first, np.asarray(contenders.shape[axis] - 1 - np.flip(contenders, axis).argmax(axis)))
 

@@ -37,6 +37,7 @@ class _Context:
     mutable: frozenset[Expr] = frozenset()
     open_accumulators: frozenset[Accumulator] = frozenset()
     loops: tuple[LoopKind, ...] = ()
+    vector_loop: Expr | None = None
 
 
 def verify(step: str, kernel: Kernel) -> None:
@@ -86,7 +87,11 @@ def _check_stmt(stmt: Stmt, context: _Context) -> _Context:
             _require(kind is not LoopKind.PARALLEL or not context.loops, f"parallel loop {variable} is not outermost")
             _require(kind is not LoopKind.THREAD or LoopKind.BLOCK in context.loops, f"{variable} is in no GPU block")
             _require(kind is LoopKind.SERIAL or LoopKind.VECTOR not in context.loops, f"{variable} is in a vector loop")
-            _check_block(body, replace(_bind(context, variable), loops=(*context.loops, kind)))
+            _require(
+                context.vector_loop not in start.variables | stop.variables, f"the bounds of {variable} vary by lane"
+            )
+            vector_loop = variable if kind is LoopKind.VECTOR else context.vector_loop
+            _check_block(body, replace(_bind(context, variable), loops=(*context.loops, kind), vector_loop=vector_loop))
         case If(condition, body):
             _require((condition.dtype, condition.lanes) == (DType.BOOL, 1), "a condition is no scalar bool")
             _check_block(body, context)

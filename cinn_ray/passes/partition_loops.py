@@ -5,23 +5,44 @@ from functools import partial
 
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import FALSE, TRUE, Expr, walk
-from cinn_ray.ir.manager import statement_pass
-from cinn_ray.ir.stmt import Block, For, Stmt, bound_variables, expressions, map_block, statements
+from cinn_ray.ir.manager import map_stages
+from cinn_ray.ir.stmt import (
+    Block,
+    For,
+    Kernel,
+    LoopKind,
+    body_of,
+    bound_variables,
+    expressions,
+    map_block,
+    statements,
+    with_body,
+)
 
 _MOST_STATEMENTS = 400  # Every part repeats the loop's body.
 _MOST_PARTS = 32
 
 
-@statement_pass
-def partition_loops(stmt: Stmt) -> Block:
+def partition_loops(kernel: Kernel) -> Kernel:
     """Give each piece of a concat, or each side of a triangular mask, a loop of its own that tests nothing."""
-    if not isinstance(stmt, For) or stmt.step != 1:
-        return (stmt,)
-    return _partition(stmt, min(_MOST_PARTS, _MOST_STATEMENTS // len(list(statements((stmt,))))))
+    return map_stages(kernel, partial(_visit, frozenset()))
 
 
-def _partition(loop: For, most_parts: int) -> Block:
-    condition = _deciding_condition(loop) if most_parts > 1 else None
+def _visit(lanes: frozenset[Expr], block: Block) -> Block:
+    """`lanes` holds the variables of enclosing vector loops."""
+    result: Block = ()
+    for stmt in block:
+        own = {stmt.variable} if isinstance(stmt, For) and stmt.kind is LoopKind.VECTOR else set()
+        stmt = with_body(stmt, _visit(lanes | own, body_of(stmt)))
+        if isinstance(stmt, For) and stmt.step == 1:
+            result += _partition(stmt, lanes, min(_MOST_PARTS, _MOST_STATEMENTS // len(list(statements((stmt,))))))
+        else:
+            result += (stmt,)
+    return result
+
+
+def _partition(loop: For, lanes: frozenset[Expr], most_parts: int) -> Block:
+    condition = _deciding_condition(loop, lanes) if most_parts > 1 else None
     if condition is None:
         return (loop,)
     # The condition is `rest + variable < 0` or `rest - variable < 0`, which changes once.
@@ -32,7 +53,7 @@ def _partition(loop: For, most_parts: int) -> Block:
     for start, stop, holds in ((loop.start, border, rises), (border, loop.stop, not rises)):
         if start is not stop:
             body = map_block(loop.body, partial(_assume, condition, TRUE if holds else FALSE))
-            parts += _partition(replace(loop, start=start, stop=stop, body=body), most_parts // 2)
+            parts += _partition(replace(loop, start=start, stop=stop, body=body), lanes, most_parts // 2)
     return parts
 
 
@@ -40,8 +61,9 @@ def _assume(condition: Expr, truth: Expr, expr: Expr) -> Expr:
     return index.rewrite(expr, {condition: truth}.get, lambda part: condition.variables <= part.variables)
 
 
-def _deciding_condition(loop: For) -> Expr | None:
-    inner = bound_variables(loop.body)
+def _deciding_condition(loop: For, lanes: frozenset[Expr]) -> Expr | None:
+    # A loop has one pair of bounds for all lanes, so its border may depend on no lane, nor on anything inside it.
+    inner = bound_variables(loop.body) | lanes
     roots = [expr for stmt in statements(loop.body) for expr in expressions(stmt)]
     for expr in reversed(walk(roots, lambda part: loop.variable in part.variables)):  # Outermost first.
         test = expr.args[0] if expr.op == "select" else expr

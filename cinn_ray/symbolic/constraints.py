@@ -14,6 +14,7 @@ from cinn_ray.symbolic.formulas import relation_holds
 _MOST_PROBED_SYMBOLS = 3
 _PHRASES = {
     "equal": "{left} and {right} to be equal",
+    "differ": "{left} and {right} to differ",
     "at_most": "{left} to be at most {right}",
     "broadcast": "{left} and {right} to be equal, or one of them to be 1",
 }
@@ -53,11 +54,11 @@ class Constraints:
     def resolve_shape(self, shape: Shape) -> Shape:
         return tuple(map(self.resolve, shape))
 
-    def require(self, relation: str, left: Dim, right: Dim) -> None:
+    def require(self, relation: str, left: Dim, right: Dim, reason: str = "") -> None:
         left, right = self.resolve(left), self.resolve(right)
-        if left == right or (relation == "at_most" and dims.is_nonnegative(right - left)):
+        if (left == right and relation != "differ") or (relation == "at_most" and dims.is_nonnegative(right - left)):
             return
-        need = "needs " + _PHRASES[relation].format(left=left, right=right)
+        need = "needs " + _PHRASES[relation].format(left=left, right=right) + f" ({reason})" * bool(reason)
         if not (dims.is_static(left) and dims.is_static(right)):
             requirement = Requirement(relation, left, right, f"{self.origin} {need}")
             self._requirements.setdefault((relation, left, right), requirement)

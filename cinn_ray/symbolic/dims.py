@@ -29,7 +29,7 @@ class FloorDiv(sympy.Function):  # type: ignore[misc]
         return None if quotient is None else sympy.sympify(quotient)
 
     def _eval_is_nonnegative(self) -> bool | None:
-        return True if all(arg.is_nonnegative for arg in self.args) else None
+        return True if all(map(is_nonnegative, self.args)) else None
 
 
 class Broadcast(sympy.Function):  # type: ignore[misc]
@@ -47,6 +47,44 @@ class Broadcast(sympy.Function):  # type: ignore[misc]
             return flat.pop() if flat else sympy.Integer(1)
         ordered = tuple(sorted(flat, key=sympy.default_sort_key))
         return None if ordered == args else cls(*ordered)
+
+
+class _Extreme(sympy.Function):  # type: ignore[misc]
+    """sympy's own Min and Max take time that grows exponentially with their nesting."""
+
+    is_integer = True
+    sign: int
+
+    @classmethod
+    def eval(cls, *args: Dim) -> Dim:
+        flat = {part for arg in args for part in cls._spread(arg)}
+        kept = [
+            part
+            for part in flat
+            if not any(other != part and is_nonnegative(cls.sign * (other - part)) for other in flat)
+        ]
+        ordered = tuple(sorted(kept, key=sympy.default_sort_key))
+        return ordered[0] if len(ordered) == 1 else None if ordered == args else cls(*ordered)
+
+    @classmethod
+    def _spread(cls, arg: Dim) -> list[Dim]:
+        """Max(a, b) + c as [a + c, b + c]."""
+        offset, rest = arg.as_coeff_Add()
+        return [part + offset for part in rest.args] if isinstance(rest, cls) else [arg]
+
+
+class Max(_Extreme):
+    sign = 1
+
+    def _eval_is_nonnegative(self) -> bool | None:
+        return any(map(is_nonnegative, self.args)) or None
+
+
+class Min(_Extreme):
+    sign = -1
+
+    def _eval_is_nonnegative(self) -> bool | None:
+        return all(map(is_nonnegative, self.args)) or None
 
 
 def symbol(name: str) -> Dim:
@@ -82,18 +120,12 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-@lru_cache(maxsize=1 << 16)
 def minimum(left: Dim, right: Dim) -> Dim:
-    if is_nonnegative(right - left):
-        return canonical(left)
-    return canonical(right if is_nonnegative(left - right) else sympy.Min(canonical(left), canonical(right)))
+    return canonical(Min(canonical(left), canonical(right)))
 
 
-@lru_cache(maxsize=1 << 16)
 def maximum(left: Dim, right: Dim) -> Dim:
-    if is_nonnegative(left - right):
-        return canonical(left)
-    return canonical(right if is_nonnegative(right - left) else sympy.Max(canonical(left), canonical(right)))
+    return canonical(Max(canonical(left), canonical(right)))
 
 
 def floor_divide(left: Dim, right: Dim) -> Dim:
@@ -106,8 +138,8 @@ def is_negative_flag(dim: Dim) -> Dim:
 
 
 def is_nonnegative(dim: Dim) -> bool:
-    dim = canonical(dim)
-    return bool(dim >= 0 if is_static(dim) else dim.is_nonnegative)
+    """True only where that is plain from the signs of its terms."""
+    return all(number >= 0 and all(part.is_nonnegative for part in parts) for number, parts in terms(canonical(dim)))
 
 
 def terms(dim: Dim) -> list[tuple[int, list[Dim]]]:

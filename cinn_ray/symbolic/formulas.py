@@ -34,6 +34,8 @@ def evaluate(formulas: Sequence[Formula], dims: Sequence[Any]) -> list[Any]:
 def relation_holds(relation: str, left: Any, right: Any) -> Any:
     if relation == "equal":
         return left == right
+    if relation == "differ":
+        return left != right
     if relation == "at_most":
         return left <= right
     return (left == right) | (left == 1) | (right == 1)

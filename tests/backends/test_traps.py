@@ -126,6 +126,13 @@ def test_casts_inside_a_group_keep_their_rounding():
     assert_array_equal(run("(float[n] x) => (float[n] y) { y = Round(x) }", x=[2.5, 3.5, -0.5]), [2, 4, 0])
 
 
+def test_a_half_value_equals_its_own_maximum_across_groups():
+    model = """(float16[n, m] x) => (bool[n, m] y) <float16 third = {13653}, int64[1] last = {1}> {
+        t = Mul(x, third)  rows = ReduceMax(t, last)  top = ReduceMax(rows)  y = Equal(t, top) }"""
+    assert run(model, x=random(4, 5, dtype=np.float16)).sum() == 1
+    assert run("(float16[n] x) => (bool[n] y) { s = Mul(x, x)  y = IsInf(s) }", x=[300]).all()
+
+
 def test_floats_saturate_into_integers():
     model = "(float[n] x) => (int8[n] y) { y = Cast<to = 3>(x) }"
     assert_array_equal(run(model, x=[-1.9, 300, -INF, NAN]), [-1, 127, -128, 0])

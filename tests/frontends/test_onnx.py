@@ -35,6 +35,20 @@ def test_a_slice_of_a_symbolic_axis_is_clamped_as_onnx_says(start, end, step):
         np.testing.assert_array_equal(model.run({"x": x})["y"], x[first:end:step])
 
 
+def test_a_chain_of_crops_keeps_a_short_dim():
+    steps = " ".join(f"x{n + 1} = Slice(x{n}, one, back)" for n in range(40))
+    graph = graph_of(f"(float[n] x0) => (float[k] x40) <int64[1] one = {{1}}, int64[1] back = {{-1}}> {{ {steps} }}")
+    assert str(graph.outputs["x40"].shape) == "(Max(0, n - 80),)"
+
+
+def test_int32_arithmetic_on_dims_does_not_overflow_silently():
+    model = build("""(float[n] x) => (int32[1] y) <int32 billion = {1000000000}> {
+        shape = Shape(x)  narrow = Cast<to = 6>(shape)  y = Mul(narrow, billion) }""")
+    assert model.run({"x": random(2)})["y"] == 2_000_000_000
+    with pytest.raises(InputError, match="to fit int32"):
+        model.run({"x": random(3)})
+
+
 def test_a_slice_by_another_inputs_size():
     model = build("""(float[n] x, float[m] z) => (float[k] y) <int64[1] end = {999}> {
         size = Shape(z)  start = Neg(size)  y = Slice(x, start, end) }""")
@@ -57,6 +71,19 @@ def test_dims_can_be_values_and_outputs():
         "shape": [2, 3],
         "steps": [0, 1, 2],
     }
+
+
+def test_shapes_can_pass_through_floats_that_do_not_round():
+    text = """(float[n] x) => (float[k] y, float[j] steps) <float zero = {0}, float step = {0.5}, float parts = {PARTS},
+        int64[1] first = {0}> { shape = Shape(x)  wide = Cast<to = 1>(shape)  half = Div(wide, parts)
+        end = Cast<to = 7>(half)  y = Slice(x, first, end)  limit = Squeeze(half)  steps = Range(zero, limit, step) }"""
+    model = build(text.replace("PARTS", "2"))
+    for size in range(6):
+        outputs = model.run({"x": random(size)})
+        np.testing.assert_array_equal(outputs["y"], random(size)[: size // 2])
+        np.testing.assert_array_equal(outputs["steps"], np.arange(0, size / 2, 0.5))
+    with pytest.raises(ModelError, match="a float that may be rounded"):
+        graph_of(text.replace("PARTS", "3"))
 
 
 def test_softmax_before_opset_13_flattens_its_trailing_axes():

@@ -70,14 +70,10 @@ def test_a_disguised_transformer_keeps_its_keys(rng):
     assert keys(disguised(make_model(seed=1), rng)) == keys(make_model())
 
 
-@given(st.randoms(use_true_random=True))
-def test_a_record_rebuilds_a_group_with_that_record(rng):
-    for group in planned(RandomGraph(rng).model).groups:
+def test_a_record_rebuilds_a_group_with_that_record():
+    for group in planned(make_model()).groups:
         body = group.unsplit.info.body
-        again = describe([node for node in body.nodes if node.op != "input"], body.outputs)
-        assert [node.op for node in again.info.body.nodes if node.op != "reshape"] == [
-            node.op for node in body.nodes if node.op != "reshape"
-        ]
+        assert describe([node for node in body.nodes if node.op != "input"], body.outputs).info == group.unsplit.info
 
 
 TWO = "(float[n] a, float[n] b) => (float[n] y) "

@@ -34,6 +34,11 @@ def test_nan_is_demanded_where_it_belongs():
     assert limits.admits(np.float32([np.nan, 0])).tolist() == [True, False]
 
 
+@pytest.mark.parametrize("body", ["y = ReduceMean(x)", "s = ReduceSum(x)  m = ReduceMax(x)  y = Mul(s, m)"])
+def test_nan_from_inside_an_interval_is_admitted(body):
+    assert bounds(f"(float[n] x) => (float[1] y) {{ {body} }}", x=random(0)).admits(np.float32([np.nan])).all()
+
+
 def test_an_index_out_of_bounds_raises():
     with pytest.raises(IndexError):
         bounds("(float[n] x, int64[k] i) => (float[k] y) { y = Gather(x, i) }", x=random(3), i=np.array([3]))

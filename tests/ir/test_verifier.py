@@ -59,6 +59,7 @@ def test_a_gpu_kernel_is_well_formed_and_prints():
         (kernel(threads(Barrier())), "not reached by all threads"),
         (kernel(threads(), kind=LoopKind.PARALLEL), "lane is in no GPU block"),
         (kernel(For(LANE, ZERO, N, (), LoopKind.PARALLEL)), "not outermost"),
+        (kernel(For(LANE, ZERO, N, (For(var("k"), ZERO, LANE, ()),), LoopKind.VECTOR)), "vary by lane"),
     ],
 )
 def test_broken_ir_is_named(broken, fault):

@@ -43,6 +43,13 @@ def test_partitioning_leaves_no_condition(model, expected):
     np.testing.assert_array_equal(build(model).run({"x": x})["y"], expected(x))
 
 
+def test_partitioning_leaves_a_border_that_differs_between_lanes_alone():
+    model = """(float[n, m] x) => (float[m] y) <int64 k = {256}, int64[1] down = {0}> {
+        t = Trilu(x, k)  y = ReduceSum<keepdims = 0>(t, down) }"""
+    x = np.ones((300, 300), np.float32)
+    np.testing.assert_array_equal(build(model).run({"x": x})["y"], np.triu(x, 256).sum(0))
+
+
 def test_partitioning_leaves_a_condition_on_data_alone():
     kernel = lowered("(float[n] x, float[n] z) => (float[n] y) { c = Less(x, z)  y = Where(c, x, z) }")
     assert partition_loops(kernel) is kernel

@@ -13,6 +13,7 @@ from pathlib import Path
 from cinn_ray.errors import BuildError
 
 _SECONDS = 120
+_NEEDED = "cinn-ray needs gcc 12 or clang 14 or later, which $CC can name."
 # Contraction stays off: fusing x * s into x * s - max would leave the maximum minus itself nonzero.
 # Null checks stay in: gcc 12 writes some addresses of backward loops as offsets from 0, then takes those for null
 # dereferences and deletes the whole call.
@@ -43,10 +44,7 @@ def find_compiler() -> list[str]:
         if shutil.which(command[0]):
             return command
     missing = f"CC is {chosen[0]!r}, which is not on PATH" if chosen else "there is no cc, gcc or clang on PATH"
-    raise BuildError(
-        f"Compiling needs a C compiler, but {missing}. Install gcc 12 or clang 14 or later, or serve from a "
-        "database that was warmed elsewhere."
-    )
+    raise BuildError(f"Compiling needs a C compiler, but {missing}. {_NEEDED} A warmed database needs none.")
 
 
 def compile_kernel(source: str, march: str) -> bytes:
@@ -72,5 +70,5 @@ def _compile(source: str, flags: list[str]) -> bytes:
                 os.killpg(run.pid, signal.SIGKILL)
                 raise CompileError(f"{command[0]} did not finish in {_SECONDS} s.") from None
         if run.returncode:
-            raise CompileError(f"{command[0]} failed:\n{log[:2000]}")
+            raise CompileError(f"{command[0]} ended with status {run.returncode}. {_NEEDED}\n{log[:2000]}".strip())
         return library.read_bytes()

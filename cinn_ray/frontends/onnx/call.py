@@ -52,7 +52,7 @@ class Call:
         if contents is None:
             raise ModelError(
                 f"its input {position} decides a shape, so it must follow from constants and the dims of inputs by "
-                "integer arithmetic, but here it depends on the values of a tensor"
+                "exact arithmetic, but here it depends on the values of a tensor or on a float that may be rounded"
             )
         return list(contents.ravel().tolist())
 

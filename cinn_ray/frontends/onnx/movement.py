@@ -4,6 +4,7 @@ import math
 from itertools import accumulate
 
 import numpy as np
+import sympy
 from onnx import numpy_helper
 
 from cinn_ray.dtypes import DType
@@ -62,22 +63,17 @@ def _squeeze(g: GraphBuilder, call: Call) -> Node:
         # Without axes a symbolic dim of 1 would go as well, and the rank cannot change from call to call.
         for size in shape:
             if not dims.is_static(size):
-                g.constraints.require("at_most", 2, size + 2 * dims.is_negative_flag(size - 1))
+                g.constraints.require("differ", size, 1, "since it has no axes and so would drop that one too")
     dropped = normalize_axes(axes, len(shape))
     for axis in dropped:
         g.constraints.unify(shape[axis], 1)
     return g.reshape(call[0], [size for axis, size in enumerate(shape) if axis not in dropped])
 
 
-def _position(index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
-    """An index that counts from the end when negative, clamped to [low, high]."""
+def _from_start(index: Dim, size: Dim) -> Dim:
     if dims.is_static(index) and abs(index) >= _NO_LIMIT:
-        return high if index > 0 else dims.minimum(low, high)
-    if dims.is_static(index) and index < 0:
-        return dims.minimum(dims.maximum(size + index, low), high)
-    if dims.is_nonnegative(index):
-        return dims.minimum(index, high)
-    return dims.minimum(dims.maximum(index + size * dims.is_negative_flag(index), low), high)
+        return size if index > 0 else -1
+    return index + size * dims.is_negative_flag(index)
 
 
 def _slice(g: GraphBuilder, call: Call) -> Node:
@@ -88,12 +84,13 @@ def _slice(g: GraphBuilder, call: Call) -> Node:
             raise ModelError("its step is 0")
         axis = normalize_axis(axis, result.rank)
         size = g.shape(result)[axis]
+        # Clamps that could only matter to an empty slice are left out, which keeps its size a short expression.
+        first, end = dims.maximum(_from_start(start, size), 0), _from_start(end, size)
         if step > 0:
-            first = _position(start, size, 0, size)
-            span = _position(end, size, 0, size) - first
+            span = dims.minimum(end, size) - first
         else:
-            first = _position(start, size, 0, size - 1)
-            span = first - _position(end, size, -1, size - 1)
+            first = dims.minimum(first, size - 1)
+            span = first - dims.maximum(end, -1)
         count = dims.floor_divide(dims.maximum(span, 0) + abs(step) - 1, abs(step))
         result = g.slice(result, axis, first, count, step)
     return result
@@ -149,15 +146,20 @@ def _fold_positions(g: GraphBuilder, positions: Node, size: Dim, mode: str) -> N
     return g.apply("minimum", phase, g.apply("sub", period, phase))
 
 
+def _exact(value: Dim) -> Dim:
+    return sympy.Rational(value) if isinstance(value, int | float) else value
+
+
 def _range(g: GraphBuilder, call: Call) -> Node:
     (start,), (limit,), (delta,) = (call.values(position) for position in range(3))
     dtype = call[0].dtype
-    if delta == 0 or not (dtype.is_float or dims.is_static(delta)):
+    if not isinstance(delta, int | float) or delta == 0:
         raise ModelError("its delta must be a constant other than 0")
-    if dtype.is_float:
+    if all(isinstance(value, float) for value in (start, limit)):
         count = max(math.ceil((limit - start) / delta), 0)
     else:
-        count = dims.floor_divide(dims.maximum((limit - start) * (delta // abs(delta)), 0) + abs(delta) - 1, abs(delta))
+        span, step = sympy.fraction(sympy.together((_exact(limit) - _exact(start)) / _exact(delta)))
+        count = dims.floor_divide(dims.maximum(span, 0) + step - 1, step)
     result = g.cast(g.iota(count), dtype.compute)
     if delta != 1:
         result = g.apply("mul", result, g.cast(call[2], dtype.compute))

@@ -35,7 +35,8 @@ def tune_random_graph(rng):
             Task(demand.info.text, HOST.name, True, demand.check_points, buckets, 1), LocalWorkers(compile_runner())
         )
         assert demand.check_points
-        assert not [trial.detail for trial in result.trials if trial.outcome != "timed"]
+        rejections = [trial.detail for trial in result.trials if trial.outcome != "timed"]
+        assert not rejections, rejections
 
 
 @settings(max_examples=15)

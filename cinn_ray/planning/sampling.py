@@ -100,7 +100,7 @@ def check_points(leaves: Sequence[Leaf], constraints: Constraints) -> tuple[Poin
             [size if other == position else rest for other in range(count)] for size, rest in ((131, 3), (1, 5), (0, 3))
         ]
     wanted = np.array(wishes, float).reshape(len(wishes), count).T
-    grid = np.hstack([wanted, _combinations([np.array(_SMALL_SIZES)] * count)])
+    grid = np.hstack([wanted, *(_combinations([np.array(sizes)] * count) for sizes in ((1, 19), _SMALL_SIZES))])
     samples = _sample(leaves, constraints, dict(zip(symbols, grid, strict=True)), {})
     filled = samples.elements[(samples.model_dims > 0).all(axis=0)]
     if not filled.size or filled.min() > _MOST_CHECKED_ELEMENTS:

@@ -37,14 +37,14 @@ class Bench:
         ]
         self._scratch = self._allocate(0)
 
-    def run_fenced(self, kernel: NativeKernel, expect_failure: bool) -> str:
+    def run_fenced(self, kernel: NativeKernel, may_fail: bool) -> str:
         """Run on poisoned outputs, and say what went wrong, if anything."""
         size = self._reserve_scratch(kernel)
         blocks = [*self._fenced, self._scratch[: size + 2 * _FENCE]]
         for block in blocks:
             block.fill(_POISON)
-        if bool(self._run(self._program(kernel, 1))) != expect_failure:
-            return f"{'missed' if expect_failure else 'reported'} an index out of bounds"
+        if self._run(self._program(kernel, 1)) and not may_fail:
+            return "reported an index out of bounds"
         intact = all((edge == _POISON).all() for block in blocks for edge in (block[:_FENCE], block[-_FENCE:]))
         return "" if intact else "wrote outside its buffers"
 

@@ -21,7 +21,7 @@ _PERIOD = 262147  # A prime, so that repeating a block of random numbers repeats
 @dataclass(frozen=True)
 class Case:
     inputs: list[Array]
-    expected: list[reference.Bounds] | None  # None where an index is out of bounds, which a kernel must report.
+    expected: list[reference.Bounds] | None  # None where an index is out of bounds. A kernel reports it only if used.
     draw: int
 
 

@@ -40,7 +40,7 @@ class Runner:
         body = parse_record(record).body
         for point, case in zip(points, self._cases(record, points), strict=True):
             bench = self._bench(body, point, case.inputs)
-            fault = bench.run_fenced(self._load(code), expect_failure=case.expected is None)
+            fault = bench.run_fenced(self._load(code), may_fail=case.expected is None)
             if fault := fault or _first_error(bench.outputs, case.expected):
                 return Rejected("mismatch", f"At dims {point} it {fault}.")
         return None
@@ -89,12 +89,12 @@ class Runner:
         self, body: Body, point: Point, bench: Bench, trusted: bytes, codes: Mapping[str, bytes]
     ) -> dict[str, Rejected]:
         oracle = self._bench(body, point, bench.inputs)
-        fails = bool(oracle.run_fenced(self._load(trusted), expect_failure=False))
+        fails = bool(oracle.run_fenced(self._load(trusted), may_fail=False))
         # A sum that cancels can differ by more than `agree` allows and still be right. The reference knows.
         expected = cache(partial(expected_bounds, body, point, bench.inputs))
         found = {}
         for name, code in codes.items():
-            fault = bench.run_fenced(self._load(code), expect_failure=fails)
+            fault = bench.run_fenced(self._load(code), may_fail=fails)
             if not (fault or fails or all(map(agree, bench.outputs, oracle.outputs))):
                 fault = _first_error(bench.outputs, expected())
             if fault:

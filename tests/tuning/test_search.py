@@ -72,6 +72,12 @@ def test_a_faulty_candidate_is_a_result_and_never_timed(monkeypatch, fault, outc
     assert {Schedule(**kernel.schedule) for kernel in result.kernels} == {Schedule()}
 
 
+def test_an_index_that_nothing_uses_is_no_fault_of_the_kernel():
+    model = "(float[n, n] x, int64[9] i) => (float[9, n] y) { y = Gather(x, i) }"
+    assert (0,) in make_task(model).check_points
+    assert not search(make_task(model, trials=0)).failure
+
+
 def test_a_faulty_generic_kernel_fails_the_group(monkeypatch):
     plant(monkeypatch, "if (d0) out[0] = 9;", is_victim=lambda _: True)
     result = search(make_task())

@@ -60,6 +60,11 @@ def compare_starts(model: str, db: Path) -> None:
     print(f"a new process answers in {ours:.2f} s; onnxruntime in {theirs:.2f} s ({ours / theirs:.2f} times its time)")
 
 
+def median_milliseconds(call: partial) -> float:
+    time.sleep(0.2)  # Until the other engine's threads have stopped spinning.
+    return 1e3 * statistics.median(timeit.repeat(call, number=1, repeat=3))
+
+
 def compare_runs(model: str, db: Path) -> None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = len(os.sched_getaffinity(0))
@@ -71,10 +76,9 @@ def compare_runs(model: str, db: Path) -> None:
         feeds = {"input_ids": random.integers(0, 30522, shape), "attention_mask": mask.astype(np.int64)}
         feeds["token_type_ids"] = np.zeros(shape, np.int64)
         difference = np.abs(ours.run(feeds)["last_hidden_state"] - theirs.run(None, feeds)[0]).max()
-        times = []
-        for call in (partial(ours.run, feeds), partial(theirs.run, None, feeds)):
-            time.sleep(0.5)  # Until the other's threads have stopped spinning.
-            times.append(1e3 * statistics.median(timeit.repeat(call, number=1, repeat=9)))
+        calls = partial(ours.run, feeds), partial(theirs.run, None, feeds)
+        rounds = [[median_milliseconds(call) for call in calls] for _ in range(5)]
+        times = [min(medians) for medians in zip(*rounds, strict=True)]
         print(
             f"{shape[0]:>4}x{shape[1]:<3}{times[0]:9.1f} ms{times[1]:10.1f} ms"
             f"{times[1] / times[0]:7.2f}x{difference:12.1e}"

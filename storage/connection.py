@@ -44,7 +44,7 @@ class Database:
 
     def __init__(self, location: Location) -> None:
         url = resolve_url(location)
-        self.path = Path(url.database or "").absolute()
+        self.path = Path(url.database or "").resolve()
         self._is_current = False
         self._reader = sa.create_engine("sqlite://", creator=lambda: self._connect("rw"), poolclass=sa.NullPool)
         self._writer = sa.create_engine("sqlite://", creator=lambda: self._connect("rwc"), poolclass=sa.NullPool)

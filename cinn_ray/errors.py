@@ -26,6 +26,10 @@ class DatabaseError(CinnRayError):
     """The kernel database cannot be opened, read or written."""
 
 
+class ReadOnlyError(DatabaseError):
+    """The database may not be written, by this user or at all."""
+
+
 class MissError(CinnRayError):
     """The database lacks a kernel and compiling was ruled out."""
 

@@ -59,10 +59,11 @@ def explain_model(
         raise UsageError(f"No group of the model has a hash that starts with {prefix}. Leave out --group to list them.")
     database, hashes = Database(db), [info.hash for info in infos]
     rows = store.find_kernels(database, hashes, [stored_name(target, disabled)])
+    rows = [row for row in rows if row.is_intact]
     # A pass is best seen missing from the very schedule that is served.
     rows_to_follow = store.find_kernels(database, hashes, [target]) + rows if disabled else rows
-    followed = sorted((row for row in rows_to_follow if row.record.bucket == bucket), key=lambda row: row.revision)
-    schedules = {row.fusion_hash: row.record.schedule for row in followed}
+    followed = sorted((row for row in rows_to_follow if row.bucket == bucket), key=lambda row: row.revision)
+    schedules = {row.fusion_hash: row.schedule for row in followed}
     if bucket not in (None, GENERIC):
         infos = [info for info in infos if info.hash in schedules]
         if not infos:
@@ -72,7 +73,7 @@ def explain_model(
             info.hash,
             info.summary,
             uses[info],
-            sorted({row.record.bucket for row in rows if row.fusion_hash == info.hash}, key=lower_edges),
+            sorted({row.bucket for row in rows if row.fusion_hash == info.hash}, key=lower_edges),
             _trace(info, target, schedules.get(info.hash), disabled) if shows_passes else [],
         )
         for info in infos

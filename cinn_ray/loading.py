@@ -1,6 +1,5 @@
 """Loading a model to serve it. With its plan and kernels stored, this imports neither Ray, sympy nor onnx."""
 
-import hashlib
 import platform
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,22 +10,24 @@ from typing import TYPE_CHECKING, Literal
 
 from cinn_ray.backends.cpu.launcher import load_runner
 from cinn_ray.backends.cpu.target import available_threads
+from cinn_ray.backends.targets import REVISION
 from cinn_ray.errors import BuildError, DatabaseError, MissError, UsageError
 from cinn_ray.frontends.onnx.outline import ModelSource, Outline
 from cinn_ray.lookup import look_up, look_up_for_gpu
-from cinn_ray.records import KernelRecord
+from cinn_ray.records import StoredKernel
 from cinn_ray.runtime.cpu.model import CpuModel
 from cinn_ray.runtime.host import Host, find_host
 from cinn_ray.runtime.model import Model, Stats
 from cinn_ray.runtime.plan import kernel_steps
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database, Location
+from cinn_ray.storage.plans import PlanEntry, find_plans, save_plan
 from cinn_ray.symbolic.buckets import GENERIC
 
 if TYPE_CHECKING:
     from cinn_ray.planning.planner import PlannedModel
 
-_Table = dict[tuple[str, str], KernelRecord]
+_Table = dict[tuple[str, str], StoredKernel]
 
 
 def load(
@@ -56,9 +57,7 @@ def load(
     host = replace(find_host(target or "cpu", device, disabled), threads=threads or available_threads())
     outline, database = Outline(model), Database(db)
 
-    plans = store.find_plans(
-        database, outline.key, lambda name: hashlib.sha256(outline.read(name).tobytes()).hexdigest()
-    )
+    plans = [entry.plan for entry in find_plans(database, outline.key, outline.digest)]
     found = next((each for plan in plans if not (each := look_up(database, plan, host)).missing), None)
     # The CPU comes first, since only there does a model survive `fork`.
     if target is None and not (found and found.is_complete):
@@ -84,7 +83,8 @@ def load(
     if planned and on_miss == "compile":
         if missing:
             kernels |= _compile(planned, missing, host, runner_code, database, saves)
-        saves.append(partial(store.save_plan, database, Path(outline.label).name, planned.key, planned.constants, plan))
+        entry = PlanEntry(Path(outline.label).name, planned.key, planned.constants, plan)
+        saves.append(partial(save_plan, database, entry, planned.records))
     try:
         for save in saves:
             save()
@@ -139,6 +139,9 @@ def _compile(
             result = tune(task, workers)
             if result.failure:
                 raise BuildError(f"Group {info.hash[:12]} ({info.summary}) of {planned.label}: {result.failure}")
-            kernels[info.hash, GENERIC] = result.kernels[0]
+            fields = vars(result.kernels[0])
+            kernels[info.hash, GENERIC] = StoredKernel(
+                **fields, fusion_hash=info.hash, target=stored_as, revision=REVISION
+            )
             saves.append(partial(store.save_group, database, info.text, info.summary, stored_as, result.kernels, ()))
     return kernels

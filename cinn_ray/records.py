@@ -31,6 +31,10 @@ class Timing:
     threads: int
     device: str
 
+    @property
+    def gain(self) -> float:
+        return self.default_time_us / self.time_us
+
 
 @dataclass(frozen=True)
 class KernelRecord:
@@ -39,7 +43,23 @@ class KernelRecord:
     schedule: dict[str, Any]
     binary: Binary
     timing: Timing | None = None
-    trial_budget: int = 0  # What the job allowed. A row that stayed untuned despite a budget is not tried again.
+    trial_budget: int = 0  # The trials that its group has been given. Only a job with more searches it again.
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Whether no search chose its schedule for this revision and hardware."""
+        return self.status == "untuned" or (self.status == "inherited" and not self.trial_budget)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredKernel(KernelRecord):
+    fusion_hash: str
+    target: str
+    revision: int
+    hardware: str = ""  # What it was tuned on, such as a model of GPU or "8 threads".
+    is_pinned: bool = False
+    is_intact: bool = True  # If not, its binary is empty.
+    is_dropped: bool = False  # By a repair, which found it damaged.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from cinn_ray.backends.cpu.compiler import compile_runner, find_compiler
 from cinn_ray.backends.cuda.compiler import find_nvrtc
 from cinn_ray.backends.targets import is_cuda
 from cinn_ray.coordinator import Coordinator, Progress
-from cinn_ray.errors import ModelError, UsageError, suggest
+from cinn_ray.errors import ModelError, ReadOnlyError, UsageError, suggest
 from cinn_ray.frontends.onnx.outline import ModelSource, Outline
 from cinn_ray.job import Job, RangeLike, make_job
 from cinn_ray.planning.demand import collect_demands
@@ -19,6 +19,7 @@ from cinn_ray.scheduler.client import RayJob, Setup
 from cinn_ray.scheduler.placement import Resources, Wants, local_resources, place_targets
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database, Location
+from cinn_ray.storage.plans import PlanEntry, plans_of, save_plan
 from cinn_ray.summary import Summary, summarize
 from cinn_ray.work import Work, find_work
 
@@ -71,11 +72,21 @@ def run_job(job: Job, progress: Progress = lambda done, total: None, dry_run: bo
             if runner_code and not stored_runner:
                 store.save_runner(database, platform.machine(), runner_code)
             for model in models:
-                store.save_plan(database, Path(model.label).name, model.key, model.constants, model.plan)
+                _save_plan(database, model)
             if todo:
                 deadline = math.inf if job.time_budget is None else start + job.time_budget
                 Coordinator(job, database, ray_job, deadline, progress).run(todo)
     return summarize(job, models, unread, names, works, time.monotonic() - start, str(database), dry_run)
+
+
+def _save_plan(database: Database, model: PlannedModel) -> None:
+    entry = PlanEntry(Path(model.label).name, model.key, model.constants, model.plan)
+    try:
+        save_plan(database, entry, model.records)
+    except ReadOnlyError:
+        # Warming what is warm only marks the plan as in use, and nothing is pruned from a read-only database.
+        if not any(each.revision == entry.revision for each in plans_of(database, entry.key)):
+            raise
 
 
 def _plan_models(job: Job) -> tuple[list[PlannedModel], list[str]]:

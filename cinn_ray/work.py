@@ -87,13 +87,11 @@ def catch_up(works: Sequence[Work], job: Job, database: Database) -> dict[Work, 
     for work, stored in found.items():
         hardware, may_tune = work.placement.hardware, job.trials and work.placement.place
         own = rows[work.demand.info.hash, stored_name(work.placement.target, job.disabled)]
-        for row in sorted(
-            own, key=lambda row: (row.revision, row.hardware == hardware, row.record.status != "untuned")
-        ):
+        for row in sorted(own, key=lambda row: (row.revision, row.hardware == hardware, row.status != "untuned")):
             # What was tuned on other hardware is enough only for a job that could not do better.
-            is_neutral = row.record.bucket == GENERIC or (not row.hardware and row.record.status == "untuned")
+            is_neutral = row.bucket == GENERIC or (not row.hardware and row.status == "untuned")
             if row.is_intact and (not may_tune or is_neutral or row.hardware == hardware):
-                (stored.current if row.revision == REVISION else stored.outdated)[row.record.bucket] = row.record
+                (stored.current if row.revision == REVISION else stored.outdated)[row.bucket] = row
         for record in stored.current.values():
             work.note_row(record)
     return found

@@ -1,14 +1,15 @@
 """Opening, creating and upgrading a kernel database."""
 
+import errno
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
 
-from cinn_ray.errors import DatabaseError
+from cinn_ray.errors import DatabaseError, ReadOnlyError
 from cinn_ray.storage.location import Location as Location
 from cinn_ray.storage.location import ServerAddress, resolve
 from cinn_ray.storage.postgres import ConnectionLostError, PostgresServer
@@ -62,6 +63,30 @@ class Database:
             self._version = self.retry(look)
         return self._version
 
+    def require(self) -> None:
+        if not self.exists():
+            raise DatabaseError(f"There is no kernel database at {self}. `cinn-ray warm MODEL` creates one.")
+
+    def require_current(self, purpose: str) -> None:
+        if self.exists() and not self.is_current:
+            raise DatabaseError(
+                f"{self} has schema {self.version()}, and {purpose} needs {SCHEMA_VERSION}. "
+                "Update cinn-ray wherever that database is used, and then run `cinn-ray db upgrade`."
+            )
+
+    @property
+    def is_current(self) -> bool:
+        return self.version() == SCHEMA_VERSION
+
+    def column(self, column: sa.Column[Any]) -> sa.ColumnElement[Any]:
+        """The column, or what it is taken to hold where the schema is too old to have it."""
+        if "before_0003" not in column.info or self.is_current:
+            return column
+        return sa.literal(column.info["before_0003"]).label(column.name)
+
+    def select(self, table: sa.Table) -> sa.Select[Any]:
+        return sa.select(*map(self.column, table.c)).select_from(table)
+
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
         """One snapshot for all that is read together."""
@@ -71,13 +96,18 @@ class Database:
     @contextmanager
     def writing(self, upgrade: bool = False) -> Iterator[sa.Connection]:
         """One transaction. An older schema stays unless `upgrade` is set, since older releases may be reading it."""
-        usable, version = (SCHEMA_VERSION,) if upgrade else KNOWN_VERSIONS, self._version
-        with self._explained("write to"), self._backend.writing() as connection:
-            if version not in usable and (version := self._read_version(connection)) not in usable:
-                _migrate(connection)
-                version = SCHEMA_VERSION
-            yield connection
-        self._version = version
+        version = self._version
+        try:
+            with self._explained("write to"), self._backend.writing() as connection:
+                if version != SCHEMA_VERSION:
+                    version = self._version = self._read_version(connection)
+                if version is None or (upgrade and version != SCHEMA_VERSION):
+                    _migrate(connection)
+                    self._version = SCHEMA_VERSION
+                yield connection
+        except BaseException:
+            self._version = version  # A migration is undone with the rest.
+            raise
 
     def retry(self, operation: Callable[[], _T]) -> _T:
         """Repeat while a server that was once reached is lost. A commit can be lost with it, or only its answer."""
@@ -118,12 +148,15 @@ class Database:
         try:
             yield
         except OSError as error:
-            raise DatabaseError(f"{problem}: {error.strerror}.") from error
+            is_refusal = error.errno in (errno.EACCES, errno.EROFS)
+            raise (ReadOnlyError if is_refusal else DatabaseError)(f"{problem}: {error.strerror}.") from error
         except sa.exc.DBAPIError as error:
             cause = str(error.orig).partition("\n")[0].rstrip(".")
             message = f"{problem}: {cause}."
             if self._backend.may_be_full(error):
                 message += " Its disk may be full. What was stored is safe: make room, and run this again."
+            if self._backend.is_read_only(error):
+                raise ReadOnlyError(message) from error
             raise (ConnectionLostError if self._backend.is_lost(error) else DatabaseError)(message) from error
 
 

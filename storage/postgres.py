@@ -78,6 +78,9 @@ class PostgresServer:
     def may_be_full(self, error: sa.exc.DBAPIError) -> bool:
         return getattr(error.orig, "sqlstate", None) == "53100"
 
+    def is_read_only(self, error: sa.exc.DBAPIError) -> bool:
+        return getattr(error.orig, "sqlstate", None) in ("25006", "42501")  # A standby, or a role without the right.
+
     @cached_property
     def _engine(self) -> sa.Engine:
         address = self._address  # An engine that referred to self would keep it, and so its connection, alive.

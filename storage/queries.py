@@ -1,8 +1,11 @@
-"""What people ask of the database, as plain rows."""
+"""Listing kernels and groups, as plain rows."""
 
 import json
 import re
-from datetime import UTC, datetime
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from itertools import islice
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,20 +13,134 @@ import sqlalchemy as sa
 from cinn_ray.errors import DatabaseError, UsageError
 from cinn_ray.records import Binary
 from cinn_ray.storage.connection import Database, retried
-from cinn_ray.storage.schema import binaries, groups, kernels, trials
+from cinn_ray.storage.rows import Row, as_dicts, batches, read_binaries, rows_with, timestamp
+from cinn_ray.storage.schema import DROPPED, groups, kernels, trials
 from cinn_ray.symbolic.buckets import lower_edges
 
-Row = dict[str, Any]
+_ROWS_PER_READ = 2000
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some of the kernels. Each field that is set narrows them."""
+
+    hashes: Collection[str] | None = None
+    op: str | None = None
+    targets: Collection[str] = ()  # "cpu" and "cuda" stand for all of their kind.
+    status: str | None = None
+    bucket: str | None = None
+    revision: int | None = None
+    is_pinned: bool | None = None
+    min_gain: float | None = None
+    max_gain: float | None = None
+    older_than: float | None = None  # Seconds.
+    newer_than: float | None = None
+
+    def conditions(self, database: Database) -> list[sa.ColumnElement[bool]]:
+        """All but that on the hashes, which may be too many for one query."""
+        column, found = kernels.c, [kernels.c.abi != DROPPED]
+        equal = {"status": self.status, "bucket": self.bucket, "revision": self.revision, "pinned": self.is_pinned}
+        found += (database.column(column[name]) == value for name, value in equal.items() if value is not None)
+        if self.op is not None:
+            spaced = sa.literal(" ").concat(groups.c.summary)
+            uses_it = spaced.contains(f" {self.op} ", autoescape=True)
+            found.append(column.fusion_hash.in_(sa.select(groups.c.fusion_hash).where(uses_it)))
+        if self.targets:
+            found.append(is_for(column.target, self.targets))
+        if self.min_gain is not None:
+            found.append(column.default_time_us >= self.min_gain * column.time_us)
+        if self.max_gain is not None:
+            found.append(column.default_time_us <= self.max_gain * column.time_us)
+        if self.older_than is not None:
+            found.append(column.created_at < ago(database, self.older_than))
+        if self.newer_than is not None:
+            found.append(column.created_at >= ago(database, self.newer_than))
+        return found
+
+
+EVERYTHING = Selection()
+
+
+def is_for(column: sa.ColumnElement[str], targets: Collection[str]) -> sa.ColumnElement[bool]:
+    """A target also stands for its forms without some passes."""
+    starts = (target + ("~" if ":" in target else ":") for target in targets)
+    return sa.or_(column.in_(targets), *(column.startswith(start, autoescape=True) for start in starts))
 
 
 @retried
-def list_kernels(database: Database, fusion_hash: str | None = None) -> list[Row]:
-    require(database)
-    query = sa.select(kernels, groups.c.summary.label("ops")).join(groups)
-    if fusion_hash:
-        query = query.where(kernels.c.fusion_hash == fusion_hash)
+def ago(database: Database, seconds: float) -> datetime:
     with database.reading() as connection:
-        rows = [{**row, "created_at": _in_utc(row["created_at"])} for row in connection.execute(query).mappings()]
+        now = connection.scalar(sa.select(database.now)) or 0
+    return datetime.fromtimestamp(now, UTC) - timedelta(seconds=min(seconds, now))
+
+
+def list_kernels(
+    database: Database, selection: Selection = EVERYTHING, limit: int | None = None, offset: int = 0
+) -> list[Row]:
+    return list(stream_kernels(database, selection, limit, offset))
+
+
+def stream_kernels(
+    database: Database, selection: Selection = EVERYTHING, limit: int | None = None, offset: int = 0
+) -> Iterator[Row]:
+    """By hash, target, bucket and revision. No read lasts long, since on SQLite it would hold up writers."""
+    database.require()
+    conditions = selection.conditions(database)
+    if offset and selection.hashes is None:
+        first, offset = _seek(database, conditions, offset)
+        conditions.append(kernels.c.fusion_hash >= first)
+    end = None if limit is None else offset + limit
+    size = min(end or _ROWS_PER_READ, _ROWS_PER_READ)
+    parts = hash_batches(database, kernels, conditions, selection.hashes, size)
+    return islice((row for hashes in parts for row in _read(database, conditions, hashes)), offset, end)
+
+
+def hash_batches(
+    database: Database,
+    table: sa.Table,
+    conditions: Collection[sa.ColumnElement[bool]] = (),
+    hashes: Collection[str] | None = None,
+    rows: int = _ROWS_PER_READ,
+) -> Iterator[list[str]]:
+    """The given hashes, or else the table's, for about so many rows at a time."""
+    if hashes is not None:
+        yield from batches(hashes, 100)
+        return
+    column, last = table.c.get("fusion_hash", table.c[0]), ""
+    query = sa.select(column).where(*conditions).order_by(column).limit(rows)
+
+    def read() -> list[str]:
+        with database.reading() as connection:
+            return list(connection.scalars(query.where(column > last)))
+
+    while found := database.retry(read):
+        yield list(dict.fromkeys(found))
+        if len(found) < rows:
+            return
+        last = found[-1]
+
+
+@retried
+def _seek(database: Database, conditions: Collection[sa.ColumnElement[bool]], offset: int) -> tuple[str, int]:
+    """The group in which the row at this offset lies, and its offset there. Past the end, a hash after all others."""
+    column = kernels.c.fusion_hash
+    query = sa.select(column).where(*conditions).order_by(column)
+    with database.reading() as connection:
+        from_there = connection.scalars(query.offset(offset).limit(1)).first()
+        if from_there is None:
+            return "g", 0
+        before = connection.scalar(sa.select(sa.func.count()).where(column < from_there, *conditions))
+    return from_there, offset - (before or 0)
+
+
+@retried
+def _read(database: Database, conditions: Collection[sa.ColumnElement[bool]], hashes: list[str]) -> list[Row]:
+    query = database.select(kernels).add_columns(groups.c.summary.label("ops")).join(groups).where(*conditions)
+    with database.reading() as connection:
+        rows = rows_with(connection, query, kernels.c.fusion_hash, hashes)
+    for row in rows:
+        row["created_at"], row["hardware"] = timestamp(row["created_at"]), row["system"].partition("/")[2]
+        row["gain"] = row["default_time_us"] / row["time_us"] if row["time_us"] else None
     return sorted(
         rows,
         key=lambda row: (row["fusion_hash"], row["target"], lower_edges(row["bucket"]), row["revision"], row["system"]),
@@ -31,32 +148,35 @@ def list_kernels(database: Database, fusion_hash: str | None = None) -> list[Row
 
 
 @retried
-def describe_group(database: Database, prefix: str) -> Row:
-    """The one group whose hash starts with `prefix`: its record, its kernels and its trials."""
-    require(database)
+def find_group(database: Database, prefix: str) -> Row:
+    """The one group whose hash starts with `prefix`."""
+    database.require()
     if not re.fullmatch("[0-9a-fA-F]+", prefix):
         raise UsageError(f"{prefix!r} is not the start of a hash. `cinn-ray db ls` lists the hashes.")
+    starts_so = groups.c.fusion_hash.between(prefix.lower(), prefix.lower().ljust(64, "f"))  # LIKE would use no index.
     with database.reading() as connection:
-        found = connection.execute(
-            sa.select(groups).where(groups.c.fusion_hash.startswith(prefix.lower())).limit(5)
-        ).all()
-        if not found:
-            raise UsageError(
-                f"No group in {database} has a hash that starts with {prefix}. `cinn-ray db ls` lists them."
-            )
-        if len(found) > 1:
-            raise UsageError(
-                f"{prefix} starts several hashes: {', '.join(row.fusion_hash[:12] for row in found)}. Give more digits."
-            )
-        (group,) = found
-        columns = [column for column in trials.c if column.name not in ("id", "fusion_hash")]
-        query = sa.select(*columns).where(trials.c.fusion_hash == group.fusion_hash).order_by(trials.c.id)
-        tried = [dict(row) for row in connection.execute(query).mappings()]
+        found = as_dicts(connection.execute(sa.select(groups).where(starts_so).limit(5)))
+    if not found:
+        raise UsageError(f"No group in {database} has a hash that starts with {prefix}. `cinn-ray db ls` lists them.")
+    if len(found) > 1:
+        hashes = ", ".join(row["fusion_hash"][:12] for row in found)
+        raise UsageError(f"{prefix} starts several hashes: {hashes}. Give more digits.")
+    return found[0]
+
+
+@retried
+def describe_group(database: Database, prefix: str, selection: Selection = EVERYTHING) -> Row:
+    """A group's record, its kernels, and its trials in the order in which they were made."""
+    group = find_group(database, prefix)
+    columns = [database.column(column) for column in trials.c if column.name not in ("id", "fusion_hash")]
+    query: sa.Select[Any] = sa.select(*columns).where(trials.c.fusion_hash == group["fusion_hash"])
+    with database.reading() as connection:
+        tried = as_dicts(connection.execute(query.order_by(trials.c.id)))
     return {
-        "fusion_hash": group.fusion_hash,
-        "ops": group.summary,
-        "record": json.loads(group.record),
-        "kernels": list_kernels(database, group.fusion_hash),
+        "fusion_hash": group["fusion_hash"],
+        "ops": group["summary"],
+        "record": json.loads(group["record"]),
+        "kernels": list_kernels(database, replace(selection, hashes=[group["fusion_hash"]])),
         "trials": tried,
     }
 
@@ -64,19 +184,9 @@ def describe_group(database: Database, prefix: str) -> Row:
 @retried
 def read_binary(database: Database, binary_hash: str) -> Binary:
     with database.reading() as connection:
-        row = connection.execute(sa.select(binaries).where(binaries.c.hash == binary_hash)).first()
-    if row is None:
+        found = read_binaries(connection, [binary_hash], sources=True)
+    if not found:
         raise DatabaseError(
-            f"Binary {binary_hash[:12]} is missing from {database}. Warm its model again to rebuild it."
+            f"Binary {binary_hash[:12]} in {database} has been altered or lost. Warm its model again to rebuild it."
         )
-    return Binary(row.code, row.source)
-
-
-def _in_utc(time: datetime) -> str:
-    """SQLite gives UTC without saying so, and PostgreSQL the session's zone."""
-    return f"{time.astimezone(UTC) if time.tzinfo else time:%Y-%m-%dT%H:%M:%S}Z"
-
-
-def require(database: Database) -> None:
-    if not database.exists():
-        raise DatabaseError(f"There is no kernel database at {database}. `cinn-ray warm MODEL` creates one.")
+    return found[binary_hash]

@@ -1,14 +1,11 @@
 """The tables as this release uses them. A change needs a migration, and that may only add."""
 
-from collections.abc import Collection, Iterator
-
 import sqlalchemy as sa
 
-SCHEMA_VERSION = "0002"
-KNOWN_VERSIONS = ("0001", SCHEMA_VERSION)  # All can be read and written. Only leases need the latest.
+SCHEMA_VERSION = "0003"
+KNOWN_VERSIONS = ("0001", "0002", SCHEMA_VERSION)  # All can be read and written, but for what a later one added.
 VERSION_TABLE = "cinn_ray_version"
-
-_HASHES_PER_QUERY = 500
+DROPPED = 0  # The ABI of a kernel whose binary was dropped as damaged. It keeps the schedule, to be built again.
 
 
 class _AnyText(sa.TypeDecorator[str]):
@@ -19,12 +16,6 @@ class _AnyText(sa.TypeDecorator[str]):
 
     def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
         return value and value.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
-
-
-def batches(hashes: Collection[str]) -> Iterator[list[str]]:
-    """Lists that are short enough for one IN."""
-    ordered = sorted(hashes)
-    return (ordered[start : start + _HASHES_PER_QUERY] for start in range(0, len(ordered), _HASHES_PER_QUERY))
 
 
 metadata = sa.MetaData()
@@ -61,7 +52,7 @@ kernels = sa.Table(
     sa.Column("abi", sa.Integer, nullable=False),
     sa.Column("status", sa.String(16), nullable=False),
     sa.Column("schedule", sa.JSON, nullable=False),
-    sa.Column("binary_hash", _DIGEST, sa.ForeignKey(binaries.c.hash), nullable=False),
+    sa.Column("binary_hash", _DIGEST, sa.ForeignKey(binaries.c.hash), nullable=False, index=True),
     sa.Column("trial_budget", sa.Integer, nullable=False),
     sa.Column("time_us", sa.Double),
     sa.Column("default_time_us", sa.Double),
@@ -69,6 +60,7 @@ kernels = sa.Table(
     sa.Column("threads", sa.Integer),
     sa.Column("device", _AnyText),
     sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+    sa.Column("pinned", sa.Boolean, nullable=False, server_default=sa.false(), info={"before_0003": False}),
 )
 
 trials = sa.Table(
@@ -83,6 +75,7 @@ trials = sa.Table(
     sa.Column("outcome", sa.String(16), nullable=False),
     sa.Column("time_us", sa.Double),
     sa.Column("detail", _AnyText, nullable=False),
+    sa.Column("hardware", sa.Text, nullable=False, server_default="", info={"before_0003": ""}),
 )
 
 plans = sa.Table(
@@ -96,7 +89,26 @@ plans = sa.Table(
     sa.Column("constants", sa.JSON, nullable=False),
     sa.Column("plan", sa.Text, nullable=False),
     sa.Column("checksum", _DIGEST, nullable=False),
-    sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+    sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),  # When it was last warmed.
+)
+
+aliases = sa.Table(
+    "aliases",
+    metadata,
+    sa.Column("graph_hash", _DIGEST, primary_key=True),
+    sa.Column("constants_hash", _DIGEST, primary_key=True),
+    sa.Column("model", _AnyText, primary_key=True),
+)
+
+misses = sa.Table(
+    "misses",
+    metadata,
+    sa.Column("graph_hash", _DIGEST, primary_key=True),
+    sa.Column("constants_hash", _DIGEST, primary_key=True),
+    sa.Column("target", sa.Text, primary_key=True),
+    sa.Column("dims", sa.Text, primary_key=True),  # JSON: a size for each of the model's dims, by name.
+    sa.Column("calls", sa.BigInteger, nullable=False),
+    sa.Column("seen_at", sa.DateTime(timezone=True), nullable=False),
 )
 
 runners = sa.Table(

@@ -50,6 +50,10 @@ class SqliteFile:
         # A quota or a limit on the size of files shows as a failed write.
         return getattr(error.orig, "sqlite_errorname", "") in ("SQLITE_FULL", "SQLITE_IOERR_WRITE")
 
+    def is_read_only(self, error: sa.exc.DBAPIError) -> bool:
+        # On a read-only mount, it is the journal that cannot be opened.
+        return getattr(error.orig, "sqlite_errorname", "").startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN"))
+
     def _connect(self, mode: str) -> sqlite3.Connection:
         # "rw" opens a read-only file read-only, and unlike "ro" can undo what a killed writer left half done.
         return sqlite3.connect(f"{self.path.as_uri()}?mode={mode}", _BUSY_SECONDS, isolation_level=None, uri=True)

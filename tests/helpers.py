@@ -15,6 +15,7 @@ from cinn_ray.backends.cpu.target import runnable_targets
 from cinn_ray.backends.cuda.backend import CudaBackend
 from cinn_ray.backends.cuda.driver import find_gpus
 from cinn_ray.backends.cuda.target import TARGETS
+from cinn_ray.backends.targets import REVISION
 from cinn_ray.frontends.onnx.importer import import_model
 from cinn_ray.frontends.onnx.outline import Outline
 from cinn_ray.graph import reference
@@ -22,7 +23,7 @@ from cinn_ray.graph.node import topological
 from cinn_ray.lowering.gpu.schedule import GpuSchedule
 from cinn_ray.lowering.schedule import Schedule
 from cinn_ray.planning.planner import plan_model
-from cinn_ray.records import Binary, KernelRecord
+from cinn_ray.records import Binary, StoredKernel
 from cinn_ray.runtime.cpu.model import CpuModel
 from cinn_ray.runtime.cuda.model import CudaModel
 from cinn_ray.runtime.model import Stats
@@ -114,7 +115,8 @@ class _OneSchedule:
         if name not in self._binaries:
             source = backend(self._target).generate(self._infos[name], self._schedule, self._disabled)
             self._binaries[name] = compile_source(source, self._target)
-        return KernelRecord(bucket, "untuned", asdict(self._schedule), self._binaries[name])
+        origin = {"fusion_hash": name, "target": self._target.name, "revision": REVISION}
+        return StoredKernel(bucket, "untuned", asdict(self._schedule), self._binaries[name], **origin)
 
     def get(self, key):
         return self[key] if self._has_buckets or key[1] == GENERIC else None

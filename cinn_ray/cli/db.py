@@ -11,6 +11,7 @@ from cinn_ray.cli.terminal import DbOption, JsonOption, console, print_json, pri
 from cinn_ray.errors import UsageError
 from cinn_ray.storage import queries
 from cinn_ray.storage.connection import Database, upgrade_schema
+from cinn_ray.storage.rows import Row
 
 app = typer.Typer(help="Look into the kernel database, or upgrade it.", no_args_is_help=True)
 
@@ -61,7 +62,7 @@ def show(
 def upgrade(db: DbOption = None, as_json: JsonOption = False) -> None:
     """Bring the schema up to this release's. Every row is kept."""
     database = Database(db)
-    queries.require(database)
+    database.require()
     before = database.version()
     upgrade_schema(database)
     after = database.version()
@@ -73,11 +74,11 @@ def upgrade(db: DbOption = None, as_json: JsonOption = False) -> None:
         console().print(f"Upgraded {database} from schema {before} to {after}.")
 
 
-def _place(row: queries.Row) -> str:
+def _place(row: Row) -> str:
     return " ".join([row["target"], *row["system"].split("/", 1)[1:]])
 
 
-def _kernel_cells(row: queries.Row) -> tuple[object, ...]:
+def _kernel_cells(row: Row) -> tuple[object, ...]:
     time, default = row["time_us"], row["default_time_us"]
     times = (f"{time:.1f}", f"{default:.1f}", ratio(default / time)) if time else (None, None, None)
     return _place(row), row["bucket"], row["status"], *times
@@ -99,7 +100,7 @@ def _record_lines(record: dict[str, Any]) -> list[str]:
     return [*lines, f"  outputs {' '.join(f'%{number}' for number in record['outputs'])}"]
 
 
-def _save(database: Database, rows: list[queries.Row], folder: Path) -> None:
+def _save(database: Database, rows: list[Row], folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for row in rows:

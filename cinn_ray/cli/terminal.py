@@ -1,12 +1,16 @@
-"""What the commands share: options, and output in which a model's names are never taken for markup."""
+"""What the commands share: options, and output in which a name is never taken for markup, a control or a formula."""
 
+import csv
 import json
-from collections.abc import Iterable, Sequence
-from typing import Annotated
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 DbOption = Annotated[
     str | None,
@@ -19,29 +23,79 @@ DisablePassOption = Annotated[
     typer.Option("--disable-pass", metavar="NAME", help="Leave out an optional pass. Such kernels are stored apart."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV, with a line of headings.")]
 
 _PIPED_WIDTH = 200
+_ROWS_MEASURED = 1000
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_CONTROLS = (*range(9), *range(11, 32), *range(127, 160), *range(0x202A, 0x202F), *range(0x2066, 0x206A))
+_ESCAPES = {code: ascii(chr(code))[1:-1] for code in (*_CONTROLS, *range(0xD800, 0xE000))}
+
+
+class _PlainConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(text.translate(_ESCAPES), **options)
 
 
 def console(stderr: bool = False) -> Console:
-    plain = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    plain = _PlainConsole(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not plain.is_terminal:
         plain.width = _PIPED_WIDTH
     return plain
 
 
 def print_json(document: object) -> None:
-    print(json.dumps(document, indent=2))
+    """An iterator becomes a list, which is never all in memory."""
+    if not isinstance(document, Iterator):
+        print(json.dumps(document, indent=2))
+        return
+    opening = "["
+    for item in document:
+        print(f"{opening}\n  {json.dumps(item)}", end="")
+        opening = ","
+    print("[]" if opening == "[" else "\n]")
+
+
+def print_csv(headings: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(headings)
+    writer.writerows([_csv_cell(row[name]) for name in headings] for row in rows)
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, dict | list | tuple):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet would run what starts like a formula, unless a quote comes first.
+    return "'" * (value.startswith(_FORMULA_STARTS) or value.lstrip().startswith("=")) + value.translate(_ESCAPES)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[str] = ()) -> None:
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*("-" if cell is None else str(cell) for cell in row))
-    console().print(table, soft_wrap=False)
+    """On a terminal a short table is folded to fit. Any other has one line a row, and is printed as its rows come."""
+    cells = (
+        ["-" if cell is None else str(cell).translate(_ESCAPES).replace("\n", "\\n") for cell in row] for row in rows
+    )
+    first, out = list(islice(cells, _ROWS_MEASURED)), console()
+    widths = [max(map(len, column)) for column in zip(headings, *first, strict=True)]
+    if out.is_terminal and len(first) < _ROWS_MEASURED and sum(widths) + 2 * len(widths) - 2 > out.width:
+        table = Table(box=None, pad_edge=False)
+        for heading in headings:
+            table.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
+        for row in first:
+            table.add_row(*row)
+        out.print(table, soft_wrap=False)
+        return
+    line = "  ".join(
+        f"{{:{'>' if name in numeric else '<'}{width}}}" for name, width in zip(headings, widths, strict=True)
+    )
+    out.print(line.format(*headings).rstrip(), style="bold")
+    sys.stdout.writelines(line.format(*row).rstrip() + "\n" for row in chain(first, cells))
 
 
 def ratio(value: float | None) -> str | None:
     return None if value is None else f"{value:.2f}x"
+
+
+def microseconds(value: float | None) -> str | None:
+    return None if value is None else f"{value:.1f}"

@@ -1,6 +1,5 @@
 """From a graph to its plan."""
 
-import hashlib
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
@@ -35,14 +34,19 @@ class PlannedModel:
     constraints: Constraints
     library_ops: Counter[str]
 
+    @property
+    def records(self) -> dict[str, str]:
+        """The summary of each group and leaf, by its record."""
+        parts = (each for group in self.groups for each in (group.unsplit, *(leaf.described for leaf in group.leaves)))
+        return {info.text: info.summary for info in dict.fromkeys(each.info for each in parts)}
+
 
 def plan_model(outline: Outline) -> PlannedModel:
     constants = {}
 
     def read_weight(name: str) -> Array:
-        values = outline.read(name)
-        constants[name] = hashlib.sha256(values.tobytes()).hexdigest()
-        return values
+        constants[name] = outline.digest(name)
+        return outline.read(name)
 
     graph = import_model(outline, read_weight)
     planner = _Planner(graph)

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from cinn_ray.records import KernelRecord
+from cinn_ray.records import StoredKernel
 from cinn_ray.runtime.plan import KernelStep, Plan, Variant
 from cinn_ray.symbolic.buckets import GENERIC, Extent, bucket_label
 
-KernelTable = Mapping[tuple[str, str], KernelRecord]  # By FusionInfo hash and bucket.
+KernelTable = Mapping[tuple[str, str], StoredKernel]  # By FusionInfo hash and bucket.
 
 
-def choose_kernel(step: KernelStep, sizes: Sequence[int], kernels: KernelTable) -> tuple[Variant, KernelRecord]:
+def choose_kernel(step: KernelStep, sizes: Sequence[int], kernels: KernelTable) -> tuple[Variant, StoredKernel]:
     for leaf in step["leaves"]:
         if all(sizes[left] == sizes[right] for left, right in leaf["conditions"]):
             bucket = bucket_label([Extent(name, sizes[row], is_static) for name, row, is_static in leaf["extents"]])

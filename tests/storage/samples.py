@@ -25,7 +25,8 @@ def save(db, *kernels, trials=(), hardware=""):
 
 
 def stored(db, target=TARGET):
-    return [row.record for row in store.find_kernels(opened(db), [HASH], [target])]
+    rows = store.find_kernels(opened(db), [HASH], [target])
+    return [KernelRecord(*(getattr(row, name) for name in KernelRecord.__dataclass_fields__)) for row in rows]
 
 
 def execute(db, statement):

@@ -47,15 +47,18 @@ def test_a_released_database_opens_whole_and_serves_without_a_compiler(release, 
 
 
 @pytest.mark.parametrize("upgrade", [run_upgrade, lambda db: Leases(Database(db)).claim([("a", "cpu", "")])])
-def test_upgrading_keeps_every_row(db, upgrade):
-    shutil.copy(RELEASES / "0001.db", db)
+@pytest.mark.parametrize("release", ["0001.db", "0002.db"])
+def test_upgrading_keeps_every_row(db, release, upgrade):
+    shutil.copy(RELEASES / release, db)
     before, reader = contents(db), Database(db)
     kernels = list_kernels(reader)
     upgrade(db)
-    after = contents(db)
-    del after["leases"]
-    assert after == before | {"cinn_ray_version": [(SCHEMA_VERSION,)]}
-    assert list_kernels(reader) == kernels
+    added = {"kernels": (False,), "trials": ("",)}
+    expected = {name: [row + added.get(name, ()) for row in rows] for name, rows in before.items() if rows}
+    assert {name: rows for name, rows in contents(db).items() if rows and name != "leases"} == expected | {
+        "cinn_ray_version": [(SCHEMA_VERSION,)]
+    }
+    assert list_kernels(reader) == list_kernels(Database(db)) == kernels
 
 
 def test_the_upgrade_command_says_what_it_did_and_creates_nothing(db):

@@ -12,13 +12,13 @@ from alembic.migration import MigrationContext
 
 from cinn_ray.errors import DatabaseError
 from cinn_ray.records import Binary, Trial
-from cinn_ray.storage import queries, schema, store
+from cinn_ray.storage import plans, queries, schema, store
 from cinn_ray.storage.connection import Database
 from tests.storage.samples import HASH, TARGET, TRIAL, TUNED, UNTUNED, execute, save, stored, table_names
 
 
 def by_hardware(db):
-    return {row.hardware: row.record.status for row in store.find_kernels(Database(db), [HASH], [TARGET])}
+    return {row.hardware: row.status for row in store.find_kernels(Database(db), [HASH], [TARGET])}
 
 
 def test_migrations_make_the_schema_that_the_code_uses(any_db):
@@ -145,8 +145,8 @@ def test_any_text_can_be_stored(any_db):
     database, text = Database(any_db), "a\0b \udcff é"
     save(database, replace(TUNED, binary=Binary(b"\0", text)), trials=[Trial("", {}, "compile_error", detail=text)])
     assert queries.describe_group(database, HASH)["trials"][0]["detail"] == r"a\x00b \udcff é"
-    store.save_plan(database, text, "graph", {text: "digest"}, {"name": text})
-    assert store.find_plans(database, "graph", {text: "digest"}.get) == [{"name": text}]
+    plans.save_plan(database, plans.PlanEntry(text, "graph", {text: "digest"}, {"name": text}), {})
+    assert [each.plan for each in plans.find_plans(database, "graph", {text: "digest"}.get)] == [{"name": text}]
 
 
 def test_times_are_listed_in_utc(any_db):

@@ -74,6 +74,9 @@ class Outline:
     def key(self) -> str:
         return hashlib.sha256(self.graph_bytes).hexdigest()
 
+    def digest(self, name: str) -> str:
+        return hashlib.sha256(self.read(name).tobytes()).hexdigest()
+
     def read(self, name: str) -> Array:
         """A copy of the weight, so that changing the file later cannot change a loaded model."""
         tensor = self.tensors[name]

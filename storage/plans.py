@@ -1,0 +1,142 @@
+"""Stored plans, and the models that they stand for."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import sqlalchemy as sa
+
+from cinn_ray.backends.targets import REVISION
+from cinn_ray.runtime.plan import PLAN_FORMAT, Plan
+from cinn_ray.storage import schema
+from cinn_ray.storage.connection import Database, retried
+from cinn_ray.storage.rows import Row, as_dicts, digest, in_utc, put, rows_with
+
+ModelKey = tuple[str, str]  # The hashes of a graph, and of the constants that planning read.
+
+
+@dataclass(frozen=True)
+class PlanEntry:
+    model: str  # A file's name.
+    graph_hash: str
+    constants: Mapping[str, str]  # The digest of each weight that planning read.
+    plan: Plan
+    revision: int = REVISION
+
+    @cached_property
+    def key(self) -> ModelKey:
+        return self.graph_hash, digest(json.dumps(self.constants, sort_keys=True))
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """Files that differ only in their weights are one model, with several names."""
+
+    key: ModelKey
+    names: list[str]
+    warmed_at: datetime
+
+    @property
+    def id(self) -> str:
+        return model_id(self.key)
+
+
+def model_id(key: ModelKey) -> str:
+    return key[0][:6] + key[1][:6]
+
+
+def hashes_in(text: str) -> set[str]:
+    """The groups and leaves of a plan in any format, without the time that parsing it takes."""
+    return set(re.findall(r'"fusion_hash":"([0-9a-f]+)"', text))
+
+
+def is_intact(row: Mapping[str, Any]) -> bool:
+    return isinstance(row["plan"], str) and digest(row["plan"]) == row["checksum"]
+
+
+def find_plans(database: Database, graph_hash: str, digest_of: Callable[[str], str]) -> list[PlanEntry]:
+    """The intact plans that were made from this graph and from these constants, newest first."""
+    entries = read_plans(database, graph_hash=graph_hash)
+    return [each for each in entries if all(digest_of(name) == value for name, value in each.constants.items())]
+
+
+def plans_of(database: Database, key: ModelKey) -> list[PlanEntry]:
+    return read_plans(database, graph_hash=key[0], constants_hash=key[1])
+
+
+@retried
+def read_plans(database: Database, /, **wanted: str) -> list[PlanEntry]:
+    if not database.exists():
+        return []
+    table = schema.plans
+    query = sa.select(table).filter_by(**wanted, format=PLAN_FORMAT).order_by(table.c.revision.desc())
+    with database.reading() as connection:
+        rows = as_dicts(connection.execute(query))
+    return [
+        PlanEntry(row["model"], row["graph_hash"], row["constants"], json.loads(row["plan"]), row["revision"])
+        for row in rows
+        if is_intact(row)
+    ]
+
+
+@retried
+def list_models(database: Database) -> list[StoredModel]:
+    table = schema.plans
+    names: dict[ModelKey, set[str]] = {}
+    dates: dict[ModelKey, datetime] = {}
+    query = sa.select(table.c.graph_hash, table.c.constants_hash, table.c.model, table.c.created_at)
+    with database.reading() as connection:
+        for graph, constants, name, date in connection.execute(query.order_by(table.c.created_at)):
+            names.setdefault((graph, constants), set()).add(name)
+            dates[graph, constants] = in_utc(date)
+        for graph, constants, name in connection.execute(sa.select(schema.aliases)) if database.is_current else ():
+            names.get((graph, constants), set()).add(name)
+    return sorted(
+        (StoredModel(key, sorted(names[key]), dates[key]) for key in names), key=lambda it: (it.names, it.key)
+    )
+
+
+@retried
+def save_plan(database: Database, entry: PlanEntry, records: Mapping[str, str]) -> None:
+    """`records` gives the summary of each group's and leaf's record, so that the plan can be tuned without its model.
+
+    Saving a plan again marks it as in use.
+    """
+    text, (graph_hash, constants_hash) = json.dumps(entry.plan, separators=(",", ":")), entry.key
+    owner = {"graph_hash": graph_hash, "constants_hash": constants_hash}
+    key = owner | {"revision": entry.revision}
+    row = {"format": PLAN_FORMAT, "constants": entry.constants, "plan": text, "checksum": digest(text)}
+    with database.writing() as connection:
+        name = connection.scalar(sa.select(schema.plans.c.model).filter_by(**key)) or entry.model
+        put(connection, schema.plans, key | row | {"model": name})
+        if database.is_current:
+            put(connection, schema.aliases, owner | {"model": entry.model})
+        groups: list[Row] = [
+            {"fusion_hash": digest(each), "record": each, "summary": records[each]} for each in records
+        ]
+        hashes = [group["fusion_hash"] for group in groups]
+        stored = {
+            each["record"]
+            for each in rows_with(connection, sa.select(schema.groups), schema.groups.c.fusion_hash, hashes)
+        }
+        for group in groups:
+            if group["record"] not in stored:
+                put(connection, schema.groups, group)
+
+
+@retried
+def read_records(database: Database, hashes: set[str]) -> dict[str, tuple[str, str]]:
+    """The record and the summary of each of these groups that is stored intact."""
+    if not database.exists():
+        return {}
+    with database.reading() as connection:
+        rows = rows_with(connection, sa.select(schema.groups), schema.groups.c.fusion_hash, hashes)
+    return {
+        row["fusion_hash"]: (row["record"], row["summary"])
+        for row in rows
+        if digest(row["record"]) == row["fusion_hash"]
+    }

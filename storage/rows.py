@@ -1,0 +1,90 @@
+"""What the readers and writers of tables share."""
+
+import hashlib
+from collections.abc import Collection, Iterator, Mapping
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any, TypeAlias
+
+import sqlalchemy as sa
+
+from cinn_ray.records import Binary
+from cinn_ray.storage import schema
+
+Row: TypeAlias = dict[str, Any]
+Query: TypeAlias = "sa.Select[*tuple[Any, ...]]"
+
+_HASHES_PER_QUERY = 500
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def batches(hashes: Collection[str], size: int = _HASHES_PER_QUERY) -> Iterator[list[str]]:
+    """Lists that are short enough for one IN."""
+    ordered = sorted(hashes)
+    return (ordered[start : start + size] for start in range(0, len(ordered), size))
+
+
+def rows_with(
+    connection: sa.Connection, query: Query, column: sa.ColumnElement[str], values: Collection[str]
+) -> list[Row]:
+    """The query's rows in which the column has one of the values."""
+    results = (connection.execute(query.where(column.in_(some))) for some in batches(values))
+    return [row for result in results for row in as_dicts(result)]
+
+
+def as_dicts(result: "sa.Result[*tuple[Any, ...]]") -> list[Row]:
+    names = list(result.keys())
+    return [dict(zip(names, row, strict=True)) for row in result.all()]
+
+
+def in_utc(time: datetime) -> datetime:
+    """SQLite gives UTC without saying so, and PostgreSQL the session's zone."""
+    return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def timestamp(time: datetime) -> str:
+    return f"{in_utc(time):%Y-%m-%dT%H:%M:%S}Z"
+
+
+def read_binaries(connection: sa.Connection, hashes: Collection[str], sources: bool = False) -> dict[str, Binary]:
+    """Those that are there and still have their checksum."""
+    table = schema.binaries
+    # The cast is for SQLite, where whatever altered a binary may have left text.
+    source = table.c.source if sources else sa.literal("")
+    query = sa.select(table.c.hash, sa.cast(table.c.code, sa.LargeBinary).label("code"), source.label("source"))
+    found = (
+        (row["hash"], Binary(row["code"], row["source"])) for row in rows_with(connection, query, table.c.hash, hashes)
+    )
+    return {name: binary for name, binary in found if binary.hash == name}
+
+
+def put_binary(connection: sa.Connection, binary: Binary) -> None:
+    put(connection, schema.binaries, {"hash": binary.hash, "code": binary.code, "source": binary.source})
+
+
+def put(connection: sa.Connection, table: sa.Table, row: Mapping[str, Any]) -> None:
+    """Insert or replace. Writers hold the database's lock, so nothing comes between the two statements."""
+    update, insert = _statements(table, "created_at" in table.c and "created_at" not in row)
+    key = {f"old_{column.name}": row[column.name] for column in table.primary_key}
+    if not connection.execute(update, key | dict(row)).rowcount:
+        connection.execute(insert, row)
+
+
+def delete_rows(connection: sa.Connection, table: sa.Table, rows: Collection[Mapping[str, Any]]) -> None:
+    if rows:
+        keys = [{f"old_{column.name}": row[column.name] for column in table.primary_key} for row in rows]
+        connection.execute(sa.delete(table).where(*_same_key(table)), keys)
+
+
+@cache
+def _statements(table: sa.Table, is_stamped: bool) -> tuple[sa.Update, sa.Insert]:
+    """Building a statement takes several times as long as running it."""
+    stamp = {"created_at": sa.func.now()} if is_stamped else {}
+    return sa.update(table).where(*_same_key(table)).values(stamp), sa.insert(table).values(stamp)
+
+
+def _same_key(table: sa.Table) -> list[sa.ColumnElement[bool]]:
+    return [column == sa.bindparam(f"old_{column.name}") for column in table.primary_key]

@@ -16,6 +16,7 @@ from cinn_ray.errors import UsageError, suggest
 from cinn_ray.frontends.onnx.outline import ModelSource
 from cinn_ray.passes.pipeline import check_optional
 from cinn_ray.records import DEFAULT_TRIALS
+from cinn_ray.units import parse_time
 
 _LARGEST_DIM = 2**40
 RangeLike: TypeAlias = int | str | Sequence[int]
@@ -37,7 +38,6 @@ _FILE_KEYS: dict[str, tuple[type | UnionType, str]] = {
 }
 _ITEM_TYPES: dict[str, type] = {"shapes": dict, "threads": int}  # Other lists hold text.
 _SHAPE_FORM = "Under [[shapes]], write dims = { batch = 1, seq = 128 } and weight = 5."
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
@@ -100,10 +100,10 @@ def make_job(
         cache=cache,
         disabled=check_optional(settings.get("disable_passes", ())),
         shapes=tuple(map(_parse_shape, settings.get("shapes", ()))),
-        time_budget=None if budget is None else _parse_time("time_budget", budget),
+        time_budget=None if budget is None else parse_time("time_budget", budget),
         gpus=tuple(settings.get("gpus", ())),
         threads=tuple(dict.fromkeys(_count("threads", each, least=1) for each in settings.get("threads", ()))),
-        wait=_parse_time("wait", settings.get("wait", 0)),
+        wait=parse_time("wait", settings.get("wait", 0)),
     )
 
 
@@ -124,12 +124,6 @@ def _count(name: str, value: Any, least: int) -> int:
 
 def _is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
-
-
-def _parse_time(name: str, value: Any) -> float:
-    if match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([smh]?)\s*", str(value).lower()):
-        return float(match[1]) * _SECONDS[match[2]]
-    raise UsageError(f"{name} must be seconds, or a time such as 90s, 30m or 8h, not {value!r}.")
 
 
 def _parse_shape(shape: dict[str, Any]) -> tuple[dict[str, tuple[int, int]], float]:

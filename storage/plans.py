@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -81,6 +81,19 @@ def read_plans(database: Database, /, **wanted: str) -> list[PlanEntry]:
         for row in rows
         if is_intact(row)
     ]
+
+
+@retried
+def groups_of(database: Database, keys: Collection[ModelKey]) -> set[str]:
+    """The groups and leaves of these models' plans, of every revision."""
+    query = sa.select(schema.plans.c.plan)
+    with database.reading() as connection:
+        return {
+            name
+            for graph_hash, constants_hash in keys
+            for text in connection.scalars(query.filter_by(graph_hash=graph_hash, constants_hash=constants_hash))
+            for name in hashes_in(text)
+        }
 
 
 @retried

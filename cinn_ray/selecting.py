@@ -1,0 +1,84 @@
+"""From the words in which people name models, targets and kernels to what the database knows them by."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+from cinn_ray.backends.targets import parse_target
+from cinn_ray.errors import UsageError, suggest
+from cinn_ray.records import Status
+from cinn_ray.storage.connection import Database
+from cinn_ray.storage.plans import StoredModel, find_plans, groups_of, list_models
+from cinn_ray.storage.queries import Selection, find_group
+from cinn_ray.units import parse_time
+
+if TYPE_CHECKING:
+    from cinn_ray.frontends.onnx.outline import ModelSource
+
+
+def listed(given: Any) -> list[Any]:
+    """Arguments take one thing or several."""
+    return [] if given is None else list(given) if isinstance(given, list | tuple | set) else [given]
+
+
+def is_stored_name(model: "ModelSource") -> bool:
+    return isinstance(model, str | os.PathLike) and not Path(model).is_file()
+
+
+def find_models(database: Database, specs: Sequence["ModelSource"]) -> list[StoredModel]:
+    """Each is a model or its file, or else a name or id that `db models` lists."""
+    database.require()
+    stored = list_models(database)
+    found: dict[object, StoredModel] = {}
+    for spec in specs:
+        if is_stored_name(spec):
+            matches = [model for model in stored if str(spec) in (model.id, *model.names)]
+            names = (name for model in stored for name in model.names)
+            problem = f"{spec} is no file, and no model in {database} has that name or id.{suggest(str(spec), names)}"
+        else:
+            from cinn_ray.frontends.onnx.outline import Outline  # Listing is quicker without numpy.
+
+            outline = Outline(spec)
+            keys = {entry.key for entry in find_plans(database, outline.key, outline.digest)}
+            matches = [model for model in stored if model.key in keys]
+            problem = f"{database} has no plan for {outline.label} as it now is. Warm it first."
+        if not matches:
+            raise UsageError(f"{problem} `cinn-ray db models` lists the models.")
+        found |= {model.key: model for model in matches}
+    return list(found.values())
+
+
+def target_names(specs: Sequence[str]) -> list[str]:
+    """Here "cpu" and "cuda" stand for all targets of their kind, whatever this machine is."""
+    parts = (str(spec).strip().lower().partition("~") for spec in specs)
+    return [name if name == "cpu" else parse_target(name) + tilde + passes for name, tilde, passes in parts]
+
+
+def select(
+    database: Database,
+    group: str | None = None,
+    model: Any = None,
+    op: str | None = None,
+    target: Any = None,
+    status: str | None = None,
+    older_than: object = None,
+    newer_than: object = None,
+    **exact: Any,
+) -> Selection:
+    hashes = groups_of(database, [each.key for each in find_models(database, listed(model))]) if listed(model) else None
+    if group is not None:
+        one = {find_group(database, group)["fusion_hash"]}
+        hashes = one if hashes is None else hashes & one
+    if status is not None and status not in get_args(Status):
+        raise UsageError(f"The status of a kernel is one of {', '.join(get_args(Status))}, not {status!r}.")
+    return Selection(
+        hashes=hashes,
+        op=op and re.sub("(?<=[a-z])(?=[A-Z])", "_", op.strip()).lower(),  # As in ReduceSum.
+        targets=target_names(listed(target)),
+        status=status,
+        older_than=None if older_than is None else parse_time("older_than", older_than),
+        newer_than=None if newer_than is None else parse_time("newer_than", newer_than),
+        **exact,
+    )

@@ -7,14 +7,14 @@ flight is leased, so several jobs share the rest between them.
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from itertools import count
 
 from cinn_ray.backends.targets import stored_name
 from cinn_ray.job import Job
 from cinn_ray.scheduler.client import RayJob
-from cinn_ray.storage import queries, store
+from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.leases import LeaseKey, Leases
 from cinn_ray.symbolic.buckets import GENERIC
@@ -34,6 +34,7 @@ class _Step:
     is_first: bool  # It builds what serving needs; the second step does the rest.
     size: int  # Kernels, for showing progress.
     done: int = 0
+    tunes: bool = False
 
 
 class Coordinator:
@@ -54,8 +55,9 @@ class Coordinator:
         self._done = self._total = 0
         self._open_cost = 0.0  # Of the second steps that have not ended.
 
-    def run(self, works: Sequence[Work]) -> None:
-        works = sorted(works, key=lambda work: -work.demand.cost)
+    def run(self, works: Sequence[Work], graphs: Collection[str] = ()) -> None:
+        """The hashes of the models' graphs are leased throughout, so that pruning leaves those models alone."""
+        works = sorted(works, key=lambda work: (-work.demand.calls if self._job.misses else 0, -work.demand.cost))
         firsts = [_Step(work, True, int(GENERIC in work.absent)) for work in works if self._labels(work, True)]
         seconds = [_Step(work, False, size) for work in works if (size := len(work.missing - {GENERIC}))]
         self._waiting += firsts + seconds
@@ -64,8 +66,9 @@ class Coordinator:
             sum(each.work.demand.cost for each in seconds),
         )
         self._progress(0, self._total)
-        self._ray.start()
         with Leases(self._database) as leases:
+            leases.claim([(name, "", leases.owner) for name in graphs])
+            self._ray.start()
             retry_at = 0.0
             while self._waiting or self._deferred or self._running:
                 if time.monotonic() >= retry_at:
@@ -112,7 +115,7 @@ class Coordinator:
         self._deferred += (step for key, step in batch.items() if key not in granted)
         steps = [step for key, step in batch.items() if key in granted]
         # Another job may have built some of it since we last looked.
-        stored = catch_up([step.work for step in steps], self._job, self._database) if steps else {}
+        stored = catch_up([step.work for step in steps], self._job, self._database, sources=True) if steps else {}
         for step in steps:
             if labels := self._labels(step.work, step.is_first):
                 self._running[number := next(self._numbers)] = step
@@ -123,8 +126,15 @@ class Coordinator:
 
     def _task(self, step: _Step, labels: set[str], stored: Stored) -> Task:
         demand, placement, database = step.work.demand, step.work.placement, self._database
-        tunes = not step.is_first and bool(labels & step.work.untried)
-        generic = stored.current.get(GENERIC)
+        tunes = step.tunes = not step.is_first and bool(labels & step.work.untried)
+        generic, history = (
+            stored.current.get(GENERIC),
+            {label: it for label, it in stored.history.items() if label in labels},
+        )
+        if tunes and any(each.is_current for each in history.values()):
+            trials = store.find_trials(database, *self._key(step.work))
+            for label, each in history.items():
+                history[label] = replace(each, trials=tuple(trial for trial in trials if trial.bucket in (label, "")))
         # Groups in flight share the workers, so each may take that many times its own share of what time is left.
         share = min(self._ray.capacity * demand.cost / max(self._open_cost, demand.cost), 1)
         return Task(
@@ -136,9 +146,9 @@ class Coordinator:
             buckets=tuple(request for label, request in demand.buckets.items() if label in labels),
             trials=self._job.trials if tunes else 0,
             seconds=max(share * (self._deadline - time.monotonic()), _SHORTEST_SEARCH_SECONDS) if tunes else math.inf,
-            generic=queries.read_binary(database, generic.binary.hash) if generic else None,
+            generic=generic.binary if generic else None,
             stored_winners={label: row.schedule for label, row in stored.current.items() if row.status == "tuned"},
-            outdated={label: row.schedule for label, row in stored.outdated.items() if row.status == "tuned"},
+            history=history,
             hints=store.similar_winners(database, demand.info.summary, *self._key(step.work)[:2])
             if tunes and self._job.cache
             else {},
@@ -153,7 +163,7 @@ class Coordinator:
         info, (_, target, hardware) = step.work.demand.info, self._key(step.work)
         if news.kernels or news.trials:
             store.save_group(self._database, info.text, info.summary, target, news.kernels, news.trials, hardware)
-        step.work.note(news)
+        step.work.note(news, step.tunes)
         self._to_release.append(self._key(step.work))
         self._end(self._running.pop(number))
 

@@ -34,6 +34,7 @@ _FILE_KEYS: dict[str, tuple[type | UnionType, str]] = {
     "time_budget": (int | float | str, 'seconds, or a time such as "8h"'),
     "gpus": (list, "a list of names of GPU models"),
     "threads": (list, "a list of thread counts"),
+    "misses": (bool, "true or false"),
     "wait": (int | float | str, 'seconds, or a time such as "10m"'),
 }
 _ITEM_TYPES: dict[str, type] = {"shapes": dict, "threads": int}  # Other lists hold text.
@@ -56,6 +57,12 @@ class Job:
     gpus: tuple[str, ...] = ()
     threads: tuple[int, ...] = ()
     wait: float = 0  # Seconds.
+    goes_deeper: bool = False  # Whether it searches further where a job with fewer trials has tuned.
+    misses: bool = False  # Whether it tunes the shapes that servers recorded. It then needs no models or targets.
+    misses_file: str | os.PathLike[str] | None = None
+
+    def is_content_with(self, trials_spent: int) -> bool:
+        return trials_spent >= (self.trials if self.goes_deeper else min(self.trials, 1))
 
 
 def make_job(
@@ -75,15 +82,17 @@ def make_job(
             raise UsageError(f"{files[0]} is a job file, so give it alone, and list the models in it.")
         settings = _read_job_file(Path(files[0]))
         sources = settings["models"]
-    if not sources:
-        raise UsageError("There is no model to warm. Give the path of an ONNX file.")
     if not isinstance(dims, Mapping | None):
         raise UsageError("dims must be a dict such as {'batch': (1, 64)}.")
     settings |= {name: value for name, value in options.items() if value is not None}
+    misses = bool(settings.get("misses") or settings.get("misses_file"))
+    if not sources and not misses:
+        raise UsageError("There is no model to warm. Give the path of an ONNX file, or ask for the recorded misses.")
     names = ([targets] if isinstance(targets, str) else targets) or settings.get("targets")
     address = _parse_address(settings.get("address"))
-    names = names or (["cuda"] if settings.get("gpus") else ["cpu"] if address else default_targets())
-    chosen = tuple(dict.fromkeys(map(parse_target, names)))
+    if not names and (files or not misses):
+        names = ["cuda"] if settings.get("gpus") else ["cpu"] if address else default_targets()
+    chosen = tuple(dict.fromkeys(map(parse_target, names or ())))
     for key, applies in (("gpus", any(map(is_cuda, chosen))), ("threads", not all(map(is_cuda, chosen)))):
         if settings.get(key) and not applies:
             raise UsageError(f"The job names {key}, but none of its targets has any. Add such a target, or drop {key}.")
@@ -104,6 +113,9 @@ def make_job(
         gpus=tuple(settings.get("gpus", ())),
         threads=tuple(dict.fromkeys(_count("threads", each, least=1) for each in settings.get("threads", ()))),
         wait=parse_time("wait", settings.get("wait", 0)),
+        goes_deeper="trials" in settings or budget is not None,
+        misses=misses,
+        misses_file=settings.get("misses_file"),
     )
 
 

@@ -1,5 +1,6 @@
 """Loading a model to serve it. With its plan and kernels stored, this imports neither Ray, sympy nor onnx."""
 
+import os
 import platform
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,19 +10,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from cinn_ray.backends.cpu.launcher import load_runner
-from cinn_ray.backends.cpu.target import available_threads
 from cinn_ray.backends.targets import REVISION
 from cinn_ray.errors import BuildError, DatabaseError, MissError, UsageError
 from cinn_ray.frontends.onnx.outline import ModelSource, Outline
-from cinn_ray.lookup import look_up, look_up_for_gpu
+from cinn_ray.lookup import Found, look_up, look_up_for_gpu
+from cinn_ray.recording import Recorder
 from cinn_ray.records import StoredKernel
 from cinn_ray.runtime.cpu.model import CpuModel
-from cinn_ray.runtime.host import Host, find_host
+from cinn_ray.runtime.host import Host, count_threads, find_host
 from cinn_ray.runtime.model import Model, Stats
-from cinn_ray.runtime.plan import kernel_steps
+from cinn_ray.runtime.plan import fusion_hashes, kernel_steps
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database, Location
-from cinn_ray.storage.plans import PlanEntry, find_plans, save_plan
+from cinn_ray.storage.location import MISSES_VARIABLE
+from cinn_ray.storage.plans import PlanEntry, find_plans, read_records, save_plan
 from cinn_ray.symbolic.buckets import GENERIC
 
 if TYPE_CHECKING:
@@ -34,30 +36,32 @@ def load(
     model: ModelSource,
     db: Location = None,
     target: str | None = None,
-    on_miss: Literal["compile", "error"] = "compile",
+    on_miss: Literal["compile", "error", "record"] = "compile",
     threads: int | None = None,
     fallback: bool = True,
     *,
     device: int = 0,
     disable_passes: Sequence[str] | None = None,
+    misses_file: Location = None,
 ) -> Model:
     """A model ready to run from the database's kernels.
 
     Every op that this release supports runs in its own kernels or in BLAS, so `fallback` changes nothing yet.
     """
-    if on_miss not in ("compile", "error"):
-        raise UsageError(f"on_miss must be 'compile' or 'error', not {on_miss!r}.")
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise UsageError(f"threads must be a whole number, 1 or more, not {threads!r}.")
+    if on_miss not in ("compile", "error", "record"):
+        raise UsageError(f"on_miss must be 'compile', 'error' or 'record', not {on_miss!r}.")
+    if misses_file and on_miss != "record":
+        raise UsageError("misses_file is only written with on_miss='record'.")
     disabled: Sequence[str] = ()
     if disable_passes:
         from cinn_ray.passes.pipeline import check_optional
 
         disabled = check_optional(disable_passes)
-    host = replace(find_host(target or "cpu", device, disabled), threads=threads or available_threads())
+    host = replace(find_host(target or "cpu", device, disabled), threads=count_threads(threads))
     outline, database = Outline(model), Database(db)
 
-    plans = [entry.plan for entry in find_plans(database, outline.key, outline.digest)]
+    entries = find_plans(database, outline.key, outline.digest)
+    plans = [entry.plan for entry in entries]
     found = next((each for plan in plans if not (each := look_up(database, plan, host)).missing), None)
     # The CPU comes first, since only there does a model survive `fork`.
     if target is None and not (found and found.is_complete):
@@ -67,6 +71,7 @@ def load(
         from cinn_ray.planning.planner import plan_model
 
         planned = plan_model(outline)
+        entries.append(PlanEntry(Path(outline.label).name, planned.key, planned.constants, planned.plan))
         found = look_up(database, planned.plan, host)
     plan, host, kernels, missing, runner_code = found.plan, found.host, found.kernels, found.missing, found.runner_code
     groups = {step["generic"]["fusion_hash"] for step in kernel_steps(plan)}
@@ -80,23 +85,36 @@ def load(
 
         runner_code = compile_runner()
         saves.append(partial(store.save_runner, database, platform.machine(), runner_code))
-    if planned and on_miss == "compile":
+    if planned and on_miss != "error":
         if missing:
             kernels |= _compile(planned, missing, host, runner_code, database, saves)
-        entry = PlanEntry(Path(outline.label).name, planned.key, planned.constants, plan)
-        saves.append(partial(save_plan, database, entry, planned.records))
+        saves.append(partial(save_plan, database, entries[-1], planned.records))
+    _save(database, saves)
+    loaded = _assemble(found, outline, runner_code, Stats(hits=len(groups) - len(missing), compiles=len(missing)))
+    if on_miss == "record":
+        records = planned.records if planned else dict(read_records(database, fusion_hashes(plan)).values())
+        file = misses_file or os.environ.get(MISSES_VARIABLE)
+        entry = next(each for each in entries if each.plan is plan)
+        loaded.counter = Recorder(database, Database(file) if file else None, entry, records, loaded.target)
+        database.close()
+    return loaded
+
+
+def _save(database: Database, saves: Sequence[Callable[[], None]]) -> None:
     try:
-        for save in saves:
+        for save in saves and (database.require_no_bundle, *saves):
             save()
     except DatabaseError as error:
-        warnings.warn(f"{error} The model will run, but the next load will repeat this work.", stacklevel=2)
-    stats = Stats(hits=len(groups) - len(missing), compiles=len(missing))
+        warnings.warn(f"{error} The model will run, but the next load will repeat this work.", stacklevel=3)
+
+
+def _assemble(found: Found, outline: Outline, runner_code: bytes, stats: Stats) -> Model:
+    host, parts = found.host, (found.plan, outline.read, found.kernels)
     if host.gpu:
         from cinn_ray.runtime.cuda.model import CudaModel
 
-        return CudaModel(plan, outline.read, kernels, host.ordinal, host.stored_names[0], stats)
-    runner = load_runner(runner_code)
-    return CpuModel(plan, outline.read, kernels, runner, host.threads, host.stored_names[0], stats)
+        return CudaModel(*parts, host.ordinal, host.stored_names[0], stats)
+    return CpuModel(*parts, load_runner(runner_code), host.threads, host.stored_names[0], stats)
 
 
 def _miss(database: Database, host: Host, lack: str, label: str) -> MissError:

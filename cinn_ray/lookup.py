@@ -11,7 +11,7 @@ from cinn_ray.backends.targets import stored_name
 from cinn_ray.errors import DatabaseError, DeviceError
 from cinn_ray.records import StoredKernel
 from cinn_ray.runtime.host import Host, find_host
-from cinn_ray.runtime.plan import Plan, kernel_steps, variants
+from cinn_ray.runtime.plan import Plan, fusion_hashes, kernel_steps
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database
 from cinn_ray.symbolic.buckets import GENERIC
@@ -31,13 +31,13 @@ class Found:
 
 
 def look_up(database: Database, plan: Plan, host: Host) -> Found:
-    rows = ranked(store.find_kernels(database, _hashes(plan), host.stored_names), host)
+    rows = ranked(store.find_kernels(database, fusion_hashes(plan), host.stored_names), host)
     kernels = {(row.fusion_hash, row.bucket): row for row in rows if row.is_intact}
     for row in rows:
         if not row.is_intact and not row.is_dropped:
             _complain(database, row, has_stand_in=bool(row.hardware) or (row.fusion_hash, row.bucket) in kernels)
     missing = {name for step in kernel_steps(plan) if (name := step["generic"]["fusion_hash"], GENERIC) not in kernels}
-    return Found(plan, host, kernels, missing, b"" if host.gpu else store.find_runner(database, platform.machine()))
+    return Found(plan, host, kernels, missing, b"" if host.is_gpu else store.find_runner(database, platform.machine()))
 
 
 def ranked(rows: Sequence[StoredKernel], host: Host) -> list[StoredKernel]:
@@ -47,7 +47,7 @@ def ranked(rows: Sequence[StoredKernel], host: Host) -> list[StoredKernel]:
     def rank(row: StoredKernel) -> tuple[object, ...]:
         width, quality = -names.index(row.target), (row.revision, row.status != "untuned", not row.is_placeholder)
         # Wider vectors outweigh tuning on a CPU. A GPU's minor versions hardly differ.
-        fit = (quality, width) if host.gpu else (width, quality)
+        fit = (quality, width) if host.is_gpu else (width, quality)
         gain = row.timing.gain if row.timing else 0
         return row.is_pinned, fit, host.likeness(row.hardware, row.timing), gain, row.hardware
 
@@ -59,15 +59,11 @@ def look_up_for_gpu(database: Database, plans: Sequence[Plan], ordinal: int, dis
     any_gpu = [stored_name(target, disabled) for target in cuda.TARGETS]
     with suppress(DeviceError):
         for plan in plans:
-            if not (hashes := _hashes(plan)) or store.has_kernels(database, hashes, any_gpu):
+            if not (hashes := fusion_hashes(plan)) or store.has_kernels(database, hashes, any_gpu):
                 found = look_up(database, plan, find_host(cuda.ANY_GPU, ordinal, disabled))
                 if found.is_complete:
                     return found
     return None
-
-
-def _hashes(plan: Plan) -> set[str]:
-    return {variant["fusion_hash"] for step in kernel_steps(plan) for variant in variants(step)}
 
 
 def _complain(database: Database, row: StoredKernel, has_stand_in: bool) -> None:

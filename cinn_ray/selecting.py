@@ -1,7 +1,6 @@
 """From the words in which people name models, targets and kernels to what the database knows them by."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -11,7 +10,7 @@ from cinn_ray.errors import UsageError, suggest
 from cinn_ray.records import Status
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.plans import StoredModel, find_plans, groups_of, list_models
-from cinn_ray.storage.queries import Selection, find_group
+from cinn_ray.storage.queries import Selection, find_group, is_in_any_group
 from cinn_ray.units import parse_time
 
 if TYPE_CHECKING:
@@ -75,10 +74,22 @@ def select(
         raise UsageError(f"The status of a kernel is one of {', '.join(get_args(Status))}, not {status!r}.")
     return Selection(
         hashes=hashes,
-        op=op and re.sub("(?<=[a-z])(?=[A-Z])", "_", op.strip()).lower(),  # As in ReduceSum.
+        op=None if op is None else _known_op(database, op),
         targets=target_names(listed(target)),
         status=status,
         older_than=None if older_than is None else parse_time("older_than", older_than),
         newer_than=None if newer_than is None else parse_time("newer_than", newer_than),
         **exact,
     )
+
+
+def _known_op(database: Database, op: str) -> str:
+    if not is_in_any_group(database, name := op.strip().lower()):
+        from cinn_ray.graph.ops import OPS, Kind  # Slow to import.
+
+        names = [each for each, spec in OPS.items() if spec.kind not in (Kind.SOURCE, Kind.CONTRACTION)]
+        if name not in names:
+            raise UsageError(
+                f"Groups list no op {op!r}.{suggest(name, names)} A model's ops are made of these: {', '.join(names)}."
+            )
+    return name

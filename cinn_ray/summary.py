@@ -4,14 +4,20 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from cinn_ray.backends.targets import stored_name
 from cinn_ray.job import Job
 from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.planning.sampling import DEFAULT_RANGE
+from cinn_ray.symbolic.buckets import lower_edges
 from cinn_ray.work import Work
 
-_OUT_OF_TIME = "The time budget left {} buckets with their default schedules. Run the job again to go on."
+Mode: TypeAlias = Literal["build", "dry run", "check", "check tuned"]
+
+_OUT_OF_TIME = (
+    "The time budget left {} buckets as they were, or with their default schedules. Run the job again to go on."
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class GroupSummary:
     gain: float | None  # Default time over tuned time: the geometric mean over its measured buckets.
     hardware: str  # The model of GPU or the thread count that it was tuned for, if the rows name one.
     left: int
+    left_buckets: list[str]
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Summary:
     compiled: int
     cached: int
     failed: int  # Kernels that could not be made, and one for each model that could not be read.
-    left: int  # Kernels that a dry run would build or tune, or that the time budget left untuned.
+    left: int  # Kernels that a dry run would build or tune, that a check misses, or that the time budget left untuned.
     trials: int
     seconds: float
     library_ops: dict[str, int]
@@ -55,14 +62,15 @@ def summarize(
     works: Sequence[Work],
     seconds: float,
     db: str,
-    is_dry_run: bool,
+    mode: Mode,
+    notes: Sequence[str] = (),
 ) -> Summary:
     """`unread` says what is wrong with the job's other models. `names` are those of the models' dims."""
     hashes = [group.unsplit.info.hash for model in models for group in model.groups]
     kernels, compiled = sum(len(work.demand.labels) for work in works), sum(len(work.compiled) for work in works)
     failed = sum(len(work.missing) for work in works if work.failure)
     details = [_summarize_group(work, job) for work in works]
-    left = sum(group.left for group in details)
+    left, is_dry_run = sum(group.left for group in details), mode != "build"
     return Summary(
         groups=len(hashes),
         unique_groups=len(set(hashes) if job.cache else hashes),
@@ -78,7 +86,7 @@ def summarize(
         default_dims=[name for name in names if name not in job.ranges],
         details=details,
         failures=[*unread, *(f"{_name(work)}: {work.failure}" for work in works if work.failure)],
-        notes=_notes(models, works) + [_OUT_OF_TIME.format(left)] * bool(left and not is_dry_run),
+        notes=[*notes, *_notes(models, works, job)] + [_OUT_OF_TIME.format(left)] * bool(left and not is_dry_run),
         db=db,
     )
 
@@ -90,7 +98,10 @@ def _name(work: Work) -> str:
 def _summarize_group(work: Work, job: Job) -> GroupSummary:
     demand, placement = work.demand, work.placement
     gain = statistics.geometric_mean(work.gains.values()) if work.gains else None
-    counts, left = (demand.uses, len(demand.labels), len(work.compiled)), 0 if work.failure else len(work.missing)
+    counts, left = (
+        (demand.uses, len(demand.labels), len(work.compiled)),
+        [] if work.failure else sorted(work.missing, key=lower_edges),
+    )
     return GroupSummary(
         demand.info.hash,
         stored_name(placement.target, job.disabled),
@@ -98,18 +109,19 @@ def _summarize_group(work: Work, job: Job) -> GroupSummary:
         *counts,
         gain,
         placement.hardware,
+        len(left),
         left,
     )
 
 
-def _notes(models: Sequence[PlannedModel], works: Sequence[Work]) -> list[str]:
+def _notes(models: Sequence[PlannedModel], works: Sequence[Work], job: Job) -> list[str]:
     notes = [
         f"{each.obstacle}, so its kernels were compiled but neither checked nor tuned."
         for each in dict.fromkeys(work.placement for work in works if work.made)
         if each.obstacle
     ]
     bucketed = {work.demand.info.hash for work in works if work.demand.buckets}
-    for model in models:
+    for model in () if job.misses else models:
         if any(
             group.leaves and bucketed.isdisjoint(leaf.described.info.hash for leaf in group.leaves)
             for group in model.groups

@@ -1,33 +1,37 @@
 """Warming: plan the models, find what the database lacks, tune that on Ray, and store each group as it ends."""
 
 import math
+import os
 import platform
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from cinn_ray.backends.cpu.compiler import compile_runner, find_compiler
 from cinn_ray.backends.cuda.compiler import find_nvrtc
+from cinn_ray.backends.cuda.target import ANY_GPU
 from cinn_ray.backends.targets import is_cuda
 from cinn_ray.coordinator import Coordinator, Progress
 from cinn_ray.errors import ModelError, ReadOnlyError, UsageError, suggest
 from cinn_ray.frontends.onnx.outline import ModelSource, Outline
 from cinn_ray.job import Job, RangeLike, make_job
-from cinn_ray.planning.demand import collect_demands
+from cinn_ray.planning.demand import Demand, collect_demands
 from cinn_ray.planning.planner import PlannedModel, plan_model
 from cinn_ray.scheduler.client import RayJob, Setup
 from cinn_ray.scheduler.placement import Resources, Wants, local_resources, place_targets
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database, Location
 from cinn_ray.storage.plans import PlanEntry, plans_of, save_plan
-from cinn_ray.summary import Summary, summarize
-from cinn_ray.work import Work, find_work
+from cinn_ray.summary import Mode, Summary, summarize
+from cinn_ray.traffic import Traffic
+from cinn_ray.work import Work, check_work, find_work
 
 _NOT_ASKED = Resources(cores=None, gpus=[], lack="")
 
 
 def warm(
-    model: ModelSource | Sequence[ModelSource],
+    model: ModelSource | Sequence[ModelSource] = (),
     dims: Mapping[str, RangeLike] | None = None,
     targets: str | Sequence[str] | None = None,
     db: Location = None,
@@ -39,48 +43,100 @@ def warm(
     disable_passes: Sequence[str] | None = None,
     time_budget: float | str | None = None,
     dry_run: bool = False,
+    check: bool = False,
+    require: str | None = None,
+    misses: bool = False,
+    misses_file: str | os.PathLike[str] | None = None,
 ) -> Summary:
     """Compile and tune whatever the database lacks for these models, ranges and targets."""
     options = {"db": db, "trials": trials, "address": address, "workers": workers, "disable_passes": disable_passes}
-    return run_job(make_job(model, dims, targets, cache, time_budget=time_budget, **options), dry_run=dry_run)
+    recorded = {"misses": misses or None, "misses_file": misses_file}
+    job = make_job(model, dims, targets, cache, time_budget=time_budget, **options, **recorded)
+    return run_job(job, mode=choose_mode(dry_run, check, require))
 
 
-def run_job(job: Job, progress: Progress = lambda done, total: None, dry_run: bool = False) -> Summary:
+def choose_mode(dry_run: bool, check: bool, require: str | None) -> Mode:
+    if require not in (None, "stored", "tuned"):
+        raise UsageError(f"A check can require kernels to be 'stored' or 'tuned', not {require!r}.")
+    if require and not check:
+        raise UsageError("require says what a check demands, so give it together with check.")
+    return "check tuned" if require == "tuned" else "check" if check else "dry run" if dry_run else "build"
+
+
+def run_job(job: Job, progress: Progress = lambda done, total: None, mode: Mode = "build") -> Summary:
     start = time.monotonic()
     database = Database(job.db)
     database.exists()  # A wrong file is refused before any work is done.
-    models, unread = _plan_models(job)
-    names = _dim_names(models, job, is_complete=not unread)
-    demands = collect_demands(models, job.ranges, job.cache, job.shapes)
-    wants = Wants(job.targets, job.gpus, job.threads, job.wait if job.address and not dry_run else 0)
+    models, failures = _plan_models(job) if job.models else ([], [])
+    traffic = Traffic(job, database, models) if job.misses else None
+    models, notes = (traffic.models, [traffic.note]) if traffic else (models, [])
+    names = _dim_names(models, job, is_complete=bool(models) and not failures)
+    if traffic:
+        job, demands = traffic.settle(job)
+        failures += traffic.failures
+        names = names if traffic.misses or job.ranges else []
+    else:
+        demands = collect_demands(models, job.ranges, job.cache, job.shapes)
+    if not models or not job.targets:
+        works = []
+    elif mode == "build":
+        works = _build(job, database, models, demands, start, progress)
+        if traffic and job.trials:
+            traffic.forget(works)
+    else:
+        works = _survey(job, database, demands, mode)
+        if mode != "dry run" and Wants(job.targets).uses_cpus and not store.find_runner(database, platform.machine()):
+            failures.append(f"{database} lacks the runner, without which no kernel runs on a CPU.")
+    return summarize(job, models, failures, names, works, time.monotonic() - start, str(database), mode, notes)
+
+
+def _survey(job: Job, database: Database, demands: Sequence[Demand], mode: Mode) -> list[Work]:
+    if mode != "dry run":  # To a server it does not matter what a kernel was tuned on.
+        job = replace(job, gpus=(), threads=(), address=job.address if ANY_GPU in job.targets else None)
+    wants = Wants(job.targets, job.gpus, job.threads)
+    with RayJob(Setup(wants, None, job.address, job.workers)) as ray_job:
+        works = find_work(demands, place_targets(wants, _resources(job, wants, ray_job)), job, database)
+    if mode != "dry run":
+        check_work(works, job, database, needs_tuning=mode == "check tuned")
+    return works
+
+
+def _resources(job: Job, wants: Wants, ray_job: RayJob) -> Resources:
+    """A cluster is left alone unless only it can say what its GPUs are."""
+    return local_resources(wants) if not job.address else ray_job.start() if wants.uses_gpus else _NOT_ASKED
+
+
+def _build(
+    job: Job,
+    database: Database,
+    models: Sequence[PlannedModel],
+    demands: Sequence[Demand],
+    start: float,
+    progress: Progress,
+) -> list[Work]:
+    wants = Wants(job.targets, job.gpus, job.threads, job.wait if job.address else 0)
     stored_runner = store.find_runner(database, platform.machine())
-    runner_code = (stored_runner or compile_runner()) if wants.uses_cpus and not dry_run else None
-
-    def works_on(found: Resources) -> list[Work]:
-        return find_work(demands, place_targets(wants, found), job, database)
-
+    runner_code = (stored_runner or compile_runner()) if wants.uses_cpus else None
     with RayJob(Setup(wants, runner_code, job.address, job.workers)) as ray_job:
-        # A cluster is left alone unless there is work for it, or only it can say what its GPUs are.
-        is_asked = bool(job.address and wants.uses_gpus)
-        works = works_on(ray_job.start() if is_asked else _NOT_ASKED if job.address else local_resources(wants))
-        if job.address and not is_asked and not dry_run and any(work.missing for work in works):
-            works = works_on(ray_job.start())
-        if not dry_run:
-            todo = [work for work in works if work.missing]
-            for target in {work.placement.target for work in todo} if not job.address else ():
-                (find_nvrtc if is_cuda(target) else find_compiler)()
-            if runner_code and not stored_runner:
-                store.save_runner(database, platform.machine(), runner_code)
-            for model in models:
-                _save_plan(database, model)
-            if todo:
-                deadline = math.inf if job.time_budget is None else start + job.time_budget
-                Coordinator(job, database, ray_job, deadline, progress).run(todo)
-    return summarize(job, models, unread, names, works, time.monotonic() - start, str(database), dry_run)
+        placements = place_targets(wants, resources := _resources(job, wants, ray_job))
+        works = find_work(demands, placements, job, database)
+        if resources is _NOT_ASKED and any(work.missing for work in works):
+            placements = place_targets(wants, ray_job.start())
+        for target in {work.placement.target for work in works if work.missing} if not job.address else ():
+            (find_nvrtc if is_cuda(target) else find_compiler)()
+        if runner_code and not stored_runner:
+            store.save_runner(database, platform.machine(), runner_code)
+        for model in models:
+            _save_plan(database, model)
+        works = find_work(demands, placements, job, database)  # Until its plan was saved, pruning could take from it.
+        if todo := [work for work in works if work.missing]:
+            deadline = math.inf if job.time_budget is None else start + job.time_budget
+            Coordinator(job, database, ray_job, deadline, progress).run(todo, {model.key for model in models})
+    return works
 
 
 def _save_plan(database: Database, model: PlannedModel) -> None:
-    entry = PlanEntry(Path(model.label).name, model.key, model.constants, model.plan)
+    entry = PlanEntry(Path(model.label).name, model.key, model.constants, model.plan, model.revision)
     try:
         save_plan(database, entry, model.records)
     except ReadOnlyError:

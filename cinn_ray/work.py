@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 from cinn_ray.backends.targets import REVISION, stored_name
 from cinn_ray.job import Job
+from cinn_ray.lookup import ranked
 from cinn_ray.planning.demand import Demand
-from cinn_ray.records import KernelRecord
+from cinn_ray.records import Binary, KernelRecord, StoredKernel
+from cinn_ray.runtime.host import Host
 from cinn_ray.scheduler.placement import Placement
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database
-from cinn_ray.symbolic.buckets import GENERIC
-from cinn_ray.tuning.task import TaskResult
+from cinn_ray.tuning.task import History, TaskResult
 
 _WORKS_PER_READ = 100
 
@@ -24,7 +25,9 @@ class Work:
     demand: Demand
     placement: Placement
     absent: set[str] = field(default_factory=set)  # Labels with no row.
-    untried: set[str] = field(default_factory=set)  # Labels that this job could tune, and that none has.
+    untried: set[str] = field(
+        default_factory=set
+    )  # Labels that this job could tune, and that had fewer trials than it allows.
     made: set[str] = field(default_factory=set)
     gains: dict[str, float] = field(default_factory=dict)
     rejections: Counter[str] = field(default_factory=Counter)
@@ -41,29 +44,29 @@ class Work:
         """A default whose tuning failed counts as failed."""
         return self.made - self.missing if self.failure else self.made
 
-    def note(self, result: TaskResult) -> None:
+    def note(self, result: TaskResult, was_searched: bool) -> None:
         for kernel in result.kernels:
-            self.note_row(kernel)
+            self.note_row(kernel, was_searched)
             self.made.add(kernel.bucket)
         self.rejections.update(trial.outcome for trial in result.trials if trial.outcome != "timed")
-        self.inherited += sum(kernel.status == "inherited" for kernel in result.kernels)
+        self.inherited += sum(kernel.status == "inherited" and not kernel.is_placeholder for kernel in result.kernels)
         self.trials += result.candidates_tried
         self.failure = result.failure
 
-    def note_row(self, row: KernelRecord) -> None:
+    def note_row(self, row: KernelRecord, is_settled: bool) -> None:
         self.absent.discard(row.bucket)
-        if row.status != "untuned" or row.trial_budget:
+        if is_settled:
             self.untried.discard(row.bucket)
         if row.timing and row.bucket in self.demand.buckets:
-            self.gains[row.bucket] = row.timing.default_time_us / row.timing.time_us
+            self.gains[row.bucket] = row.timing.gain
 
 
 @dataclass
 class Stored:
     """A work's rows by bucket."""
 
-    current: dict[str, KernelRecord] = field(default_factory=dict)
-    outdated: dict[str, KernelRecord] = field(default_factory=dict)  # Of older revisions.
+    current: dict[str, StoredKernel] = field(default_factory=dict)
+    history: dict[str, History] = field(default_factory=dict)
 
 
 def find_work(demands: Sequence[Demand], placements: Sequence[Placement], job: Job, database: Database) -> list[Work]:
@@ -77,21 +80,52 @@ def find_work(demands: Sequence[Demand], placements: Sequence[Placement], job: J
     return works
 
 
-def catch_up(works: Sequence[Work], job: Job, database: Database) -> dict[Work, Stored]:
+def catch_up(works: Sequence[Work], job: Job, database: Database, sources: bool = False) -> dict[Work, Stored]:
     """Strike from the works what the database holds by now."""
     found = {work: Stored() for work in works}
-    targets = {stored_name(work.placement.target, job.disabled) for work in works}
-    rows = defaultdict(list)
-    for row in store.find_kernels(database, {work.demand.info.hash for work in works}, targets) if job.cache else ():
-        rows[row.fusion_hash, row.target].append(row)
-    for work, stored in found.items():
-        hardware, may_tune = work.placement.hardware, job.trials and work.placement.place
-        own = rows[work.demand.info.hash, stored_name(work.placement.target, job.disabled)]
-        for row in sorted(own, key=lambda row: (row.revision, row.hardware == hardware, row.status != "untuned")):
+    for work, rows in _rows_of(works, job, database, sources).items() if job.cache else ():
+        hardware, may_tune, stored = work.placement.hardware, job.trials and work.placement.place, found[work]
+        rows.sort(key=lambda row: (row.is_pinned, row.hardware == hardware, not row.is_placeholder, row.revision))
+        spent: dict[str, int] = defaultdict(int)
+        for row in rows:
+            is_own, is_current = row.hardware == hardware, row.revision == REVISION
             # What was tuned on other hardware is enough only for a job that could not do better.
-            is_neutral = row.bucket == GENERIC or (not row.hardware and row.status == "untuned")
-            if row.is_intact and (not may_tune or is_neutral or row.hardware == hardware):
-                (stored.current if row.revision == REVISION else stored.outdated)[row.bucket] = row
-        for record in stored.current.values():
-            work.note_row(record)
+            is_enough = is_own or not may_tune or (not row.hardware and row.is_placeholder)
+            if row.is_intact and (row.is_pinned or (is_current and is_enough)):
+                stored.current[row.bucket] = row
+            elif row.is_pinned:
+                stored.current.pop(row.bucket, None)  # It is to be served again, whatever else there is.
+            if row.status != "untuned":
+                spent[row.bucket] = max(spent[row.bucket], row.trial_budget * is_own)
+                winner = KernelRecord(row.bucket, row.status, row.schedule, Binary(b""), row.timing, row.trial_budget)
+                is_settled = row.is_pinned or (is_own and is_current and job.is_content_with(row.trial_budget))
+                stored.history[row.bucket] = History(
+                    winner,
+                    is_own and is_current,
+                    is_settled,
+                    spent[row.bucket],
+                    not job.is_content_with(spent[row.bucket]),
+                )
+        for row in stored.current.values():
+            work.note_row(row, row.is_pinned or job.is_content_with(row.trial_budget))
     return found
+
+
+def check_work(works: Sequence[Work], job: Job, database: Database, needs_tuning: bool) -> None:
+    """Leave missing only what a server would lack. To it, a row of any revision or hardware will do."""
+    for start in range(0, len(works), _WORKS_PER_READ):
+        for work, rows in _rows_of(works[start : start + _WORKS_PER_READ], job, database, sources=False).items():
+            host = Host([work.placement.target], job.disabled)
+            served = {row.bucket: row for row in ranked(rows, host) if row.is_intact}
+            work.absent = set(work.demand.labels) - served.keys()
+            is_tuned = {label for label, row in served.items() if not row.is_placeholder}
+            work.untried = work.demand.buckets.keys() - is_tuned if needs_tuning else set()
+
+
+def _rows_of(works: Sequence[Work], job: Job, database: Database, sources: bool) -> dict[Work, list[StoredKernel]]:
+    keys = {work: (work.demand.info.hash, stored_name(work.placement.target, job.disabled)) for work in works}
+    hashes, targets = ({key[part] for key in keys.values()} for part in (0, 1))
+    rows = defaultdict(list)
+    for row in store.find_kernels(database, hashes, targets, sources):
+        rows[row.fusion_hash, row.target].append(row)
+    return {work: list(rows[key]) for work, key in keys.items()}

@@ -3,8 +3,9 @@
 import errno
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
+from json import JSONDecodeError
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
@@ -67,9 +68,13 @@ class Database:
         if not self.exists():
             raise DatabaseError(f"There is no kernel database at {self}. `cinn-ray warm MODEL` creates one.")
 
-    def require_current(self, purpose: str) -> None:
+    def require_no_bundle(self) -> None:
+        if self.is_bundle:
+            raise ReadOnlyError(f"{self} is a bundle, which serving never writes to.")
+
+    def require_current(self, purpose: str, error: type[DatabaseError] = DatabaseError) -> None:
         if self.exists() and not self.is_current:
-            raise DatabaseError(
+            raise error(
                 f"{self} has schema {self.version()}, and {purpose} needs {SCHEMA_VERSION}. "
                 "Update cinn-ray wherever that database is used, and then run `cinn-ray db upgrade`."
             )
@@ -109,6 +114,13 @@ class Database:
             self._version = version  # A migration is undone with the rest.
             raise
 
+    def read(self, operation: Callable[[sa.Connection], _T]) -> _T:
+        return self.retry(lambda: _inside(self.reading(), operation))
+
+    def write(self, operation: Callable[[sa.Connection], _T]) -> _T:
+        """For an operation that does no harm when it runs twice."""
+        return self.retry(lambda: _inside(self.writing(), operation))
+
     def retry(self, operation: Callable[[], _T]) -> _T:
         """Repeat while a server that was once reached is lost. A commit can be lost with it, or only its answer."""
         deadline, pause = None, 0.0
@@ -123,6 +135,20 @@ class Database:
                     raise DatabaseError(f"{error} Gave up after trying for {RETRY_SECONDS:g} s.") from error
             time.sleep(pause)  # None at first: an idle connection may simply have been cut.
             pause = min(2 * pause + 0.05, _LONGEST_PAUSE)
+
+    @property
+    def is_bundle(self) -> bool:
+        return self.exists() and self.read(self._backend.is_bundle)
+
+    def size(self) -> int:
+        return self.read(self._backend.size)
+
+    def structural_faults(self) -> list[str]:
+        return self.read(self._backend.structural_faults)
+
+    def compact(self) -> None:
+        with self._explained("compact"):
+            self._backend.compact()
 
     def close(self) -> None:
         """Drop the idle connection now, rather than with this object. Later use opens another."""
@@ -147,6 +173,10 @@ class Database:
         problem = f"Cannot {action} the kernel database {self}"
         try:
             yield
+        except JSONDecodeError as error:
+            raise DatabaseError(
+                f"{problem}: a row has been altered. `cinn-ray db verify --repair` drops it."
+            ) from error
         except OSError as error:
             is_refusal = error.errno in (errno.EACCES, errno.EROFS)
             raise (ReadOnlyError if is_refusal else DatabaseError)(f"{problem}: {error.strerror}.") from error
@@ -158,6 +188,11 @@ class Database:
             if self._backend.is_read_only(error):
                 raise ReadOnlyError(message) from error
             raise (ConnectionLostError if self._backend.is_lost(error) else DatabaseError)(message) from error
+
+
+def _inside(transaction: AbstractContextManager[sa.Connection], operation: Callable[[sa.Connection], _T]) -> _T:
+    with transaction as connection:
+        return operation(connection)
 
 
 def retried(function: Callable[Concatenate[Database, _P], _T]) -> Callable[Concatenate[Database, _P], _T]:

@@ -32,7 +32,7 @@ class Leases:
     """The leases of one job. It leaves the database alone until it is asked for one."""
 
     def __init__(self, database: Database) -> None:
-        self._database, self._owner, self._process = database, uuid.uuid4().hex, this_process()
+        self._database, self.owner, self._process = database, uuid.uuid4().hex, this_process()
         self._held: set[LeaseKey] = set()  # With those of a claim that failed, since it may have committed.
         self._renewed_at = 0.0
 
@@ -70,13 +70,13 @@ class Leases:
         now = self._database.now
         with self._database.writing(upgrade=True) as connection:
             if release:
-                connection.execute(_DELETE.where(leases.c.owner == self._owner), _rows(release))
+                connection.execute(_DELETE.where(leases.c.owner == self.owner), _rows(release))
             is_free = self._find_existing(connection, wanted)
             taken = [key for key in wanted if is_free.get(key, True)]
             if replaced := [key for key in taken if key in is_free]:
                 connection.execute(_DELETE, _rows(replaced))
             if taken:
-                holder = {"owner": self._owner, **asdict(self._process), "expires_at": now + LEASE_SECONDS}
+                holder = {"owner": self.owner, **asdict(self._process), "expires_at": now + LEASE_SECONDS}
                 connection.execute(sa.insert(leases).values(holder), _rows(taken))
         return taken
 
@@ -86,7 +86,7 @@ class Leases:
         is_dead = cache(lambda *process: has_ended(Process(*process), self._process))
         return {
             (row.fusion_hash, row.target, row.hardware): (
-                row.owner == self._owner or row.has_expired or is_dead(row.host, row.pid, row.started)
+                row.owner == self.owner or row.has_expired or is_dead(row.host, row.pid, row.started)
             )
             for some in batches({key[0] for key in keys})
             for row in connection.execute(query.where(leases.c.fusion_hash.in_(some)))
@@ -95,13 +95,13 @@ class Leases:
     def _extend(self) -> None:
         expires_at = self._database.now + LEASE_SECONDS
         with self._database.writing(upgrade=True) as connection:
-            connection.execute(sa.update(leases).filter_by(owner=self._owner).values(expires_at=expires_at))
+            connection.execute(sa.update(leases).filter_by(owner=self.owner).values(expires_at=expires_at))
 
     def _release_all(self) -> None:
         # A killed job's leases on groups that nobody wants again would otherwise stay for ever.
         is_abandoned = leases.c.expires_at < self._database.now - _ABANDONED_SECONDS
         with suppress(DatabaseError), self._database.writing() as connection:
-            connection.execute(sa.delete(leases).where((leases.c.owner == self._owner) | is_abandoned))
+            connection.execute(sa.delete(leases).where((leases.c.owner == self.owner) | is_abandoned))
 
 
 def _rows(keys: Sequence[LeaseKey]) -> list[dict[str, str]]:

@@ -13,6 +13,8 @@ from cinn_ray.errors import DatabaseError
 
 Location: TypeAlias = str | os.PathLike[str] | None
 
+MISSES_VARIABLE = "CINN_RAY_MISSES"
+
 _SCHEMES = ("postgres", "postgresql", "postgresql+psycopg")
 _HOST = r"(?:\[[^\]@/]*\]|[^\[\]:,@/?#]*)(?::\d*)?"
 _AFTER_SCHEME = re.compile(
@@ -43,9 +45,16 @@ class ServerAddress:
     secrets: dict[str, str] = field(repr=False)
 
 
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cinn-ray")
+
+
+def default_misses_file() -> Path:
+    return _cache_folder() / "misses.db"
+
+
 def resolve(location: Location) -> Path | ServerAddress:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    text = os.fspath(location or os.environ.get("CINN_RAY_DB") or cache / "cinn-ray" / "kernels.db")
+    text = os.fspath(location or os.environ.get("CINN_RAY_DB") or _cache_folder() / "kernels.db")
     scheme, separator, rest = text.partition("://")
     if not separator:
         if _MEANT_FOR_A_SERVER.search(text) and not os.access(text, os.F_OK):

@@ -14,7 +14,7 @@ from cinn_ray.backends.targets import REVISION
 from cinn_ray.runtime.plan import PLAN_FORMAT, Plan
 from cinn_ray.storage import schema
 from cinn_ray.storage.connection import Database, retried
-from cinn_ray.storage.rows import Row, as_dicts, digest, in_utc, put, rows_with
+from cinn_ray.storage.rows import Row, as_dicts, digest, in_utc, put, put_groups, rows_with
 
 ModelKey = tuple[str, str]  # The hashes of a graph, and of the constants that planning read.
 
@@ -29,7 +29,7 @@ class PlanEntry:
 
     @cached_property
     def key(self) -> ModelKey:
-        return self.graph_hash, digest(json.dumps(self.constants, sort_keys=True))
+        return key_of(self.graph_hash, self.constants)
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,10 @@ class StoredModel:
         return model_id(self.key)
 
 
+def key_of(graph_hash: str, constants: Mapping[str, str]) -> ModelKey:
+    return graph_hash, digest(json.dumps(constants, sort_keys=True))
+
+
 def model_id(key: ModelKey) -> str:
     return key[0][:6] + key[1][:6]
 
@@ -55,7 +59,7 @@ def hashes_in(text: str) -> set[str]:
 
 
 def is_intact(row: Mapping[str, Any]) -> bool:
-    return isinstance(row["plan"], str) and digest(row["plan"]) == row["checksum"]
+    return bool(digest(row["plan"]) == row["checksum"])
 
 
 def find_plans(database: Database, graph_hash: str, digest_of: Callable[[str], str]) -> list[PlanEntry]:
@@ -65,7 +69,7 @@ def find_plans(database: Database, graph_hash: str, digest_of: Callable[[str], s
 
 
 def plans_of(database: Database, key: ModelKey) -> list[PlanEntry]:
-    return read_plans(database, graph_hash=key[0], constants_hash=key[1])
+    return read_plans(database, **owner_of(key))
 
 
 @retried
@@ -88,12 +92,8 @@ def groups_of(database: Database, keys: Collection[ModelKey]) -> set[str]:
     """The groups and leaves of these models' plans, of every revision."""
     query = sa.select(schema.plans.c.plan)
     with database.reading() as connection:
-        return {
-            name
-            for graph_hash, constants_hash in keys
-            for text in connection.scalars(query.filter_by(graph_hash=graph_hash, constants_hash=constants_hash))
-            for name in hashes_in(text)
-        }
+        texts = (text for key in keys for text in connection.scalars(query.filter_by(**owner_of(key))))
+        return {name for text in texts for name in hashes_in(str(text))}
 
 
 @retried
@@ -113,32 +113,27 @@ def list_models(database: Database) -> list[StoredModel]:
     )
 
 
-@retried
 def save_plan(database: Database, entry: PlanEntry, records: Mapping[str, str]) -> None:
-    """`records` gives the summary of each group's and leaf's record, so that the plan can be tuned without its model.
+    """Saving a plan again marks it as in use."""
+    database.write(lambda connection: put_plan(database, connection, entry, records))
 
-    Saving a plan again marks it as in use.
-    """
-    text, (graph_hash, constants_hash) = json.dumps(entry.plan, separators=(",", ":")), entry.key
-    owner = {"graph_hash": graph_hash, "constants_hash": constants_hash}
+
+def put_plan(database: Database, connection: sa.Connection, entry: PlanEntry, records: Mapping[str, str]) -> None:
+    """`records` gives the summary of each group's and leaf's record, so that it can be tuned without its model."""
+    text, owner = json.dumps(entry.plan, separators=(",", ":")), owner_of(entry.key)
     key = owner | {"revision": entry.revision}
-    row = {"format": PLAN_FORMAT, "constants": entry.constants, "plan": text, "checksum": digest(text)}
-    with database.writing() as connection:
-        name = connection.scalar(sa.select(schema.plans.c.model).filter_by(**key)) or entry.model
-        put(connection, schema.plans, key | row | {"model": name})
-        if database.is_current:
-            put(connection, schema.aliases, owner | {"model": entry.model})
-        groups: list[Row] = [
-            {"fusion_hash": digest(each), "record": each, "summary": records[each]} for each in records
-        ]
-        hashes = [group["fusion_hash"] for group in groups]
-        stored = {
-            each["record"]
-            for each in rows_with(connection, sa.select(schema.groups), schema.groups.c.fusion_hash, hashes)
-        }
-        for group in groups:
-            if group["record"] not in stored:
-                put(connection, schema.groups, group)
+    name = connection.scalar(sa.select(schema.plans.c.model).filter_by(**key)) or entry.model
+    row = {"format": PLAN_FORMAT, "model": name, "constants": entry.constants, "plan": text, "checksum": digest(text)}
+    put(connection, schema.plans, key | row)
+    if database.is_current:
+        put(connection, schema.aliases, owner | {"model": entry.model})
+    put_groups(
+        connection, [{"fusion_hash": digest(each), "record": each, "summary": records[each]} for each in records]
+    )
+
+
+def owner_of(key: ModelKey) -> Row:
+    return {"graph_hash": key[0], "constants_hash": key[1]}
 
 
 @retried

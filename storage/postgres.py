@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from cinn_ray.errors import DatabaseError
 from cinn_ray.storage.location import ServerAddress
+from cinn_ray.storage.schema import metadata
 
 _WRITE_LOCK = int.from_bytes(b"cinn-ray")
 _BEGIN_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
@@ -68,6 +69,20 @@ class PostgresServer:
     def close(self) -> None:
         if "_engine" in vars(self):
             self._engine.dispose()
+
+    def is_bundle(self, connection: sa.Connection) -> bool:
+        return False
+
+    def size(self, connection: sa.Connection) -> int:
+        sizes = (sa.func.pg_total_relation_size(sa.func.to_regclass(name)) for name in metadata.tables)
+        return sum(size or 0 for size in connection.execute(sa.select(*sizes)).one())
+
+    def structural_faults(self, connection: sa.Connection) -> list[str]:
+        """The server checks its pages as it reads them."""
+        return []
+
+    def compact(self) -> None:
+        """The server reclaims space by itself."""
 
     def is_lost(self, error: sa.exc.DBAPIError) -> bool:
         # The driver's own errors have no code. Class 08 is the connection's, and 57P a server going down or up.

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from itertools import islice
+from numbers import Integral
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,7 +14,7 @@ import sqlalchemy as sa
 from cinn_ray.errors import DatabaseError, UsageError
 from cinn_ray.records import Binary
 from cinn_ray.storage.connection import Database, retried
-from cinn_ray.storage.rows import Row, as_dicts, batches, read_binaries, rows_with, timestamp
+from cinn_ray.storage.rows import Query, Row, as_dicts, batches, read_binaries, rows_with, timestamp
 from cinn_ray.storage.schema import DROPPED, groups, kernels, trials
 from cinn_ray.symbolic.buckets import lower_edges
 
@@ -42,9 +43,7 @@ class Selection:
         equal = {"status": self.status, "bucket": self.bucket, "revision": self.revision, "pinned": self.is_pinned}
         found += (database.column(column[name]) == value for name, value in equal.items() if value is not None)
         if self.op is not None:
-            spaced = sa.literal(" ").concat(groups.c.summary)
-            uses_it = spaced.contains(f" {self.op} ", autoescape=True)
-            found.append(column.fusion_hash.in_(sa.select(groups.c.fusion_hash).where(uses_it)))
+            found.append(column.fusion_hash.in_(_groups_with(self.op)))
         if self.targets:
             found.append(is_for(column.target, self.targets))
         if self.min_gain is not None:
@@ -59,6 +58,16 @@ class Selection:
 
 
 EVERYTHING = Selection()
+
+
+def _groups_with(op: str) -> Query:
+    spaced = sa.literal(" ").concat(groups.c.summary)
+    return sa.select(groups.c.fusion_hash).where(spaced.contains(f" {op} ", autoescape=True))
+
+
+def is_in_any_group(database: Database, op: str) -> bool:
+    database.require()
+    return database.read(lambda connection: connection.scalar(_groups_with(op).limit(1))) is not None
 
 
 def is_for(column: sa.ColumnElement[str], targets: Collection[str]) -> sa.ColumnElement[bool]:
@@ -85,6 +94,9 @@ def stream_kernels(
 ) -> Iterator[Row]:
     """By hash, target, bucket and revision. No read lasts long, since on SQLite it would hold up writers."""
     database.require()
+    for name, count in (("limit", limit or 0), ("offset", offset)):
+        if not isinstance(count, Integral) or not 0 <= count < 2**62:
+            raise UsageError(f"{name} must be a whole number, 0 or more, not {count!r}.")
     conditions = selection.conditions(database)
     if offset and selection.hashes is None:
         first, offset = _seek(database, conditions, offset)
@@ -109,11 +121,7 @@ def hash_batches(
     column, last = table.c.get("fusion_hash", table.c[0]), ""
     query = sa.select(column).where(*conditions).order_by(column).limit(rows)
 
-    def read() -> list[str]:
-        with database.reading() as connection:
-            return list(connection.scalars(query.where(column > last)))
-
-    while found := database.retry(read):
+    while found := database.read(lambda connection: connection.scalars(query.where(column > last)).all()):  # noqa: B023
         yield list(dict.fromkeys(found))
         if len(found) < rows:
             return
@@ -170,6 +178,8 @@ def describe_group(database: Database, prefix: str, selection: Selection = EVERY
     group = find_group(database, prefix)
     columns = [database.column(column) for column in trials.c if column.name not in ("id", "fusion_hash")]
     query: sa.Select[Any] = sa.select(*columns).where(trials.c.fusion_hash == group["fusion_hash"])
+    query = query.where(is_for(trials.c.target, selection.targets)) if selection.targets else query
+    query = query.where(trials.c.bucket == selection.bucket) if selection.bucket else query
     with database.reading() as connection:
         tried = as_dicts(connection.execute(query.order_by(trials.c.id)))
     return {

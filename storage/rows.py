@@ -18,7 +18,7 @@ _HASHES_PER_QUERY = 500
 
 
 def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+    return hashlib.sha256(str(text).encode()).hexdigest()  # In SQLite, whatever altered a text may have left bytes.
 
 
 def batches(hashes: Collection[str], size: int = _HASHES_PER_QUERY) -> Iterator[list[str]]:
@@ -65,6 +65,17 @@ def put_binary(connection: sa.Connection, binary: Binary) -> None:
     put(connection, schema.binaries, {"hash": binary.hash, "code": binary.code, "source": binary.source})
 
 
+def put_groups(connection: sa.Connection, groups: Collection[Row]) -> None:
+    table = schema.groups
+    rows = rows_with(connection, sa.select(table), table.c.fusion_hash, [row["fusion_hash"] for row in groups])
+    records = {row["fusion_hash"]: row["record"] for row in rows}
+    if new := [row for row in groups if row["fusion_hash"] not in records]:
+        connection.execute(sa.insert(table), new)
+    for row in groups:
+        if records.get(row["fusion_hash"], row["record"]) != row["record"]:
+            put(connection, table, row)
+
+
 def put(connection: sa.Connection, table: sa.Table, row: Mapping[str, Any]) -> None:
     """Insert or replace. Writers hold the database's lock, so nothing comes between the two statements."""
     update, insert = _statements(table, "created_at" in table.c and "created_at" not in row)
@@ -77,6 +88,17 @@ def delete_rows(connection: sa.Connection, table: sa.Table, rows: Collection[Map
     if rows:
         keys = [{f"old_{column.name}": row[column.name] for column in table.primary_key} for row in rows]
         connection.execute(sa.delete(table).where(*_same_key(table)), keys)
+
+
+def is_unused() -> sa.ColumnElement[bool]:
+    """Of a binary."""
+    users = (schema.kernels, schema.runners)
+    return sa.and_(*(~sa.exists().where(table.c.binary_hash == schema.binaries.c.hash) for table in users))
+
+
+def delete_unused_binaries(connection: sa.Connection, among: Collection[str]) -> None:
+    for some in batches(among):
+        connection.execute(sa.delete(schema.binaries).where(schema.binaries.c.hash.in_(some), is_unused()))
 
 
 @cache

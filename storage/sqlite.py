@@ -1,5 +1,6 @@
 """Transactions on a SQLite file."""
 
+import math
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+BUNDLE_ID = int.from_bytes(b"CINB")  # In the header of a bundle.
 _BUSY_SECONDS = 120
 
 
@@ -43,6 +45,25 @@ class SqliteFile:
     def close(self) -> None:
         """Nothing stays open between transactions."""
 
+    def is_bundle(self, connection: sa.Connection) -> bool:
+        return connection.exec_driver_sql("PRAGMA application_id").scalar() == BUNDLE_ID
+
+    def size(self, connection: sa.Connection) -> int:
+        """Without free pages."""
+        query = (
+            "SELECT (page_count - freelist_count) * page_size "
+            "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        )
+        return int(connection.exec_driver_sql(query).scalar_one())
+
+    def structural_faults(self, connection: sa.Connection) -> list[str]:
+        found = connection.exec_driver_sql("PRAGMA quick_check(5)").scalars()
+        return [fault.splitlines()[-1] for fault in found if fault != "ok"]
+
+    def compact(self) -> None:
+        with self._reader.connect() as connection:
+            connection.exec_driver_sql("VACUUM")
+
     def is_lost(self, error: sa.exc.DBAPIError) -> bool:
         return False
 
@@ -56,4 +77,6 @@ class SqliteFile:
 
     def _connect(self, mode: str) -> sqlite3.Connection:
         # "rw" opens a read-only file read-only, and unlike "ro" can undo what a killed writer left half done.
-        return sqlite3.connect(f"{self.path.as_uri()}?mode={mode}", _BUSY_SECONDS, isolation_level=None, uri=True)
+        connection = sqlite3.connect(f"{self.path.as_uri()}?mode={mode}", _BUSY_SECONDS, isolation_level=None, uri=True)
+        connection.create_function("ln", 1, lambda value: value and math.log(value))  # Not every build has its own.
+        return connection

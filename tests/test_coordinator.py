@@ -131,7 +131,7 @@ def test_a_failure_in_tuning_counts_although_the_defaults_are_stored(db):
         def _result(self, task):
             return TaskResult(failure="the cluster is gone") if task.trials else super()._result(task)
 
-    summary = summarize(Job(()), [], [], [], coordinate(db, LostCluster(), seconds=1000), 0, "", is_dry_run=False)
+    summary = summarize(Job(()), [], [], [], coordinate(db, LostCluster(), seconds=1000), 0, "", "build")
     assert (summary.kernels, summary.compiled, summary.failed, summary.cached) == (9, 3, 6, 0)
 
 

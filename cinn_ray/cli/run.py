@@ -23,7 +23,9 @@ def run(
     target: Annotated[
         str | None, typer.Option(metavar="T", help="Default: the CPU, unless only the GPU is warm.")
     ] = None,
-    on_miss: Annotated[Literal["compile", "error"], typer.Option(help="What a group with no kernel gets.")] = "compile",
+    on_miss: Annotated[
+        Literal["compile", "error", "record"], typer.Option(help="What a group with no kernel gets.")
+    ] = "compile",
     threads: Annotated[int | None, typer.Option(metavar="N", help="Default: one for each CPU.")] = None,
     disable_pass: DisablePassOption = None,
     as_json: JsonOption = False,

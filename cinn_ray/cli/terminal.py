@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from cinn_ray.errors import UsageError
+
 DbOption = Annotated[
     str | None,
     typer.Option(
@@ -30,6 +32,19 @@ _ROWS_MEASURED = 1000
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _CONTROLS = (*range(9), *range(11, 32), *range(127, 160), *range(0x202A, 0x202F), *range(0x2066, 0x206A))
 _ESCAPES = {code: ascii(chr(code))[1:-1] for code in (*_CONTROLS, *range(0xD800, 0xE000))}
+
+
+def parse_dims(options: list[str]) -> dict[str, str]:
+    ranges: dict[str, str] = {}
+    for option in options:
+        name, _, sizes = (part.strip() for part in option.rpartition("="))
+        if not name:
+            raise UsageError(f"--dim takes NAME=LO..HI or NAME=N, not {option!r}.")
+        if ranges.setdefault(name, sizes) != sizes:
+            raise UsageError(
+                f"--dim {name} is given twice, as {ranges[name]} and {sizes}. Give one range that holds both."
+            )
+    return ranges
 
 
 class _PlainConsole(Console):
@@ -99,3 +114,7 @@ def ratio(value: float | None) -> str | None:
 
 def microseconds(value: float | None) -> str | None:
     return None if value is None else f"{value:.1f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

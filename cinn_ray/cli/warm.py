@@ -6,17 +6,25 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from cinn_ray.cli.terminal import DbOption, DisablePassOption, JsonOption, console, print_json, print_table, ratio
-from cinn_ray.errors import UsageError
+from cinn_ray.cli.terminal import (
+    DbOption,
+    DisablePassOption,
+    JsonOption,
+    console,
+    parse_dims,
+    print_json,
+    print_table,
+    ratio,
+)
 from cinn_ray.records import DEFAULT_TRIALS
 
 if TYPE_CHECKING:
     from cinn_ray.job import Job
-    from cinn_ray.summary import Summary
+    from cinn_ray.summary import Mode, Summary
 
 
 def warm(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="ONNX files, or one JOB.toml.")],
+    models: Annotated[list[str] | None, typer.Argument(metavar="MODEL...", help="ONNX files, or one JOB.toml.")] = None,
     dim: Annotated[
         list[str] | None, typer.Option(metavar="NAME=LO..HI", help="The sizes to tune a dim for; NAME=N pins it.")
     ] = None,
@@ -37,14 +45,26 @@ def warm(
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Build every group afresh, even repeated ones.")] = False,
     disable_pass: DisablePassOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what is stored and what is left to do.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Build nothing, and exit with 1 if any kernel is missing.")
+    ] = False,
+    require: Annotated[
+        str | None, typer.Option(metavar="tuned", help="With --check: an untuned kernel is missing too.")
+    ] = None,
+    misses: Annotated[bool, typer.Option("--misses", help="Tune the shapes that servers recorded.")] = False,
+    misses_file: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Also those that a server with a read-only database recorded here."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Compile and tune the kernels that the database lacks for some models."""
     from cinn_ray.job import make_job
+    from cinn_ray.warming import choose_mode
 
     job = make_job(
-        models,
-        _parse_dims(dim or []),
+        models or [],
+        parse_dims(dim or []),
         target,
         not no_cache,
         db=db,
@@ -53,11 +73,13 @@ def warm(
         time_budget=time_budget,
         workers=workers,
         disable_passes=disable_pass,
+        misses=misses or None,
+        misses_file=misses_file,
     )
-    run_and_report(job, as_json, dry_run)
+    run_and_report(job, as_json, choose_mode(dry_run, check, require))
 
 
-def run_and_report(job: "Job", as_json: bool, dry_run: bool = False) -> None:
+def run_and_report(job: "Job", as_json: bool, mode: "Mode" = "build") -> None:
     """Show progress and the summary, and exit with the job's code."""
     from cinn_ray.warming import run_job
 
@@ -76,30 +98,24 @@ def run_and_report(job: "Job", as_json: bool, dry_run: bool = False) -> None:
                 logged.add(tenth)
                 errors.print(f"Building kernels: {done}/{total}")
 
-        summary = run_job(job, advance, dry_run)
+        summary = run_job(job, advance, mode)
     if as_json:
         print_json(asdict(summary))
     else:
-        _print_summary(summary, job, dry_run)
+        _print_summary(summary, job, mode)
     for failure in summary.failures:
         errors.print(f"error: {failure}")
-    raise typer.Exit(1 if summary.failed else 0)
+    if is_lacking := mode.startswith("check") and summary.left:
+        lack = "missing or untuned" if mode == "check tuned" else "missing"
+        for group in summary.details:
+            if group.left:
+                errors.print(f"{group.fusion_hash[:12]} for {group.target}, {lack}: {'  '.join(group.left_buckets)}")
+        errors.print(f"error: {summary.left} of {summary.kernels} kernels are {lack}. Warm without --check.")
+    raise typer.Exit(1 if summary.failed or is_lacking else 0)
 
 
-def _parse_dims(options: list[str]) -> dict[str, str]:
-    ranges: dict[str, str] = {}
-    for option in options:
-        name, _, sizes = (part.strip() for part in option.rpartition("="))
-        if not name:
-            raise UsageError(f"--dim takes NAME=LO..HI or NAME=N, not {option!r}.")
-        if ranges.setdefault(name, sizes) != sizes:
-            raise UsageError(
-                f"--dim {name} is given twice, as {ranges[name]} and {sizes}. Give one range that holds both."
-            )
-    return ranges
-
-
-def _print_summary(summary: "Summary", job: "Job", is_dry_run: bool) -> None:
+def _print_summary(summary: "Summary", job: "Job", mode: "Mode") -> None:
+    is_dry_run = mode != "build"
     counts = ("uses", "kernels", *(("stored", "left") if is_dry_run else ("new", "gain")))
     rows = [
         (
@@ -118,7 +134,10 @@ def _print_summary(summary: "Summary", job: "Job", is_dry_run: bool) -> None:
     out.print(f"\n{summary.groups} groups ({summary.unique_groups} unique) need {summary.kernels} kernels: ", end="")
     if is_dry_run:
         out.print(f"{summary.cached} stored, {summary.left} left.")
-        out.print(f"The job would search {unfinished} groups, with at most {unfinished * job.trials} trials in all.")
+        if mode == "dry run":
+            out.print(
+                f"The job would search {unfinished} groups, with at most {unfinished * job.trials} trials in all."
+            )
     else:
         out.print(
             f"{summary.compiled} compiled, {summary.cached} cached, {summary.failed} failed. "
@@ -131,4 +150,5 @@ def _print_summary(summary: "Summary", job: "Job", is_dry_run: bool) -> None:
         out.print(f"{name} was given no range, so it got the default, {low}..{high}. Set one with --dim {name}=LO..HI.")
     for note in summary.notes:
         out.print(note)
-    out.print(f"{'Nothing was written to' if is_dry_run else 'Stored in'} {summary.db}")
+    is_idle = is_dry_run or not (summary.details or summary.library_ops)
+    out.print(f"{'Nothing was written to' if is_idle else 'Stored in'} {summary.db}")

@@ -1,9 +1,10 @@
 """Which kernels a job's models need: each distinct group once, with every bucket that any of its uses reaches."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import prod
+from math import ceil, prod
 from typing import TypeAlias
 
 from cinn_ray.fusion.info import FusionInfo
@@ -12,12 +13,15 @@ from cinn_ray.graph.ops import OPS
 from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.planning.sampling import Ranges, check_points, reachable_buckets
 from cinn_ray.records import Point
+from cinn_ray.runtime.dispatch import cell_of
 from cinn_ray.symbolic.buckets import GENERIC, lower_edges
 from cinn_ray.symbolic.constraints import Constraints
+from cinn_ray.symbolic.formulas import evaluate
 from cinn_ray.tuning.task import BucketRequest
 
 _ACCESS_COST = 4
 _CALL_COST = 1e4
+_NEARBY = 0.25
 Shapes: TypeAlias = Sequence[tuple[Ranges, float]]  # Ranges of some dims, and how often calls lie in them.
 
 
@@ -40,12 +44,16 @@ class Demand:
     def labels(self) -> list[str]:
         return [GENERIC] * self.needs_generic + list(self.buckets)
 
+    @property
+    def calls(self) -> float:
+        return sum(request.calls for request in self.buckets.values())
+
     @cached_property
     def cost(self) -> float:
         """Roughly the time that models spend in it, in no unit: at the shapes that the job names, or else at all."""
         body = self.info.body
         per_element = sum(OPS[node.op].cost for node in body.nodes) + _ACCESS_COST * len(body.inputs + body.outputs)
-        named = any(request.calls for request in self.buckets.values())
+        named = bool(self.calls)
         return _CALL_COST + sum(
             (request.calls if named else self.uses * self.unnamed_share / len(self.buckets))
             * (_CALL_COST + per_element * prod(max(edge, 1) for edge in lower_edges(label)))
@@ -83,6 +91,40 @@ def collect_demands(
                 for request in reached[use]:
                     _merge(demand.buckets, request)
     return [demand for demand in demands.values() if demand.labels]
+
+
+def add_traffic(demands: list[Demand], model: PlannedModel, shapes: Sequence[tuple[Mapping[str, int], float]]) -> None:
+    """Add the buckets that some shapes fall in, each given with its share of all calls."""
+    plan, shares = model.plan, defaultdict[tuple[str, str], float](float)
+    busiest: dict[str, dict[str, Mapping[str, int]]] = defaultdict(dict)  # By hash and bucket.
+    for dims, share in sorted(shapes, key=lambda shape: -shape[1]):
+        sizes = evaluate(plan["formulas"], [dims[name] for name in plan["dims"]])
+        for leaf, label in filter(None, (cell_of(step, sizes) for step in plan["steps"] if step["kind"] == "kernel")):
+            shares[leaf["fusion_hash"], label] += share
+            busiest[leaf["fusion_hash"]].setdefault(label, dims)
+    known = {demand.info.hash: demand for demand in demands}
+    for leaves in (group.leaves[: count + 1] for group in model.groups for count in range(len(group.leaves))):
+        name = leaves[-1].described.info.hash
+        for label, dims in list(busiest[name].items()):
+            if requests := _requests_around(leaves, model.constraints, dims, label, shares[name, label]):
+                if name not in known:
+                    demands.append(known.setdefault(name, Demand(leaves, model.constraints, uses=1)))
+                for request in requests:
+                    _merge(known[name].buckets, request)
+                del busiest[name][label]
+
+
+def _requests_around(
+    leaves: Sequence[Leaf], constraints: Constraints, dims: Mapping[str, int], label: str, calls: float
+) -> list[BucketRequest]:
+    """One for an odd shape nearby and one for the shape itself, or none if this use of the leaf lies elsewhere."""
+
+    def within(margin: float) -> list[BucketRequest]:
+        ranges = {name: (ceil(size * (1 - margin)), int(size * (1 + margin))) for name, size in dims.items()}
+        return [each for each in reachable_buckets(leaves, constraints, ranges) if each.label == label]
+
+    exact = [replace(request, calls=calls) for request in within(0)]
+    return exact and within(_NEARBY) + exact
 
 
 def _requests(leaves: Sequence[Leaf], model: PlannedModel, ranges: Ranges, shapes: Shapes) -> list[BucketRequest]:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
+from cinn_ray.backends.targets import REVISION
 from cinn_ray.dtypes import Array
 from cinn_ray.frontends.onnx.importer import import_model
 from cinn_ray.frontends.onnx.outline import Outline
@@ -33,6 +34,7 @@ class PlannedModel:
     groups: list[PlannedGroup]
     constraints: Constraints
     library_ops: Counter[str]
+    revision: int = REVISION
 
     @property
     def records(self) -> dict[str, str]:

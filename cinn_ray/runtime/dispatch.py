@@ -9,13 +9,17 @@ from cinn_ray.symbolic.buckets import GENERIC, Extent, bucket_label
 KernelTable = Mapping[tuple[str, str], StoredKernel]  # By FusionInfo hash and bucket.
 
 
-def choose_kernel(step: KernelStep, sizes: Sequence[int], kernels: KernelTable) -> tuple[Variant, StoredKernel]:
+def cell_of(step: KernelStep, sizes: Sequence[int]) -> tuple[Variant, str] | None:
+    """The leaf and the bucket that these sizes fall in, stored or not."""
     for leaf in step["leaves"]:
         if all(sizes[left] == sizes[right] for left, right in leaf["conditions"]):
-            bucket = bucket_label([Extent(name, sizes[row], is_static) for name, row, is_static in leaf["extents"]])
-            if record := kernels.get((leaf["fusion_hash"], bucket)):
-                return leaf, record
-            break
+            return leaf, bucket_label([Extent(name, sizes[row], is_static) for name, row, is_static in leaf["extents"]])
+    return None
+
+
+def choose_kernel(step: KernelStep, sizes: Sequence[int], kernels: KernelTable) -> tuple[Variant, StoredKernel]:
+    if (cell := cell_of(step, sizes)) and (record := kernels.get((cell[0]["fusion_hash"], cell[1]))):
+        return cell[0], record
     return step["generic"], kernels[step["generic"]["fusion_hash"], GENERIC]
 
 

@@ -1,9 +1,9 @@
 """The processor or GPU that a model is loaded for, and the targets that it can run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from cinn_ray.backends.cpu.target import runnable_targets
+from cinn_ray.backends.cpu.target import available_threads, runnable_targets
 from cinn_ray.backends.cuda import target as cuda
 from cinn_ray.backends.cuda.driver import find_gpus
 from cinn_ray.backends.targets import is_cuda, parse_target, stored_name
@@ -23,12 +23,29 @@ class Host:
     def stored_names(self) -> list[str]:
         return [stored_name(target, self.disabled) for target in self.targets]
 
+    @property
+    def is_gpu(self) -> bool:
+        return is_cuda(self.targets[0])
+
     def likeness(self, hardware: str, timing: Timing | None) -> float:
         """Higher, the nearer a row's hardware is to this: the same model of GPU, or about as many threads."""
-        if self.gpu:
-            return hardware == self.gpu.model
+        if self.is_gpu:
+            return self.gpu is not None and hardware == self.gpu.model
         threads = int(hardware.split()[0]) if hardware else timing.threads if timing else self.threads
         return -max(threads / self.threads, self.threads / threads)
+
+
+def count_threads(threads: int | None) -> int:
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise UsageError(f"threads must be a whole number, 1 or more, not {threads!r}.")
+    return threads or available_threads()
+
+
+def imagine_host(wanted: str, threads: int | None = None, disabled: Sequence[str] = ()) -> Host:
+    """For asking what would be served. A target that is named need not run here."""
+    is_here = str(wanted).strip().lower() in ("cpu", cuda.ANY_GPU)
+    host = find_host(wanted, 0, disabled) if is_here else Host([parse_target(wanted)], disabled)
+    return replace(host, threads=count_threads(threads))
 
 
 def find_host(wanted: str, ordinal: int, disabled: Sequence[str]) -> Host:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -22,6 +22,12 @@ class Stats:
     generic_calls: int = 0  # Those of them that fell outside the stored buckets.
 
 
+class ShapeCounter(Protocol):
+    def count(self, dims: tuple[int, ...]) -> None: ...
+
+    def flush(self) -> None: ...
+
+
 class Model(ABC):
     """Made by `cinn_ray.load`."""
 
@@ -31,6 +37,7 @@ class Model(ABC):
         self.input_names = tuple(spec["name"] for spec in plan["inputs"])
         self.output_names = tuple(plan["buffers"][number]["key"] for number in plan["outputs"])
         self._plan = plan
+        self.counter: ShapeCounter | None = None
         # Where each input and output is in a call's list of arrays.
         inputs = {number: spec["key"] for number, spec in enumerate(plan["buffers"]) if spec["kind"] == "input"}
         self._positions = {number: self.input_names.index(name) for number, name in inputs.items()}
@@ -40,9 +47,16 @@ class Model(ABC):
     def run(self, feeds: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
         """The model's outputs by name, in arrays that belong to the caller."""
 
-    def _count_untuned_call(self, is_generic: bool) -> None:
+    def flush(self) -> None:
+        """With on_miss="record", write the counted shapes now, and not within a few seconds."""
+        if self.counter:
+            self.counter.flush()
+
+    def _count_untuned_call(self, is_generic: bool, dims: tuple[int, ...]) -> None:
         self.stats.untuned_calls += 1
         self.stats.generic_calls += is_generic
+        if self.counter:
+            self.counter.count(dims)
 
 
 def read_constants(plan: Plan, read_weight: Callable[[str], Array]) -> Iterator[tuple[int, Array]]:

@@ -67,3 +67,7 @@ def kernel_steps(plan: Plan) -> list[KernelStep]:
 
 def variants(step: KernelStep) -> list[Variant]:
     return [step["generic"], *step["leaves"]]
+
+
+def fusion_hashes(plan: Plan) -> set[str]:
+    return {variant["fusion_hash"] for step in kernel_steps(plan) for variant in variants(step)}

@@ -207,6 +207,16 @@ class FormulaTable:
         return len(self.rows) - 1
 
 
+def from_formulas(formulas: Sequence[Formula], symbols: Sequence[Dim]) -> list[Dim]:
+    """The dim of each row: the reverse of a FormulaTable."""
+    functions = {each.__name__.lower(): each for each in (sympy.Add, sympy.Mul, Min, Max, FloorDiv, Broadcast)}
+    rows: list[Dim] = []
+    for name, left, right in formulas:
+        dim = symbols[left] if name == "dim" else left if name == "int" else functions[name](rows[left], rows[right])
+        rows.append(canonical(dim))
+    return rows
+
+
 def evaluate_dims(dims: Sequence[Dim], sizes: Mapping[Dim, Any]) -> list[Any]:
     """Dims at the given sizes of their symbols, which may be arrays."""
     table = FormulaTable(list(sizes))

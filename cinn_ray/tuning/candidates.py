@@ -17,6 +17,7 @@ class Candidates:
         self._task, self._workers = task, workers
         self.can_run = bool(task.check_points and task.place)
         self.outcomes: dict[AnySchedule, Binary | Rejected] = {}
+        self._sources: dict[AnySchedule, str | Rejected] = {}
         self._by_source: dict[str, Binary | Rejected] = {}
 
     @property
@@ -43,15 +44,25 @@ class Candidates:
         self.add([schedule], may_spill=True)  # There must be one, however large the group.
         return self.outcomes[schedule]
 
+    def lower(self, schedules: Iterable[AnySchedule], deadline: float = math.inf) -> dict[AnySchedule, str | Rejected]:
+        """Their sources. Those that there is no time for are left out."""
+        task, wanted = self._task, list(dict.fromkeys(schedules))
+        fresh = [schedule for schedule in wanted if schedule not in self._sources]
+        calls = [(task.record, task.target, each, task.disabled) for each in fresh]
+        sources = self._workers.build(Builder.lower, calls, deadline)
+        self._sources |= {schedule: source for schedule, source in zip(fresh, sources, strict=True) if source}
+        return {schedule: self._sources[schedule] for schedule in wanted if schedule in self._sources}
+
     def add(self, schedules: Iterable[AnySchedule], deadline: float = math.inf, may_spill: bool = False) -> None:
         """Those that there is no time for are left out."""
         task, build = self._task, self._workers.build
-        fresh = [schedule for schedule in dict.fromkeys(schedules) if schedule not in self.outcomes]
-        sources = build(Builder.lower, [(task.record, task.target, each, task.disabled) for each in fresh], deadline)
-        unseen = [each for each in dict.fromkeys(sources) if isinstance(each, str) and each not in self._by_source]
+        sources = self.lower((schedule for schedule in schedules if schedule not in self.outcomes), deadline)
+        unseen = [
+            each for each in dict.fromkeys(sources.values()) if isinstance(each, str) and each not in self._by_source
+        ]
         binaries = build(Builder.compile, [(task.target, source, may_spill) for source in unseen], deadline)
         self._check({source: binary for source, binary in zip(unseen, binaries, strict=True) if binary})
-        for schedule, source in zip(fresh, sources, strict=True):
+        for schedule, source in sources.items():
             if outcome := self._by_source.get(source) if isinstance(source, str) else source:
                 self.outcomes[schedule] = outcome
 

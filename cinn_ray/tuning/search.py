@@ -22,6 +22,7 @@ from cinn_ray.tuning.workers import Workers
 
 # For each round, the shares of the trials that it ends at, and of the time that its building and its racing end at.
 _ROUNDS = ((0.5, 0.35, 0.6), (0.8, 0.68, 0.75), (1.0, 0.8, 0.85))
+_RESTARTS = 8
 
 
 def tune(task: Task, workers: Workers, report: Callable[[float], None] = lambda share: None) -> TaskResult:
@@ -36,48 +37,94 @@ class _Search:
         self._was_cut_short = False
         self._backend, info = backend_for(task.target), task.info
         self._buckets = [
-            Standings(request, self._backend.measure(info, request.points[-1]), self._backend.generic)
-            for request in task.buckets
+            Standings(
+                each, self._backend.measure(info, each.points[-1]), self._backend.generic, task.history.get(each.label)
+            )
+            for each in task.buckets
         ]
+        self._budget = task.trials if task.place else 0
 
     def run(self, report: Callable[[float], None]) -> TaskResult:
         task, candidates, generic = self._task, self._candidates, self._backend.generic
         if isinstance(outcome := candidates.add_generic(generic), Rejected):
             failure = f"its generic kernel failed ({outcome.reason}). {outcome.detail}"
             return TaskResult(trials=tuple(candidates.rejections), failure=failure)
-        self._build_defaults()
         may_tune = task.trials > 0 and candidates.can_run
-        measured = [bucket for bucket in self._buckets if may_tune and bucket.request.fits_memory]
-        by_votes = sorted(
-            measured, key=lambda bucket: -bucket.votes
-        )  # So that time runs out on those that count least.
-        candidates.add(schedule for bucket in measured for schedule in self._contenders(bucket))
-        defaults = candidates.distinct_count
-        # A bucket that was searched under an older revision only races its winner again.
-        searched = [bucket for bucket in measured if bucket.label not in task.outdated]
-        for number, (trials, building, racing) in enumerate(_ROUNDS if measured else (), start=1):
-            self._propose(searched, defaults + math.ceil(trials * task.trials), self._deadline(building))
-            self._race(by_votes, self._deadline(racing))
-            report(number / (len(_ROUNDS) + 1))
-        tried = candidates.distinct_count - defaults
+        rebuilt = self._rebuild(
+            [each for each in self._buckets if each.history and (each.history.is_settled or not may_tune)]
+        )
+        buckets = [bucket for bucket in self._buckets if bucket.label not in rebuilt]
+        self._build_defaults(buckets)
+        measured = [bucket for bucket in buckets if may_tune and bucket.request.fits_memory]
+        tried = self._search(measured, report)
         # Where time cut the search short, a bucket that met no challenger is left for a later job.
         kernels = self._confirm([bucket for bucket in measured if len(bucket.raced) > self._was_cut_short])
         is_partial = len(kernels) < len(measured)
+        kernels += rebuilt.values()
         winners = {**task.stored_winners, **{each.bucket: each.schedule for each in kernels if each.timing}}
-        heirs = self._inherit(
-            [bucket for bucket in self._buckets if bucket not in measured], winners if may_tune else {}
-        )
+        heirs = self._inherit([bucket for bucket in buckets if bucket not in measured], winners if may_tune else {})
         kernels += [] if is_partial else heirs
         if task.needs_generic:
-            kernels.append(self._record(GENERIC, "untuned", generic))
-        trials_made = (trial for bucket in self._buckets for trial in bucket.trials)
+            kernels.append(KernelRecord(GENERIC, "untuned", asdict(generic), outcome, None, self._budget))
+        trials_made = (trial for bucket in buckets for trial in bucket.trials)
         return TaskResult(tuple(kernels), (*candidates.rejections, *trials_made), tried)
+
+    def _search(self, buckets: Sequence[Standings], report: Callable[[float], None]) -> int:
+        """Gives the number of new candidates."""
+        task, candidates = self._task, self._candidates
+        by_votes = sorted(buckets, key=lambda bucket: -bucket.votes)  # So that time runs out on those that count least.
+        candidates.add(schedule for bucket in buckets for schedule in self._contenders(bucket))
+        self._recall(buckets)
+        given = candidates.distinct_count
+        # A bucket that had its trials under an older revision only races its winner again.
+        searched = [bucket for bucket in buckets if bucket.is_open]
+        spent = min((bucket.spent for bucket in searched), default=task.trials)
+        for number, (trials, building, racing) in enumerate(_ROUNDS if buckets else (), start=1):
+            self._propose(searched, given + math.ceil(trials * (task.trials - spent)), self._deadline(building))
+            self._race(by_votes, self._deadline(racing))
+            report(number / (len(_ROUNDS) + 1))
+        tried = candidates.distinct_count - given
+        if self._was_cut_short:  # A later job may go on from here.
+            self._budget = max(spent + tried, 1)
+        return tried
+
+    def _rebuild(self, buckets: Sequence[Standings]) -> dict[str, KernelRecord]:
+        """Stored winners from their schedules. One from another revision or hardware has no times until it is raced."""
+        stored = {bucket.label: bucket.history for bucket in buckets if bucket.history}
+        schedules = {label: self._backend.schedule(history.winner.schedule) for label, history in stored.items()}
+        self._candidates.add(schedules.values())
+        built = self._candidates.built
+        return {
+            label: replace(history.winner, binary=built[schedules[label]])
+            if history.is_current
+            else KernelRecord(label, "inherited", history.winner.schedule, built[schedules[label]])
+            for label, history in stored.items()
+            if schedules[label] in built
+        }
+
+    def _recall(self, buckets: Sequence[Standings]) -> None:
+        """Start from the stored winners. What was tried is known by its source, which several schedules can share."""
+        for bucket in buckets:
+            trials = sorted(
+                bucket.history.trials if bucket.history else (), key=lambda trial: trial.time_us or math.inf
+            )
+            bucket.earlier = list(dict.fromkeys(self._backend.schedule(trial.schedule) for trial in trials))
+        sources = self._candidates.lower(schedule for bucket in buckets for schedule in bucket.earlier)
+        for bucket in buckets:
+            bucket.earlier_sources = {source for each in bucket.earlier if isinstance(source := sources.get(each), str)}
+            if bucket.history and bucket.history.is_current and bucket.history.winner.timing:
+                winner = self._backend.schedule(bucket.history.winner.schedule)
+                if winner in self._candidates.built:
+                    bucket.best = bucket.incumbent = winner
+                    bucket.raced.add(self._candidates.built[winner].hash)
+                    continue
+            bucket.earlier_sources.clear()  # With no winner to defend, all must be raced again.
 
     def _deadline(self, share: float) -> float:
         return self._started + share * self._task.seconds
 
-    def _build_defaults(self) -> None:
-        waiting = {bucket: self._backend.defaults(bucket.work) for bucket in self._buckets}
+    def _build_defaults(self, buckets: Sequence[Standings]) -> None:
+        waiting = {bucket: self._backend.defaults(bucket.work) for bucket in buckets}
         while waiting:
             for bucket, choices in waiting.items():
                 bucket.default = bucket.best = next(choices, self._backend.generic)
@@ -87,19 +134,24 @@ class _Search:
 
     def _contenders(self, bucket: Standings) -> list[AnySchedule]:
         """What is raced in a bucket whatever the budget."""
-        earlier = self._task.outdated.get(bucket.label)
-        return [*self._backend.baselines(bucket.work), *([self._backend.schedule(earlier)] if earlier else [])]
+        stored = [self._backend.schedule(bucket.history.winner.schedule)] if bucket.history else []
+        return [*self._backend.baselines(bucket.work), *stored]
 
     def _propose(self, buckets: Sequence[Standings], limit: int, deadline: float) -> None:
         """Build the most wanted schedules until there are `limit` distinct sources, or no wishes are left."""
+        candidates = self._candidates
         votes: dict[AnySchedule, float] = defaultdict(float)
+        voters: dict[AnySchedule, list[Standings]] = defaultdict(list)
         for bucket in buckets:
-            untried = [wish for wish in dict.fromkeys(self._wishes(bucket)) if wish not in self._candidates.outcomes]
-            for rank, wish in enumerate(untried):
+            known = {*candidates.outcomes, *bucket.earlier}
+            for rank, wish in enumerate(wish for wish in dict.fromkeys(self._wishes(bucket)) if wish not in known):
                 votes[wish] += bucket.votes / (1 + rank)
+                voters[wish].append(bucket)
         queue = sorted(votes, key=votes.__getitem__, reverse=True)
-        while queue and (room := limit - self._candidates.distinct_count) > 0 and time.monotonic() < deadline:
-            self._candidates.add(queue[:room], deadline)
+        while queue and (room := limit - candidates.distinct_count) > 0 and time.monotonic() < deadline:
+            sources = candidates.lower(queue[:room], deadline)
+            is_new = (each for each in sources if any(sources[each] not in it.earlier_sources for it in voters[each]))
+            candidates.add(is_new, deadline)
             del queue[:room]
         self._was_cut_short |= time.monotonic() >= deadline
 
@@ -111,7 +163,8 @@ class _Search:
             changes = {name: value for name, value in asdict(after).items() if value != getattr(before, name)}
             if self._backend.suits(combined := replace(bucket.best, **changes), bucket.work):
                 yield combined
-        yield from self._backend.neighbours(bucket.best, bucket.work)
+        for start in (bucket.best, *bucket.earlier[:_RESTARTS]):  # An earlier job may have tried all around the best.
+            yield from self._backend.neighbours(start, bucket.work)
 
     def _nearest_suitable(self, bucket: Standings, winners: Winners) -> AnySchedule | None:
         schedules = {label: self._backend.schedule(schedule) for label, schedule in winners.items()}
@@ -141,13 +194,28 @@ class _Search:
         built, contenders = self._candidates.built, self._contenders(bucket)
         entrants = {built[bucket.best].hash: bucket.best}
         for schedule, binary in built.items():
-            if binary.hash not in bucket.raced and (
-                schedule in contenders or self._backend.suits(schedule, bucket.work)
-            ):
+            is_new = binary.hash not in bucket.raced and binary.source not in bucket.earlier_sources
+            if is_new and (schedule in contenders or self._backend.suits(schedule, bucket.work)):
                 entrants.setdefault(binary.hash, schedule)
         return {} if bucket.raced.issuperset(entrants) else entrants
 
     def _confirm(self, buckets: Sequence[Standings]) -> list[KernelRecord]:
+        """A stored winner gives way only to one that beats it in a fresh measurement, and that gains no less."""
+        duels = self._compare(
+            {each: (each.best, each.incumbent) for each in buckets if each.incumbent not in (None, each.best)}
+        )
+        open_ones = [
+            each for each in buckets if not each.incumbent or (each in duels and duels[each].gain >= REAL_GAIN)
+        ]
+        found = dict(zip(open_ones, self._beat_defaults(open_ones), strict=True))
+        for bucket in buckets:
+            if bucket.incumbent and bucket.history and (old := bucket.history.winner.timing):
+                new = found[bucket].timing if bucket in found else None
+                if not new or (new.points == old.points and new.gain < old.gain):
+                    found[bucket] = self._record(bucket, "tuned", bucket.incumbent, old)
+        return [found[bucket] for bucket in buckets]
+
+    def _beat_defaults(self, buckets: Sequence[Standings]) -> list[KernelRecord]:
         built = self._candidates.built
         timings = self._compare({bucket: (bucket.best, bucket.default) for bucket in buckets})
         for bucket, timing in timings.items():
@@ -163,9 +231,9 @@ class _Search:
         for bucket, timing in self._compare({bucket: (duels[bucket][0], bucket.default) for bucket in upsets}).items():
             bucket.best, timings[bucket] = duels[bucket][0], timing
         return [
-            self._record(bucket.label, "tuned", bucket.best, timings[bucket])
+            self._record(bucket, "tuned", bucket.best, timings[bucket])
             if bucket in timings
-            else self._record(bucket.label, "untuned", self._backend.generic)
+            else self._record(bucket, "untuned", self._backend.generic)
             for bucket in buckets
         ]
 
@@ -194,12 +262,17 @@ class _Search:
         self._candidates.add(filter(None, heirs.values()))
         built = self._candidates.built
         return [
-            self._record(bucket.label, "inherited", heir)
+            self._record(bucket, "inherited", heir)
             if heir in built
-            else self._record(bucket.label, "untuned", bucket.default)
+            else self._record(bucket, "untuned", bucket.default)
             for bucket, heir in heirs.items()
         ]
 
-    def _record(self, bucket: str, status: Status, schedule: AnySchedule, timing: Timing | None = None) -> KernelRecord:
-        budget = self._task.trials if self._task.place else 0
-        return KernelRecord(bucket, status, asdict(schedule), self._candidates.built[schedule], timing, budget)
+    def _record(
+        self, bucket: Standings, status: Status, schedule: AnySchedule, timing: Timing | None = None
+    ) -> KernelRecord:
+        binary, budget = (
+            self._candidates.built[schedule],
+            self._budget and max(self._budget * bucket.is_open, bucket.spent),
+        )
+        return KernelRecord(bucket.label, status, asdict(schedule), binary, timing, budget)

@@ -8,15 +8,19 @@ from cinn_ray.backends.registry import AnySchedule, Workload
 from cinn_ray.records import Trial
 from cinn_ray.symbolic.buckets import lower_edges
 from cinn_ray.tuning.builder import Rejected
-from cinn_ray.tuning.task import BucketRequest
+from cinn_ray.tuning.task import BucketRequest, History
 
 REAL_GAIN = 1.02  # Smaller differences are noise.
 _WEIGHT_OF_A_NAMED_SHAPE = 20
 
 
 class Standings:
-    def __init__(self, request: BucketRequest, work: Workload, generic: AnySchedule) -> None:
-        self.request, self.work, self.label = request, work, request.label
+    def __init__(self, request: BucketRequest, work: Workload, generic: AnySchedule, history: History | None) -> None:
+        self.request, self.work, self.label, self.history = request, work, request.label, history
+        self.spent, self.is_open = (history.spent, history.is_open) if history else (0, True)
+        self.incumbent: AnySchedule | None = None  # The stored winner, if its times still hold.
+        self.earlier: list[AnySchedule] = []  # What earlier jobs tried here, the fastest first.
+        self.earlier_sources: set[str] = set()
         self._generic = self.default = self.best = generic
         self.raced: set[str] = set()  # Hashes of binaries.
         self.timed: set[str] = set()  # Those of them that were right, and not far behind.

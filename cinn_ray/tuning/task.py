@@ -49,6 +49,18 @@ class BucketRequest:
 
 
 @dataclass(frozen=True)
+class History:
+    """What earlier jobs found in one bucket."""
+
+    winner: KernelRecord  # Without its binary.
+    is_current: bool  # Whether its status and times hold for this revision and hardware.
+    is_settled: bool  # It is only to be built again: it is pinned, or had all the trials that this job allows.
+    spent: int  # Trials, on this hardware.
+    is_open: bool  # Whether the job wants more of them.
+    trials: tuple[Trial, ...] = ()  # Those of this revision and hardware.
+
+
+@dataclass(frozen=True)
 class Task:
     record: str  # The FusionInfo's text.
     target: str
@@ -60,7 +72,7 @@ class Task:
     seconds: float = math.inf  # Buckets that the search does not reach in this time get no kernel from it.
     generic: Binary | None = None  # With its source, if it is already stored.
     stored_winners: Winners = field(default_factory=dict)
-    outdated: Winners = field(default_factory=dict)  # Those that won under an older revision.
+    history: Mapping[str, History] = field(default_factory=dict)  # By bucket.
     hints: Winners = field(default_factory=dict)  # Those of similar groups.
     disabled: tuple[str, ...] = ()  # Passes.
 

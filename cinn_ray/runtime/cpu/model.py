@@ -66,7 +66,7 @@ class CpuModel(Model):
         if status:
             raise index_error(self._plan["steps"][status >> STATUS_BITS])
         if not program.is_tuned:
-            self._count_untuned_call(program.is_generic)
+            self._count_untuned_call(program.is_generic, program.dims)
         return dict(zip(self.output_names, outputs))  # noqa: B905 (the keyword alone costs a twentieth of a small call)
 
     def _launch(self, program: Program, arrays: list[Array]) -> int:

@@ -19,6 +19,7 @@ class Program:
     arena_bytes: int
     is_tuned: bool
     is_generic: bool
+    dims: tuple[int, ...]  # The model's.
 
 
 class Dispatcher:
@@ -50,6 +51,7 @@ class Dispatcher:
             arena_bytes,
             is_tuned=all(record.status != "untuned" for record in chosen),
             is_generic=any(record.bucket == GENERIC for record in chosen),
+            dims=tuple(sizes[: len(self._plan["dims"])]),
         )
 
     def _native(self, record: KernelRecord) -> NativeKernel:

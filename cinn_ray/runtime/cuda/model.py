@@ -58,7 +58,7 @@ class CudaModel(Model):
                         each.pool.clear()
                     outputs = self._execute(queue, program, inputs, shapes, stream)
         if not program.is_tuned:
-            self._count_untuned_call(program.is_generic)
+            self._count_untuned_call(program.is_generic, program.dims)
         return dict(zip(self.output_names, outputs, strict=True))
 
     def _execute(

@@ -48,6 +48,7 @@ class Program:
     can_fail: bool
     is_tuned: bool
     is_generic: bool
+    dims: tuple[int, ...]  # The model's.
 
 
 class Dispatcher:
@@ -80,6 +81,7 @@ class Dispatcher:
             can_fail=any(kernel.can_fail for kernel in kernels),
             is_tuned=all(record.status != "untuned" for record in records),
             is_generic=any(record.bucket == GENERIC for record in records),
+            dims=tuple(sizes[: len(self._plan["dims"])]),
         )
 
     def _module(self, binary: Binary) -> Module:

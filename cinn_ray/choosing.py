@@ -1,0 +1,83 @@
+"""Which stored kernels would serve a model at one shape."""
+
+from collections import Counter
+from collections.abc import Mapping
+from numbers import Integral
+
+from cinn_ray.errors import UsageError, suggest
+from cinn_ray.frontends.onnx.outline import ModelSource, Outline
+from cinn_ray.lookup import look_up
+from cinn_ray.records import StoredKernel
+from cinn_ray.runtime.dispatch import cell_of
+from cinn_ray.runtime.feeds import compute_sizes
+from cinn_ray.runtime.host import Host
+from cinn_ray.runtime.plan import Plan
+from cinn_ray.selecting import find_models, is_stored_name
+from cinn_ray.storage.connection import Database
+from cinn_ray.storage.plans import find_plans, plans_of, read_records
+from cinn_ray.storage.rows import Row
+from cinn_ray.symbolic.buckets import GENERIC
+
+
+def choices_at(database: Database, model: ModelSource, dims: Mapping[str, int], host: Host) -> list[Row]:
+    """One row for each kernel that a call runs, in the order of first use."""
+    database.require()
+    candidates = [look_up(database, plan, host) for plan in _plans(database, model)]
+    found = next((each for each in candidates if not each.missing), candidates[0])
+    sizes = _sizes(found.plan, dims)
+    uses: Counter[tuple[str, str, str | None]] = Counter()
+    for step in found.plan["steps"]:
+        if step["kind"] == "kernel":
+            leaf, bucket = cell_of(step, sizes) or (step["generic"], None)
+            is_stored = (leaf["fusion_hash"], bucket) in found.kernels
+            key = (leaf["fusion_hash"], str(bucket)) if is_stored else (step["generic"]["fusion_hash"], GENERIC)
+            uses[*key, bucket] += 1
+    records = read_records(database, {name for name, _, _ in uses})
+    return [
+        {"fusion_hash": name, "ops": records.get(name, (None, None))[1], "uses": count, "shape_bucket": wanted}
+        | _describe(found.kernels.get((name, bucket)))
+        for (name, bucket, wanted), count in uses.items()
+    ]
+
+
+def _describe(kernel: StoredKernel | None) -> Row:
+    timing = kernel.timing if kernel else None
+    own = ("bucket", "target", "hardware", "revision", "schedule")
+    return {
+        "status": kernel.status if kernel else "missing",
+        "pinned": bool(kernel and kernel.is_pinned),
+        **{name: getattr(kernel, name, None) for name in own},
+        **{name: getattr(timing, name, None) for name in ("time_us", "default_time_us", "gain", "threads", "device")},
+    }
+
+
+def _plans(database: Database, model: ModelSource) -> list[Plan]:
+    if is_stored_name(model):
+        first, *others = find_models(database, [model])
+        if others:
+            ids = ", ".join(each.id for each in (first, *others))
+            raise UsageError(f"Several models are called {model}. Give the file, or one of their ids: {ids}.")
+        if entries := plans_of(database, first.key):
+            return [entry.plan for entry in entries]
+        raise UsageError(f"The plan of {model} in {database} has been altered. Give the model's file.")
+    outline = Outline(model)
+    if entries := find_plans(database, outline.key, outline.digest):
+        return [entry.plan for entry in entries]
+    from cinn_ray.planning.planner import plan_model
+
+    return [plan_model(outline).plan]
+
+
+def _sizes(plan: Plan, dims: Mapping[str, int]) -> list[int]:
+    listing = f"The dynamic dims are {', '.join(plan['dims'])}." if plan["dims"] else "All dims are fixed."
+    for name, size in dims.items():
+        if name not in plan["dims"]:
+            raise UsageError(f"The model has no dim {name!r}.{suggest(name, plan['dims'])} {listing}")
+        if not isinstance(size, Integral) or size < 0:
+            raise UsageError(f"The size of {name} must be one whole number, 0 or more, not {size!r}.")
+    if absent := [name for name in plan["dims"] if name not in dims]:
+        raise UsageError(f"Give the size of {absent[0]}, as in --dim {absent[0]}=8. {listing}")
+    shapes = [
+        tuple(int(dims[dim]) if isinstance(dim, str) else dim for dim in spec["shape"]) for spec in plan["inputs"]
+    ]
+    return compute_sizes(plan, shapes)

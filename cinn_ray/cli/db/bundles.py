@@ -1,0 +1,56 @@
+"""cinn-ray db export and import"""
+
+from typing import Annotated
+
+import typer
+
+from cinn_ray.cli.db.common import ModelsOption, TargetsOption
+from cinn_ray.cli.terminal import DbOption, JsonOption, console, counted, print_json
+from cinn_ray.querying import KernelDatabase
+from cinn_ray.storage.connection import Database
+from cinn_ray.storage.rows import Row
+
+_MOST_NAMED = 10
+
+
+def export(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The bundle to write.")],
+    db: DbOption = None,
+    model: ModelsOption = None,
+    target: TargetsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write kernels and plans to one file, which serves as it is."""
+    done = KernelDatabase(db).export(file, model=model, target=target)
+    _finish(
+        done,
+        f"Exported {counted(done['kernels'], 'kernel')} and {counted(done['models'], 'model')} to {file}",
+        db,
+        as_json,
+    )
+
+
+def import_(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A bundle, or any other kernel database.")],
+    db: DbOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Merge a bundle into the database. It holds native code, so import only what you trust."""
+    database = KernelDatabase(db)
+    done = database.import_(file)
+    kernels = f"{counted(done['added'], 'kernel')} added, {done['replaced']} replaced, {done['kept']} kept"
+    _finish(done, f"Imported {counted(done['models'], 'model')} into {database}: {kernels}.", file, as_json)
+
+
+def _finish(done: Row, summary: str, source: str | None, as_json: bool) -> None:
+    if as_json:
+        print_json(done)
+    else:
+        console().print(summary)
+    if damaged := done["damaged"]:
+        more = f" and {len(damaged) - _MOST_NAMED} more" * (len(damaged) > _MOST_NAMED)
+        console(stderr=True).print(
+            f"error: {Database(source)} is damaged, so these were left out: {'; '.join(damaged[:_MOST_NAMED])}{more}. "
+            "Run `cinn-ray db verify` on it."
+        )
+        raise typer.Exit(1)

@@ -1,0 +1,94 @@
+"""cinn-ray db pin, verify, gc and upgrade"""
+
+from typing import Annotated
+
+import typer
+
+from cinn_ray.cli.db.common import BucketOption, ModelsOption, TargetsOption, plain, print_rows
+from cinn_ray.cli.terminal import DbOption, JsonOption, console, counted, print_json
+from cinn_ray.querying import KernelDatabase
+from cinn_ray.storage.connection import Database, upgrade_schema
+from cinn_ray.units import format_size
+
+
+def pin(
+    group: Annotated[str | None, typer.Argument(metavar="[HASH]", help="A group's hash, or the start of it.")] = None,
+    db: DbOption = None,
+    model: ModelsOption = None,
+    target: TargetsOption = None,
+    bucket: BucketOption = None,
+    revision: Annotated[int | None, typer.Option(metavar="N", help="Default: the one that is served.")] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Unpin them.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Freeze kernels, so that they are served whatever is tuned, imported or pruned later."""
+    done = KernelDatabase(db).pin(group, model=model, target=target, bucket=bucket, revision=revision, remove=remove)
+    if as_json:
+        print_json(done)
+    else:
+        console().print(f"{'Unpinned' if remove else 'Pinned'} {counted(done['kernels'], 'kernel')}.")
+
+
+def verify(
+    db: DbOption = None,
+    repair: Annotated[bool, typer.Option("--repair", help="Drop what is found.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Find altered binaries and dangling rows."""
+    database = KernelDatabase(db)
+    problems = database.verify(repair=repair)
+    if problems or as_json:
+        print_rows(problems, plain("table", "row", "problem"), (), as_json)
+    if not problems:
+        verdict = f"{database} is sound."
+    elif repair:
+        verdict = f"Dropped {counted(len(problems), 'row')}. `cinn-ray warm` rebuilds kernels from their schedules."
+    else:
+        verdict = f"Found {counted(len(problems), 'problem')}. `cinn-ray db verify --repair` drops damaged rows."
+    console(stderr=as_json).print(verdict)
+    raise typer.Exit(int(bool(problems) and not repair))
+
+
+def gc(
+    db: DbOption = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Remove models that were last warmed before, as in 30d.")
+    ] = None,
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Remove the oldest models until it fits, as in 2GB.")
+    ] = None,
+    target: TargetsOption = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove superseded kernels, and those of old models or of a target."""
+    done = KernelDatabase(db).gc(older_than=older_than, max_size=max_size, target=target, dry_run=dry_run)
+    if as_json:
+        print_json(done)
+    else:
+        console().print(
+            f"{'Would remove' if dry_run else 'Removed'} {counted(len(done['models']), 'model')}, "
+            f"{counted(done['kernels'], 'kernel')}, {counted(done['trials'], 'trial')} and "
+            f"{format_size(done['bytes'])} of binaries."
+        )
+        for name in done["models"]:
+            console().print(f"  {name}")
+    if done["is_over_size"]:
+        console(stderr=True).print(
+            f"warning: What is left exceeds {max_size}. It is pinned, in use by a job, or for other targets."
+        )
+
+
+def upgrade(db: DbOption = None, as_json: JsonOption = False) -> None:
+    """Bring the schema up to this release's. Every row is kept."""
+    database = Database(db)
+    database.require()
+    before = database.version()
+    upgrade_schema(database)
+    after = database.version()
+    if as_json:
+        print_json({"database": str(database), "from": before, "to": after})
+    elif before == after:
+        console().print(f"{database} already has schema {after}.")
+    else:
+        console().print(f"Upgraded {database} from schema {before} to {after}.")

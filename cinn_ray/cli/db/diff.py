@@ -1,0 +1,76 @@
+"""cinn-ray db diff"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any
+
+import typer
+
+from cinn_ray.cli.db.common import GROUP, GroupOption, ModelsOption, TargetsOption, place, plain, print_rows
+from cinn_ray.cli.terminal import CsvOption, DbOption, JsonOption, console, microseconds, ratio
+from cinn_ray.querying import stream_differences
+from cinn_ray.storage.comparing import DIFFERENCE_FIELDS
+from cinn_ray.storage.connection import Database
+from cinn_ray.storage.rows import Row
+
+
+def diff(
+    other: Annotated[str | None, typer.Argument(metavar="[OTHER]", help="The newer database or bundle.")] = None,
+    db: DbOption = None,
+    revisions: Annotated[
+        tuple[int, int] | None, typer.Option(metavar="OLD NEW", help="Default without OTHER: the two newest.")
+    ] = None,
+    model: ModelsOption = None,
+    group: GroupOption = None,
+    target: TargetsOption = None,
+    source: Annotated[bool, typer.Option("--source", help="Also show how the sources differ.")] = False,
+    as_json: JsonOption = False,
+    as_csv: CsvOption = False,
+) -> None:
+    """Compare the schedules, sources and times of two databases or two revisions."""
+    rows = stream_differences(Database(db), other, revisions, source, group=group, model=model, target=target)
+    sources: list[str] = []
+    incomparable: set[bool] = set()
+
+    def noted(rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            incomparable.add(_lacks_common_ground(row))
+            if row["source_diff"]:
+                sources.append(f"\n== {row['fusion_hash'][:12]} {place(row)} {row['bucket']} ==\n{row['source_diff']}")
+            yield row
+
+    columns = {
+        **GROUP,
+        "target": place,
+        **plain("bucket", "change"),
+        "revision": _pair("revision"),
+        "status": lambda row: _arrow(*(_status(row, side) for side in ("old", "new"))),
+        "time (us)": lambda row: _pair("time_us", microseconds)(row) + " *" * _lacks_common_ground(row),
+        "gains": _pair("gain", ratio),
+        "source": lambda row: "differs" if row["source_differs"] else None,
+        "schedule": lambda row: (
+            ", ".join(f"{name} {old} > {new}" for name, (old, new) in row["schedule"].items()) or None
+        ),
+    }
+    print_rows(rows if as_json or as_csv else noted(rows), columns, DIFFERENCE_FIELDS, as_json, as_csv)
+    if not (as_json or as_csv or incomparable):
+        console().print("Nothing differs.")
+    if any(incomparable):
+        console().print("\n* Measured on other hardware or at other shapes, so compare the gains and not the times.")
+    for text in sources:
+        console().print(text)
+
+
+def _lacks_common_ground(row: Row) -> bool:
+    return bool(row["old_time_us"] and row["new_time_us"] and not row["times_compare"])
+
+
+def _status(row: Row, side: str) -> object:
+    return row[f"{side}_status"] and row[f"{side}_status"] + ",pinned" * row[f"{side}_pinned"]
+
+
+def _pair(name: str, spell: Callable[[Any], object] = lambda value: value) -> Callable[[Row], str]:
+    return lambda row: _arrow(spell(row[f"old_{name}"]), spell(row[f"new_{name}"]))
+
+
+def _arrow(old: object, new: object) -> str:
+    return " > ".join(dict.fromkeys("-" if value is None else str(value) for value in (old, new)))

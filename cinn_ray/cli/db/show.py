@@ -1,0 +1,109 @@
+"""cinn-ray db show"""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cinn_ray.backends.targets import is_cuda
+from cinn_ray.cli.db.common import (
+    KERNEL,
+    KERNEL_FIELDS,
+    BucketOption,
+    TargetsOption,
+    place,
+    plain,
+    print_rows,
+    spell_schedule,
+)
+from cinn_ray.cli.terminal import CsvOption, DbOption, JsonOption, console, microseconds, print_json
+from cinn_ray.errors import UsageError
+from cinn_ray.querying import KernelDatabase
+from cinn_ray.storage import queries
+from cinn_ray.storage.connection import Database
+from cinn_ray.storage.rows import Row
+
+_SCHEDULE = {"schedule": lambda row: spell_schedule(row["schedule"])}
+_TRIAL = {
+    "target": place,
+    "bucket": lambda row: row["bucket"] or None,
+    "rev": lambda row: row["revision"],
+    **plain("outcome"),
+    "time us": lambda row: microseconds(row["time_us"]),
+    **_SCHEDULE,
+}
+_TRIAL_FIELDS = "target", "hardware", "bucket", "revision", "outcome", "time_us", "schedule", "detail"
+
+
+def show(
+    fusion_hash: Annotated[str, typer.Argument(metavar="HASH", help="A group's hash, or the start of it.")],
+    db: DbOption = None,
+    target: TargetsOption = None,
+    bucket: BucketOption = None,
+    trials: Annotated[
+        bool, typer.Option("--trials", help="List every trial; with --csv, in place of the kernels.")
+    ] = False,
+    source: Annotated[bool, typer.Option("--source", help="Print the kernels' sources.")] = False,
+    save: Annotated[Path | None, typer.Option(metavar="DIR", help="Write its sources and binaries here.")] = None,
+    as_json: JsonOption = False,
+    as_csv: CsvOption = False,
+) -> None:
+    """Show a group's ops, kernels, trials and sources."""
+    group = KernelDatabase(db).show(fusion_hash, target=target, bucket=bucket, source=source)
+    if save:
+        _save(Database(db), group["kernels"], save)
+    if as_csv:
+        rows, fields = (
+            (group["trials"], _TRIAL_FIELDS) if trials else (group["kernels"], (*KERNEL_FIELDS, *["source"] * source))
+        )
+        print_rows(rows, {}, fields, as_json, as_csv)
+    elif as_json:
+        print_json(group)
+    else:
+        _print_group(group, trials)
+        if save:
+            console().print(f"Sources and binaries are in {save}")
+
+
+def _print_group(group: Row, lists_trials: bool) -> None:
+    out = console()
+    out.print(f"Group {group['fusion_hash']}\n")
+    out.print("\n".join(_record_lines(group["record"])) + "\n")
+    print_rows(group["kernels"], {**KERNEL, **_SCHEDULE}, ())
+    outcomes = Counter(trial["outcome"] for trial in group["trials"])
+    out.print("\nTrials: " + (", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()) or "none"))
+    if lists_trials and outcomes:
+        print_rows(group["trials"], _TRIAL, ())
+    for trial in group["trials"]:
+        if trial["outcome"] != "timed":
+            out.print(f"  {trial['outcome']} with {spell_schedule(trial['schedule'])}: {trial['detail']}")
+    for row in group["kernels"]:
+        if "source" in row:
+            out.print(f"\n== {place(row)} {row['bucket']} revision {row['revision']} ==\n{row['source']}")
+
+
+def _record_lines(record: dict[str, Any]) -> list[str]:
+    lines = []
+    for number, entry in enumerate(record["inputs"] + record["ops"]):
+        details = [f"%{operand}" for operand in entry.get("operands", ())]
+        details += [
+            f"{name}={value}" for name, value in entry.items() if name not in ("op", "operands", "dtype", "shape")
+        ]
+        kind = f"{entry['dtype']}[{', '.join(map(str, entry['shape']))}]"
+        lines.append(f"  %{number}: {kind} = {entry.get('op', 'input')} {' '.join(details)}".rstrip())
+    return [*lines, f"  outputs {' '.join(f'%{number}' for number in record['outputs'])}"]
+
+
+def _save(database: Database, rows: list[Row], folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for row in rows:
+            stem = f"{row['fusion_hash'][:12]}_{place(row)}_{row['bucket']}_r{row['revision']}"
+            stem = "".join(letter if letter.isalnum() or letter in "_=" else "-" for letter in stem.replace("..", "-"))
+            binary = queries.read_binary(database, row["binary_hash"])
+            source, code = ("cu", "cubin") if is_cuda(row["target"]) else ("c", "so")
+            (folder / f"{stem}.{source}").write_text(binary.source, "utf-8")
+            (folder / f"{stem}.{code}").write_bytes(binary.code)
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from error

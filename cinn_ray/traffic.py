@@ -1,0 +1,108 @@
+"""The shapes that servers recorded, as work for a job."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from cinn_ray.backends.targets import stored_name
+from cinn_ray.errors import ReadOnlyError, UsageError
+from cinn_ray.job import Job
+from cinn_ray.planning.demand import Demand, add_traffic, collect_demands
+from cinn_ray.planning.planner import PlannedModel
+from cinn_ray.planning.restoring import restore_model
+from cinn_ray.recording import flush_all
+from cinn_ray.runtime.plan import fusion_hashes
+from cinn_ray.storage.connection import Database
+from cinn_ray.storage.location import MISSES_VARIABLE, default_misses_file
+from cinn_ray.storage.misses import Miss, forget_misses, list_misses
+from cinn_ray.storage.plans import ModelKey, key_of, model_id, plans_of, read_records
+from cinn_ray.work import Work
+
+
+class Traffic:
+    def __init__(self, job: Job, database: Database, given: Sequence[PlannedModel]) -> None:
+        """With no models given, those of all recorded shapes, from their stored plans."""
+        flush_all()
+        file = Database(job.misses_file or os.environ.get(MISSES_VARIABLE) or default_misses_file())
+        if job.misses_file and not file.exists():
+            raise UsageError(f"No shapes were recorded in {file}. Copy the file here from the server.")
+        self._sources = list({str(each): each for each in (database, file)}.values())
+        self._models = {key_of(model.key, model.constants): model for model in given}
+        self._misses = {
+            source: [
+                miss
+                for miss in list_misses(source)
+                if miss.target == stored_name(_plain(miss.target), job.disabled)
+                and (miss.model in self._models or not given)
+            ]
+            for source in self._sources
+        }
+        self.failures: list[str] = []
+        for key in dict.fromkeys(miss.model for misses in self._misses.values() for miss in misses):
+            if key not in self._models:
+                self._restore(key)
+
+    @property
+    def misses(self) -> list[Miss]:
+        return [miss for misses in self._misses.values() for miss in misses if miss.model in self._models]
+
+    @property
+    def models(self) -> list[PlannedModel]:
+        return list(self._models.values())
+
+    @property
+    def note(self) -> str:
+        counts = [
+            f"{len(misses)} shapes with {sum(miss.calls for miss in misses)} calls in {source}"
+            for source, misses in self._misses.items()
+            if misses
+        ]
+        return f"Servers recorded {' and '.join(counts) or 'no shapes in ' + ' or '.join(map(str, self._sources))}."
+
+    def settle(self, job: Job) -> tuple[Job, list[Demand]]:
+        """The job with the recorded targets and ranges where it names none, and what it has to build."""
+        has_ranges = bool(job.ranges or job.shapes)
+        demands = collect_demands(self.models, job.ranges if has_ranges else None, job.cache, job.shapes)
+        total, sizes = sum(miss.calls for miss in self.misses), defaultdict(list)
+        for key, model in self._models.items():
+            add_traffic(demands, model, [(miss.dims, miss.calls / total) for miss in self.misses if miss.model == key])
+        for miss in self.misses:
+            for name, size in miss.dims.items():
+                sizes[name].append(size)
+        ranges = job.ranges if has_ranges else {name: (min(seen), max(seen)) for name, seen in sizes.items()}
+        targets = job.targets or tuple(dict.fromkeys(_plain(miss.target) for miss in self.misses))
+        return replace(job, ranges=ranges, targets=targets), demands
+
+    def forget(self, works: Sequence[Work]) -> None:
+        """The shapes of each model and target that the job tuned to the end."""
+        targets = {work.placement.target for work in works if work.placement.place}
+        unfinished = {(work.demand.info.hash, work.placement.target) for work in works if work.missing}
+        done = {
+            (key, target)
+            for key, model in self._models.items()
+            for target in targets
+            if unfinished.isdisjoint((name, target) for name in fusion_hashes(model.plan))
+        }
+        for source, misses in self._misses.items():
+            with suppress(ReadOnlyError):  # A later job finds those shapes tuned, and does nothing.
+                forget_misses(source, [miss for miss in misses if (miss.model, _plain(miss.target)) in done])
+
+    def _restore(self, key: ModelKey) -> None:
+        for entry in (entry for source in self._sources for entry in plans_of(source, key)):
+            hashes = fusion_hashes(entry.plan)
+            found = (read_records(source, hashes) for source in self._sources)
+            records = {name: text for some in found for name, (text, _) in some.items()}
+            if records.keys() == hashes:
+                self._models[key] = restore_model(
+                    entry.model, entry.graph_hash, entry.constants, entry.plan, entry.revision, records
+                )
+                return
+        self.failures.append(
+            f"Model {model_id(key)} is not stored in full, so its shapes need its file: cinn-ray warm MODEL --misses"
+        )
+
+
+def _plain(target: str) -> str:
+    return target.partition("~")[0]

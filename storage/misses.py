@@ -1,0 +1,60 @@
+"""The shapes at which servers ran untuned kernels, and how often."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from cinn_ray.storage.connection import Database, retried
+from cinn_ray.storage.plans import ModelKey, PlanEntry, owner_of, put_plan
+from cinn_ray.storage.rows import Row, as_dicts, delete_rows, timestamp
+from cinn_ray.storage.schema import misses, plans
+
+
+@dataclass(frozen=True)
+class Miss:
+    model: ModelKey
+    target: str
+    dims: Mapping[str, int]
+    calls: int
+    seen_at: str = ""
+
+    @property
+    def key(self) -> Row:
+        return owner_of(self.model) | {"target": self.target, "dims": json.dumps(self.dims)}
+
+
+def add_misses(database: Database, entry: PlanEntry, records: Mapping[str, str], counted: Collection[Miss]) -> None:
+    """With their plan, if it is not stored. This is never retried: it would count twice, and hold up an exit."""
+    with database.writing() as connection:
+        if connection.scalar(sa.select(plans.c.revision).filter_by(**owner_of(entry.key)).limit(1)) is None:
+            put_plan(database, connection, entry, records)
+        for miss in counted:
+            more = sa.update(misses).filter_by(**miss.key).values(calls=misses.c.calls + miss.calls)
+            if not connection.execute(more.values(seen_at=sa.func.now())).rowcount:
+                connection.execute(sa.insert(misses).values(**miss.key, calls=miss.calls, seen_at=sa.func.now()))
+
+
+@retried
+def list_misses(database: Database) -> list[Miss]:
+    """The most used first."""
+    if not database.is_current:
+        return []
+    with database.reading() as connection:
+        rows = as_dicts(connection.execute(sa.select(misses).order_by(misses.c.calls.desc(), *misses.primary_key)))
+    return [
+        Miss(
+            (row["graph_hash"], row["constants_hash"]),
+            row["target"],
+            json.loads(row["dims"]),
+            row["calls"],
+            timestamp(row["seen_at"]),
+        )
+        for row in rows
+    ]
+
+
+def forget_misses(database: Database, tuned: Collection[Miss]) -> None:
+    if tuned:
+        database.write(lambda connection: delete_rows(connection, misses, [miss.key for miss in tuned]))

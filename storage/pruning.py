@@ -1,0 +1,169 @@
+"""Removing what is superseded, old or in excess, beside readers and running jobs.
+
+A survey decides what goes. Models go first, and then groups, a few in each transaction. Each of those looks again at
+what is leased, pinned or needed, since a job may have started in between.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from cinn_ray.storage.connection import Database
+from cinn_ray.storage.plans import ModelKey, owner_of
+from cinn_ray.storage.queries import ago, hash_batches
+from cinn_ray.storage.rows import Row, as_dicts, batches, delete_rows, rows_with
+from cinn_ray.storage.schema import aliases, binaries, groups, kernels, misses, plans, runners, trials
+from cinn_ray.storage.surveying import BINARY_BYTES, PlanUse, Surveyor, is_superseded_runner
+
+_ROWS_AT_ONCE = 200
+
+
+@dataclass
+class Pruned:
+    models: list[str] = field(default_factory=list)
+    kernels: int = 0
+    trials: int = 0
+    binaries: int = 0
+    bytes: int = 0  # Those of the binaries and their sources.
+    is_over_size: bool = False  # What is left is pinned, in use by a job, or for other targets.
+
+
+def prune(
+    database: Database,
+    older_than: float | None = None,
+    max_bytes: int | None = None,
+    targets: Collection[str] = (),
+    dry_run: bool = False,
+) -> Pruned:
+    """With targets, only their kernels go: all of them, unless an age or a size says which."""
+    database.require()
+    pruner = _Pruner(database, targets, dry_run)
+    cutoff = None if older_than is None else ago(database, older_than)
+    while pruner.run(cutoff, max_bytes) and not dry_run:
+        database.compact()
+        if max_bytes is None:  # Otherwise once more, since sizes are estimates.
+            break
+    return pruner.pruned
+
+
+class _Pruner:
+    def __init__(self, database: Database, targets: Collection[str], dry_run: bool) -> None:
+        self._database, self._has_targets, self._dry_run = database, bool(targets), dry_run
+        self._surveyor = Surveyor(database, targets)
+        self._stale: set[PlanUse] = set()
+        self._released: Counter[str] = Counter()  # In a dry run, the references to each binary that would be gone.
+        self._deletions = 0
+        self.pruned = Pruned()
+
+    def run(self, cutoff: datetime | None, max_bytes: int | None) -> bool:
+        """Whether anything went."""
+        self._deletions = 0
+        unwanted, untidy = self._choose(cutoff, max_bytes)
+        if not self._has_targets:
+            with self._transaction() as connection:
+                self._sweep_models(connection)
+        for some in batches(unwanted | untidy, _ROWS_AT_ONCE):
+            with self._transaction() as connection:
+                self._sweep_groups(connection, some, unwanted.intersection(some))
+        for some in hash_batches(self._database, binaries):
+            with self._database.reading() as connection:
+                unused = [row["hash"] for row in self._unused(connection, some)]
+            if unused:
+                with self._transaction() as connection:
+                    rows = self._unused(connection, unused)
+                    self.pruned.binaries += self._delete(connection, binaries, rows)
+                    self.pruned.bytes += sum(row["bytes"] for row in rows)
+        return bool(self._deletions)
+
+    def _choose(self, cutoff: datetime | None, max_bytes: int | None) -> tuple[set[str], set[str]]:
+        """The groups that go, and those that lose superseded rows. It also marks the plans that go."""
+        survey = self._surveyor.survey()
+        takes_all = self._has_targets and cutoff is None and max_bytes is None
+        excess = -math.inf if max_bytes is None else survey.tidy_bytes - max_bytes
+        self._stale = {
+            plan for plan in survey.plans if any(other.supersedes(plan) for other in survey.models[plan.model])
+        }
+        users = Counter(name for plan in survey.plans - self._stale for name in plan.hashes)
+        unwanted: set[str] = set()
+
+        def is_due(used_at: datetime) -> bool:
+            return takes_all or excess > 0 or (cutoff is not None and used_at < cutoff)
+
+        def drop_unneeded(names: Iterable[str]) -> None:
+            nonlocal excess
+            unneeded = {name for name in names if not users[name]} & survey.groups.keys() - survey.held - unwanted
+            for name in sorted(unneeded, key=lambda name: (survey.groups[name].stored_at, name)):
+                if is_due(survey.groups[name].stored_at):
+                    unwanted.add(name)
+                    excess -= survey.groups[name].bytes
+
+        drop_unneeded(survey.groups)
+        for model in sorted(survey.models, key=lambda model: (survey.used_at[model], model)):
+            own = set(survey.models[model]) - self._stale
+            if is_due(survey.used_at[model]) and not any(plan.is_held(survey.held) for plan in own):
+                self._stale |= own
+                users.subtract(name for plan in own for name in plan.hashes)
+                excess -= 0 if self._has_targets else sum(plan.bytes for plan in own)
+                drop_unneeded([name for plan in own for name in plan.hashes])
+        self.pruned.is_over_size = excess > 0
+        return unwanted, {name for name, group in survey.groups.items() if group.has_superseded_rows}
+
+    def _kept_plans(self, connection: sa.Connection, held: set[str]) -> tuple[set[PlanUse], set[PlanUse]]:
+        """And the others. A plan that was warmed after the survey is not the same use."""
+        stored = self._surveyor.plans(connection)
+        kept = {plan for plan in stored if plan not in self._stale or plan.is_held(held)}
+        return kept, stored - kept
+
+    def _sweep_models(self, connection: sa.Connection) -> None:
+        kept, doomed = self._kept_plans(connection, self._surveyor.held(connection))
+        self._delete(connection, plans, [plan.key for plan in doomed])
+        names: dict[ModelKey, str] = {plan.model: plan.name for plan in doomed}
+        for model in sorted(names.keys() - {plan.model for plan in kept}, key=names.__getitem__):
+            self.pruned.models.append(names[model])
+            for table in (aliases, misses) if self._database.is_current and not self._dry_run else ():
+                connection.execute(sa.delete(table).filter_by(**owner_of(model)))
+        self._delete(
+            connection, runners, as_dicts(connection.execute(sa.select(runners).where(is_superseded_runner())))
+        )
+
+    def _sweep_groups(self, connection: sa.Connection, hashes: list[str], unwanted: set[str]) -> None:
+        held = self._surveyor.held(connection, hashes) if unwanted else set()
+        unwanted = unwanted.difference(held, *(plan.hashes for plan in self._kept_plans(connection, held)[0]))
+        rows = self._surveyor.kernels(connection, hashes)
+        goes = [row["fusion_hash"] in unwanted or row["is_superseded"] for row in rows]
+        doomed = [row for row, is_doomed in zip(rows, goes, strict=True) if is_doomed]
+        ended = set(map(_search_of, doomed)) - {_search_of(row) for row, it in zip(rows, goes, strict=True) if not it}
+        tried = self._surveyor.trials(connection, hashes)
+        tried = [row for row in tried if row["fusion_hash"] in unwanted or _search_of(row) in ended]
+        self.pruned.kernels += self._delete(connection, kernels, doomed)
+        self.pruned.trials += self._delete(connection, trials, tried)
+        if not self._has_targets:
+            self._delete(connection, groups, [{"fusion_hash": name} for name in unwanted])
+
+    def _unused(self, connection: sa.Connection, hashes: list[str]) -> list[Row]:
+        uses: Counter[str] = Counter()
+        for column in (kernels.c.binary_hash, runners.c.binary_hash):
+            query = sa.select(column, sa.func.count().label("uses")).group_by(column)
+            uses.update({row["binary_hash"]: row["uses"] for row in rows_with(connection, query, column, hashes)})
+        unused = [name for name in hashes if uses[name] == self._released[name]]
+        return rows_with(connection, sa.select(binaries.c.hash, BINARY_BYTES.label("bytes")), binaries.c.hash, unused)
+
+    def _transaction(self) -> AbstractContextManager[sa.Connection]:
+        return self._database.reading() if self._dry_run else self._database.writing()
+
+    def _delete(self, connection: sa.Connection, table: sa.Table, rows: Collection[Row]) -> int:
+        if self._dry_run:
+            self._released.update(row["binary_hash"] for row in rows if "binary_hash" in row)
+        else:
+            delete_rows(connection, table, rows)
+        self._deletions += len(rows)
+        return len(rows)
+
+
+def _search_of(row: Row) -> tuple[str, str, int]:
+    return row["fusion_hash"], row["target"], row["revision"]

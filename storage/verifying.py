@@ -1,0 +1,164 @@
+"""Finding what is damaged in a database, and dropping it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from cinn_ray.errors import DatabaseError
+from cinn_ray.records import Binary
+from cinn_ray.storage.connection import Database
+from cinn_ray.storage.plans import is_intact
+from cinn_ray.storage.queries import hash_batches
+from cinn_ray.storage.rows import (
+    Query,
+    Row,
+    as_dicts,
+    delete_rows,
+    digest,
+    put_binary,
+    read_binaries,
+    rows_with,
+)
+from cinn_ray.storage.schema import DROPPED, aliases, binaries, groups, kernels, misses, plans, runners, trials
+
+_NOTHING = Binary(b"")
+_ROWS_AT_ONCE = 200
+
+
+@dataclass(frozen=True)
+class Problem:
+    table: str
+    row: str
+    problem: str
+
+
+@dataclass(frozen=True)
+class _Fault:
+    table: sa.Table
+    row: Row  # Its key.
+    problem: str
+    keeps_schedule: bool = False
+
+
+@dataclass(frozen=True)
+class _Altered:
+    binaries: set[str]
+    groups: set[str]
+    graphs: set[str]
+
+
+def verify(database: Database, repair: bool = False) -> list[Problem]:
+    database.require()
+    if faults := database.structural_faults():
+        if repair:
+            raise DatabaseError(
+                f"{database} is corrupt ({faults[0]}), which dropping rows cannot mend. Restore it, or warm a new one."
+            )
+        return [Problem("", str(database), fault) for fault in faults]
+    # Checksums take long, so they are read in pieces. What they point to is looked at again in one transaction.
+    suspects = _Altered(set(), set(), set())
+    for table, found in ((binaries, suspects.binaries), (groups, suspects.groups), (plans, suspects.graphs)):
+        for some in hash_batches(database, table, rows=_ROWS_AT_ONCE):
+            with database.reading() as connection:
+                found.update(row[table.c[0].name] for row in _altered(connection, table, some))
+    with database.reading() as connection:
+        found_faults = list(_faults(database, connection, suspects))
+    if repair and found_faults:
+        with database.writing() as connection:
+            found_faults = list(_faults(database, connection, suspects))
+            _drop(connection, found_faults)
+    return [Problem(fault.table.name, _name(fault.row), fault.problem) for fault in found_faults]
+
+
+def _keys(table: sa.Table) -> Query:
+    return sa.select(*table.primary_key)
+
+
+def _altered(connection: sa.Connection, table: sa.Table, hashes: Any) -> list[Row]:
+    """The keys of the rows, among those whose first column is one of the hashes, that fail their checksum."""
+    if table is binaries:
+        wrong = set(hashes) - read_binaries(connection, hashes).keys()
+        return rows_with(connection, _keys(table), table.c.hash, wrong)
+    contents = [table.c.record] if table is groups else [table.c.plan, table.c.checksum, _text(table.c.constants)]
+    return [
+        {column.name: row[column.name] for column in table.primary_key}
+        for row in rows_with(connection, _keys(table).add_columns(*contents), table.c[0], hashes)
+        if not (
+            digest(row["record"]) == row["fusion_hash"]
+            if table is groups
+            else is_intact(row) and _is_json(row["constants"])
+        )
+    ]
+
+
+def _text(column: sa.Column[Any]) -> sa.ColumnElement[str]:
+    return sa.cast(column, sa.Text).label(column.name)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _faults(database: Database, connection: sa.Connection, suspects: _Altered) -> Iterator[_Fault]:
+    """Rows come before those that they refer to. Each row comes once."""
+    bad_binaries = _altered(connection, binaries, suspects.binaries)
+    bad_groups = _altered(connection, groups, suspects.groups)
+    bad_plans = _altered(connection, plans, suspects.graphs)
+    seen = set()
+    for table, parent, bad, name in (
+        (kernels, groups, bad_groups, "fusion_hash"),
+        (trials, groups, bad_groups, "fusion_hash"),
+        (kernels, binaries, bad_binaries, "binary_hash"),
+        (runners, binaries, bad_binaries, "binary_hash"),
+    ):
+        what, column = "binary" if parent is binaries else "group", table.c[name]
+        dangling = as_dicts(connection.execute(_keys(table).where(~sa.exists().where(parent.c[0] == column))))
+        spoiled = rows_with(connection, _keys(table), column, [row[parent.c[0].name] for row in bad])
+        garbled = as_dicts(connection.execute(_garbled(table))) if parent is groups and not database.is_server else []
+        for rows, problem, keeps_schedule in (
+            (dangling, f"its {what} is missing", parent is binaries),
+            (spoiled, f"its {what} has been altered", parent is binaries),
+            (garbled, "it has been altered", False),
+        ):
+            for row in rows:
+                if (key := (table, *row.values())) not in seen:
+                    seen.add(key)
+                    yield _Fault(table, row, problem, keeps_schedule and table is kernels)
+    for table, rows in ((binaries, bad_binaries), (groups, bad_groups), (plans, bad_plans)):
+        yield from (_Fault(table, row, "it has been altered") for row in rows)
+    if database.is_current:
+        stored = as_dicts(connection.execute(_keys(plans)))
+        owners = {(row["graph_hash"], row["constants_hash"]) for row in stored if row not in bad_plans}
+        for table in (aliases, misses):
+            for row in as_dicts(connection.execute(_keys(table))):
+                if (row["graph_hash"], row["constants_hash"]) not in owners:
+                    yield _Fault(table, row, "its plan is missing or has been altered")
+
+
+def _garbled(table: sa.Table) -> Query:
+    """SQLite takes any text for JSON."""
+    columns = (column for column in table.c if isinstance(column.type, sa.JSON))
+    return _keys(table).where(sa.or_(*(column.is_not(None) & (sa.func.json_valid(column) == 0) for column in columns)))
+
+
+def _drop(connection: sa.Connection, faults: list[_Fault]) -> None:
+    for fault in faults:
+        if fault.keeps_schedule:
+            put_binary(connection, _NOTHING)
+            emptied = sa.update(kernels).values(abi=DROPPED, binary_hash=_NOTHING.hash)
+            connection.execute(emptied.filter_by(**fault.row))
+        elif fault.row.get("hash") == _NOTHING.hash:
+            put_binary(connection, _NOTHING)
+        else:
+            delete_rows(connection, fault.table, [fault.row])
+
+
+def _name(key: Row) -> str:
+    return " ".join(value[:12] if name.endswith("hash") else str(value) for name, value in key.items())

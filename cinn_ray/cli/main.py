@@ -9,6 +9,7 @@ import typer
 
 from cinn_ray.cli import db, jobs
 from cinn_ray.cli.explain import explain
+from cinn_ray.cli.report import report
 from cinn_ray.cli.run import run
 from cinn_ray.cli.submit import submit, warm_parcel
 from cinn_ray.cli.terminal import console
@@ -19,6 +20,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(warm)
 app.command()(run)
 app.command()(explain)
+app.command()(report)
 app.command()(submit)
 app.command(hidden=True)(warm_parcel)
 app.add_typer(jobs.app, name="jobs")

@@ -141,7 +141,7 @@ def _compile(
                 raise BuildError(f"Group {info.hash[:12]} ({info.summary}) of {planned.label}: {result.failure}")
             fields = vars(result.kernels[0])
             kernels[info.hash, GENERIC] = StoredKernel(
-                **fields, fusion_hash=info.hash, target=stored_as, revision=REVISION
+                **fields, fusion_hash=info.hash, target=stored_as, revision=REVISION, ops=info.summary
             )
             saves.append(partial(store.save_group, database, info.text, info.summary, stored_as, result.kernels, ()))
     return kernels

@@ -60,6 +60,16 @@ class StoredKernel(KernelRecord):
     is_pinned: bool = False
     is_intact: bool = True  # If not, its binary is empty.
     is_dropped: bool = False  # By a repair, which found it damaged.
+    ops: str = ""  # Its group's summary, if that is stored.
+
+    @property
+    def tuned_on(self) -> str:
+        """Like `hardware`, which a row that took all of a node's cores leaves to its timing. Empty if untuned."""
+        if self.status == "untuned":
+            return ""
+        if self.hardware or not self.timing:
+            return self.hardware
+        return self.timing.device if self.target.startswith("cuda") else f"{self.timing.threads} threads"
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ def _read_kernels(
     query = database.select(table).where(
         table.c.target.in_(targets), table.c.system.startswith(SYSTEM), table.c.abi.in_((KERNEL_ABI, schema.DROPPED))
     )
+    query = query.outerjoin(schema.groups).add_columns(schema.groups.c.summary)
     rows = rows_with(connection, query, table.c.fusion_hash, hashes)
     binaries = read_binaries(connection, {row["binary_hash"] for row in rows if row["abi"] == KERNEL_ABI}, sources)
     return [_as_kernel(row, binaries.get(row["binary_hash"])) for row in rows]
@@ -54,6 +55,7 @@ def _as_kernel(row: Row, binary: Binary | None) -> StoredKernel:
         is_pinned=row["pinned"],
         is_intact=binary is not None,
         is_dropped=row["abi"] == schema.DROPPED,
+        ops=row["summary"] or "",
     )
 
 

@@ -121,6 +121,9 @@ class _OneSchedule:
     def get(self, key):
         return self[key] if self._has_buckets or key[1] == GENERIC else None
 
+    def values(self):
+        return ()
+
 
 def build(model, schedule=DEFAULT, target=HOST, threads=2, has_buckets=True, disabled=()):
     """A GPU schedule needs the `gpu` fixture."""

@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 import numpy as np
 import typer
 
+from cinn_ray.cli.profile import print_profile
 from cinn_ray.cli.terminal import DbOption, DisablePassOption, JsonOption, console, print_json
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import UsageError
@@ -26,6 +27,7 @@ def run(
     on_miss: Annotated[Literal["compile", "error"], typer.Option(help="What a group with no kernel gets.")] = "compile",
     threads: Annotated[int | None, typer.Option(metavar="N", help="Default: one for each CPU.")] = None,
     disable_pass: DisablePassOption = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Also time each step, and say which kernel ran.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run a model once from the database's kernels."""
@@ -37,9 +39,11 @@ def run(
     results = loaded.run(feeds)
     milliseconds = (perf_counter() - start) * 1e3
     _write_arrays(outputs, results)
+    timed = loaded.profile(feeds) if profile else None
     if as_json:
         shapes = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in results.items()}
-        print_json({"outputs": shapes, "milliseconds": milliseconds, "target": loaded.target, **asdict(loaded.stats)})
+        document = {"outputs": shapes, "milliseconds": milliseconds, "target": loaded.target, **asdict(loaded.stats)}
+        print_json(document | ({"call_us": timed["call_us"], "profile": timed["steps"]} if timed else {}))
         return
     out, stats = console(), loaded.stats
     for name, array in results.items():
@@ -49,6 +53,10 @@ def run(
         f"Ran in {milliseconds:.2f} ms on {kernels} kernels for {loaded.target} "
         f"({stats.hits} groups stored, {stats.compiles} compiled)."
     )
+    if stats.tuned_on:
+        out.print(f"Kernels were tuned on {' and '.join(stats.tuned_on)}, and ran on {loaded.hardware}.")
+    if timed:
+        print_profile(timed)
 
 
 def _read_arrays(path: Path) -> dict[str, Array]:

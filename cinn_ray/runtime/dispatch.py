@@ -9,13 +9,17 @@ from cinn_ray.symbolic.buckets import GENERIC, Extent, bucket_label
 KernelTable = Mapping[tuple[str, str], StoredKernel]  # By FusionInfo hash and bucket.
 
 
+def find_leaf(step: KernelStep, sizes: Sequence[int]) -> Variant | None:
+    return next((leaf for leaf in step["leaves"] if all(sizes[a] == sizes[b] for a, b in leaf["conditions"])), None)
+
+
+def bucket_of(variant: Variant, sizes: Sequence[int]) -> str:
+    return bucket_label([Extent(name, sizes[row], is_static) for name, row, is_static in variant["extents"]])
+
+
 def choose_kernel(step: KernelStep, sizes: Sequence[int], kernels: KernelTable) -> tuple[Variant, StoredKernel]:
-    for leaf in step["leaves"]:
-        if all(sizes[left] == sizes[right] for left, right in leaf["conditions"]):
-            bucket = bucket_label([Extent(name, sizes[row], is_static) for name, row, is_static in leaf["extents"]])
-            if record := kernels.get((leaf["fusion_hash"], bucket)):
-                return leaf, record
-            break
+    if (leaf := find_leaf(step, sizes)) and (record := kernels.get((leaf["fusion_hash"], bucket_of(leaf, sizes)))):
+        return leaf, record
     return step["generic"], kernels[step["generic"]["fusion_hash"], GENERIC]
 
 

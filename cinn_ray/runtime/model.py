@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 
 from cinn_ray.dtypes import Array
 from cinn_ray.errors import InputError
+from cinn_ray.runtime.dispatch import KernelTable
 from cinn_ray.runtime.plan import BufferSpec, Plan, Step, variants
+from cinn_ray.runtime.profile import Measurement, Profile, describe_steps, time_call
 
 MOST_BOUND_SHAPES = 1024
 
@@ -20,17 +23,20 @@ class Stats:
     compiles: int = 0  # Groups that `load` compiled.
     untuned_calls: int = 0  # Calls of `run` that used a kernel that was not tuned for their shape.
     generic_calls: int = 0  # Those of them that fell outside the stored buckets.
+    tuned_on: tuple[str, ...] = ()  # The hardware, other than the model's own, that its kernels were tuned on.
 
 
 class Model(ABC):
     """Made by `cinn_ray.load`."""
 
-    def __init__(self, plan: Plan, target: str, stats: Stats) -> None:
+    def __init__(self, plan: Plan, kernels: KernelTable, target: str, hardware: str, stats: Stats) -> None:
+        stats.tuned_on = tuple(sorted({row.tuned_on for row in kernels.values()} - {"", hardware}))
         self.stats = stats
+        self.hardware = hardware
         self.target = target
         self.input_names = tuple(spec["name"] for spec in plan["inputs"])
         self.output_names = tuple(plan["buffers"][number]["key"] for number in plan["outputs"])
-        self._plan = plan
+        self._plan, self._kernels = plan, kernels
         # Where each input and output is in a call's list of arrays.
         inputs = {number: spec["key"] for number, spec in enumerate(plan["buffers"]) if spec["kind"] == "input"}
         self._positions = {number: self.input_names.index(name) for number, name in inputs.items()}
@@ -39,6 +45,16 @@ class Model(ABC):
     @abstractmethod
     def run(self, feeds: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
         """The model's outputs by name, in arrays that belong to the caller."""
+
+    def profile(self, feeds: Mapping[str, Any]) -> Profile:
+        """How long a call and each of its steps take for these inputs, and which kernels run and why."""
+        uncounted = copy(self)  # It shares all else, so `run` needs no test for whether it is being profiled.
+        uncounted._count_untuned_call = lambda *_: None  # type: ignore[method-assign]
+        call_us = time_call(lambda: uncounted.run(feeds))  # First, since `run` is what reports bad inputs.
+        return Profile(call_us=call_us, steps=describe_steps(self._plan, self._kernels, self._measure(feeds)))
+
+    @abstractmethod
+    def _measure(self, feeds: Mapping[str, Any]) -> Measurement: ...
 
     def _count_untuned_call(self, is_generic: bool) -> None:
         self.stats.untuned_calls += 1

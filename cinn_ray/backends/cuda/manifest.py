@@ -18,6 +18,7 @@ _MOST_BLOCKS = 2**31 - 1
 
 # The number of one of the group's buffers, a byte offset into scratch or counters, a size, or the status word.
 Parameter: TypeAlias = tuple[Literal["buffer", "scratch", "counters", "size", "status"], int]
+Guard: TypeAlias = tuple[Literal["at_most", "multiple_of"], int, int]  # Relation, size, number.
 
 
 class StageSpec(TypedDict):
@@ -31,7 +32,7 @@ class StageSpec(TypedDict):
 
 
 class VariantSpec(TypedDict):
-    guards: list[tuple[Literal["at_most", "multiple_of"], int, int]]  # Relation, size, number.
+    guards: list[Guard]
     alignments: list[tuple[int, int]]  # Buffer, and the bytes that its address must be a multiple of.
     scratch_bytes: int
     counter_bytes: int
@@ -46,6 +47,14 @@ class Manifest(TypedDict):
 def read_manifest(cubin: bytes) -> Manifest:
     manifest: Manifest = json.loads(cubin.partition(MARKER.encode())[2].partition(b"\0")[0])
     return manifest
+
+
+def unmet_guards(variant: VariantSpec, sizes: Sequence[int]) -> list[Guard]:
+    return [
+        (relation, row, number)
+        for relation, row, number in variant["guards"]
+        if (sizes[row] > number if relation == "at_most" else sizes[row] % number)
+    ]
 
 
 @dataclass(frozen=True)
@@ -72,10 +81,7 @@ class SizedKernel:
         self._sizes = sizes = evaluate(manifest["formulas"], dims)
         self._variants: list[VariantSpec] = []
         for variant in manifest["variants"]:
-            guards = variant["guards"]
-            if all(
-                sizes[row] <= number if kind == "at_most" else not sizes[row] % number for kind, row, number in guards
-            ):
+            if not unmet_guards(variant, sizes):
                 self._variants.append(variant)
                 if not variant["alignments"]:
                     break

@@ -9,12 +9,14 @@ import numpy as np
 from cinn_ray.backends.cpu.launcher import ABSOLUTE, NEEDS_A_COPY, STATUS_BITS, NativeRunner, Place
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import UsageError
+from cinn_ray.runtime.cpu.profile import time_programs
 from cinn_ray.runtime.cpu.programs import Dispatcher, Program
 from cinn_ray.runtime.dispatch import KernelTable
 from cinn_ray.runtime.feeds import compute_sizes, read_feeds
 from cinn_ray.runtime.memory import POOLED_FROM, OutputPool, aligned_bytes, with_headroom
 from cinn_ray.runtime.model import MOST_BOUND_SHAPES, Model, Stats, buffers_of, index_error, read_constants, shape_of
 from cinn_ray.runtime.plan import Plan
+from cinn_ray.runtime.profile import Measurement
 from cinn_ray.symbolic.formulas import evaluate
 
 
@@ -37,7 +39,7 @@ class CpuModel(Model):
         target: str,
         stats: Stats,
     ) -> None:
-        super().__init__(plan, target, stats)
+        super().__init__(plan, kernels, target, f"{threads} threads", stats)
         self._execute = runner.run
         self._dispatcher = Dispatcher(plan, kernels, runner, threads)
         self._calls: dict[object, _Call] = {}
@@ -97,6 +99,15 @@ class CpuModel(Model):
             self._calls.clear()
         self._calls[key] = call
         return call
+
+    def _measure(self, feeds: Mapping[str, Any]) -> Measurement:
+        plan, arrays = self._plan, read_feeds(self._plan, feeds)
+        shapes = [array.shape for array in arrays]
+        sizes = compute_sizes(plan, shapes)
+        arrays += [aligned_bytes(sizes[plan["buffers"][number]["bytes"]]) for number in plan["outputs"]]
+        idle = self._dispatcher.program([], sizes, self._places, len(arrays))
+        steps = [self._dispatcher.program([step], sizes, self._places, len(arrays)) for step in plan["steps"]]
+        return Measurement(shapes, "OpenBLAS", time_programs(self._execute, steps, idle, arrays), {})
 
     def _prepare(self, read_weight: Callable[[str], Array]) -> dict[int, Array]:
         """The constants that `run` reads, after running the steps that depend on nothing else."""

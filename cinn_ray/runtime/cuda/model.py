@@ -6,17 +6,19 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from cinn_ray.backends.cuda.driver import LEGACY_STREAM, Allocation, OutOfMemoryError, call, primary_context
+from cinn_ray.backends.cuda.driver import LEGACY_STREAM, Allocation, OutOfMemoryError, call, find_gpus, primary_context
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.runtime.cuda.arrays import DeviceArray, Stream, upload
 from cinn_ray.runtime.cuda.dlpack import View
 from cinn_ray.runtime.cuda.feeds import gather_on_host, is_dense, read_device_feeds, read_stream
+from cinn_ray.runtime.cuda.profile import TimingQueue
 from cinn_ray.runtime.cuda.programs import FIXED, Dispatcher, Place, Program
 from cinn_ray.runtime.cuda.queue import Queue
 from cinn_ray.runtime.dispatch import KernelTable
 from cinn_ray.runtime.feeds import compute_sizes
 from cinn_ray.runtime.model import MOST_BOUND_SHAPES, Model, Stats, buffers_of, index_error, read_constants, shape_of
 from cinn_ray.runtime.plan import Plan, Step
+from cinn_ray.runtime.profile import Measurement
 from cinn_ray.symbolic.formulas import evaluate
 
 _MOST_STREAMS = 32
@@ -33,7 +35,7 @@ class CudaModel(Model):
         target: str,
         stats: Stats,
     ) -> None:
-        super().__init__(plan, target, stats)
+        super().__init__(plan, kernels, target, find_gpus()[ordinal].model, stats)
         self._context = primary_context(ordinal)
         self._dispatcher = Dispatcher(plan, kernels, self._context)
         self._calls: dict[object, tuple[Program, _Outputs]] = {}
@@ -108,6 +110,15 @@ class CudaModel(Model):
 
     def _new_queue(self, stream: int, steps: Sequence[Step]) -> Queue:
         return Queue(self._context, stream, len(steps), any(step["kind"] == "matmul" for step in steps))
+
+    def _measure(self, feeds: Mapping[str, Any]) -> Measurement:
+        with self._context:
+            inputs = read_device_feeds(self._plan, feeds, self._context.ordinal, LEGACY_STREAM)
+            shapes = tuple(each.shape for each in inputs)
+            program, outputs = self._bind(shapes)
+            queue = TimingQueue(self._context, self._plan["steps"])
+            self._execute(queue, program, inputs, outputs, read_stream(None))
+        return Measurement(shapes, "cuBLAS", queue.times_us, queue.launched)
 
     def _prepare(self, read_weight: Callable[[str], Array]) -> dict[int, Allocation]:
         """The constants that `run` reads, after running the steps that depend on nothing else."""

@@ -44,6 +44,16 @@ CUresult cuEventRecord(CUevent handle, CUstream stream) {
     });
 }
 
+// Only for a node of a graph. The event has no time until the graph has run.
+CUresult cuEventRecordWithFlags(CUevent handle, CUstream stream, unsigned flags) {
+    return call(__func__, [&] {
+        require(flags == CU_EVENT_RECORD_EXTERNAL && stream_at(stream)->capture);
+        enqueue(stream, [event = resolve_in_context<Event>(handle)] {
+            event->time_ms = std::make_shared<double>(clock_ms);
+        });
+    });
+}
+
 CUresult cuEventSynchronize(CUevent handle) {
     return call(__func__, [&] {
         forbid_while_capturing();

@@ -1,0 +1,70 @@
+"""What `cinn-ray run --profile` prints."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from cinn_ray.cli.terminal import console, microseconds, print_table
+from cinn_ray.symbolic.buckets import GENERIC
+
+if TYPE_CHECKING:
+    from cinn_ray.runtime.profile import Profile, StepProfile
+
+_NUMERIC = ("step", "steps", "time us", "share", "tuned us", "rev")
+
+
+def print_profile(profile: "Profile") -> None:
+    """The steps in order; then those that run the same code together, the slowest first; then the failed guards."""
+    steps, out = profile["steps"], console()
+    reasons = dict.fromkeys(reason for step in steps for reason in step["failed_guards"])
+    marks = {reason: f"[{number}]" for number, reason in enumerate(reasons, 1)}
+
+    def marks_of(some: Sequence["StepProfile"]) -> str | None:
+        return "".join(dict.fromkeys(marks[reason] for step in some for reason in step["failed_guards"])) or None
+
+    alike: defaultdict[tuple[str | None, ...], list[StepProfile]] = defaultdict(list)
+    rows = []
+    for step in steps:
+        kernel, group, code, ops = step["kernel"], step["group"] and step["group"][:12], _code(step), _ops(step)
+        tuned, revision = (microseconds(kernel["tuned_time_us"]), kernel["revision"]) if kernel else (None, None)
+        rows.append((step["step"], *_cost([step]), tuned, group, step["bucket"], code, revision, marks_of([step]), ops))
+        origin = (kernel["target"], kernel["tuned_on"]) if kernel else (None, None)
+        alike[group, code, *origin, ops].append(step)
+    out.print()
+    headings = ("step", "time us", "share", "tuned us", "group", "bucket", "kernel", "rev", "guards", "ops")
+    print_table(headings, rows, _NUMERIC)
+
+    slowest_first = sorted(alike.items(), key=lambda item: -sum(step["time_us"] for step in item[1]))
+    out.print()
+    print_table(
+        ("steps", "time us", "share", "group", "kernel", "target", "tuned on", "guards", "ops"),
+        [(len(some), *_cost(some), *what, marks_of(some), ops) for (*what, ops), some in slowest_first],
+        _NUMERIC,
+    )
+    out.print()
+    for reason, mark in marks.items():
+        out.print(f"{mark} {reason}")
+    total, in_library = _cost(steps)[0], _cost([step for step in steps if step["matmul"]])[1]
+    out.print(
+        f"The steps take {total} us, {in_library} of it in matrix products. "
+        f"An ordinary call takes {microseconds(profile['call_us'])} us."
+    )
+
+
+def _cost(steps: Sequence["StepProfile"]) -> tuple[str | None, str]:
+    return microseconds(sum(step["time_us"] for step in steps)), f"{sum(step['share'] for step in steps):.1%}"
+
+
+def _code(step: "StepProfile") -> str:
+    """Any kernel but the generic one is that of the step's bucket."""
+    if step["matmul"]:
+        return step["matmul"]["library"]
+    kernel = step["kernel"]
+    assert kernel
+    return (GENERIC if kernel["bucket"] == GENERIC else kernel["status"]) + ", pinned" * kernel["pinned"]
+
+
+def _ops(step: "StepProfile") -> str | None:
+    if step["matmul"]:
+        return "{ops} M={m} N={n} K={k} batch={batch}".format(ops=step["ops"], **step["matmul"])
+    return step["ops"] or None

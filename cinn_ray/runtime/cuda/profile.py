@@ -1,0 +1,55 @@
+"""Timing a plan's steps on a GPU, between events."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import pairwise
+
+from cinn_ray.backends.cuda.cublas import Product
+from cinn_ray.backends.cuda.driver import LEGACY_STREAM, Context, bindings, call
+from cinn_ray.runtime.cuda.programs import FIXED, IN_ARENA, Program, Stretch
+from cinn_ray.runtime.cuda.queue import Queue
+from cinn_ray.runtime.guards import Launched
+from cinn_ray.runtime.plan import Step
+from cinn_ray.runtime.profile import median_times
+
+
+class TimingQueue(Queue):
+    """Runs what it is given many times, and keeps what it learns."""
+
+    def __init__(self, context: Context, steps: Sequence[Step]) -> None:
+        super().__init__(context, LEGACY_STREAM, len(steps), any(step["kind"] == "matmul" for step in steps))
+        self.times_us: list[float] = []
+        self.launched: dict[int, Launched] = {}
+
+    def enqueue(self, program: Program, addresses: Sequence[int]) -> None:
+        super().enqueue(program, addresses)  # Reserves memory and loads cuBLAS's kernels, as a capture may not.
+        self.times_us = self._time(program, addresses)
+        bases = {FIXED: 0, IN_ARENA: self._arena.address, **dict(enumerate(addresses))}
+        self.launched = {
+            step.number: Launched(step.work[0].manifest, [bases[where] + offset for where, offset in step.buffers])
+            for step in program.whole.steps
+            if not isinstance(step.work, Product)
+        }
+
+    def _time(self, program: Program, addresses: Sequence[int]) -> list[float]:
+        """The events are nodes of one graph. Between plain launches they would time Python, which is the slower."""
+        steps, stream = program.whole.steps, self._context.capture_stream
+        as_node = bindings().CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
+
+        def launch_between_events() -> None:
+            call("cuEventRecordWithFlags", events[0], stream, as_node)
+            for step, event in zip(steps, events[1:], strict=True):
+                self._launch(program, Stretch([step]), addresses, stream)
+                call("cuEventRecordWithFlags", event, stream, as_node)
+
+        def one_pass() -> list[float]:
+            graph.launch(self._stream)
+            call("cuStreamSynchronize", self._stream)
+            return [1e3 * call("cuEventElapsedTime", start, end) for start, end in pairwise(events)]
+
+        with ExitStack() as cleanup:
+            events = [call("cuEventCreate", 0) for _ in range(len(steps) + 1)]
+            for event in events:
+                cleanup.callback(call, "cuEventDestroy", event)
+            graph = self._context.capture(stream, launch_between_events)
+            return median_times(one_pass)

@@ -1,0 +1,130 @@
+"""What a profile holds, and how its times are taken, whatever the model runs on."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from time import perf_counter
+from typing import TypedDict
+
+from cinn_ray.records import Status
+from cinn_ray.runtime.dispatch import KernelTable, bucket_of, choose_kernel, find_leaf
+from cinn_ray.runtime.feeds import compute_sizes
+from cinn_ray.runtime.guards import Guards, Launched
+from cinn_ray.runtime.plan import KernelStep, MatmulStep, Plan
+from cinn_ray.symbolic.buckets import GENERIC
+
+_SECONDS = 0.5
+_FEWEST_PASSES, _MOST_PASSES = 3, 51
+
+
+class KernelProfile(TypedDict):
+    fusion_hash: str  # Of the leaf, or for the generic kernel of the group.
+    bucket: str
+    status: Status
+    revision: int
+    target: str
+    tuned_on: str | None
+    pinned: bool
+    tuned_time_us: float | None
+
+
+class MatmulProfile(TypedDict):
+    library: str
+    m: int
+    n: int
+    k: int
+    batch: int
+
+
+class StepProfile(TypedDict):
+    """A matrix product has a `matmul`, and any other step a `group`, a `bucket` and a `kernel`."""
+
+    step: int
+    time_us: float
+    share: float
+    ops: str
+    group: str | None
+    bucket: str | None
+    kernel: KernelProfile | None
+    matmul: MatmulProfile | None
+    failed_guards: list[str]
+
+
+class Profile(TypedDict):
+    call_us: float
+    steps: list[StepProfile]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    input_shapes: Sequence[tuple[int, ...]]
+    library: str  # For matrix products.
+    times_us: Sequence[float]
+    launched: Mapping[int, Launched]  # By step, on a GPU.
+
+
+def median_times(one_pass: Callable[[], Sequence[float]]) -> list[float]:
+    """Whole passes are repeated, since a step that was repeated alone would find all its data in the cache."""
+    one_pass()  # Faults in fresh memory, and wakes the threads.
+    passes: list[Sequence[float]] = []
+    deadline = perf_counter() + _SECONDS
+    while len(passes) < _FEWEST_PASSES or (len(passes) < _MOST_PASSES and perf_counter() < deadline):
+        passes.append(one_pass())
+    return list(map(statistics.median, zip(*passes, strict=True)))
+
+
+def time_call(call: Callable[[], object]) -> float:
+    def one_pass() -> list[float]:
+        start = perf_counter()
+        call()
+        return [(perf_counter() - start) * 1e6]
+
+    return median_times(one_pass)[0]
+
+
+def describe_steps(plan: Plan, kernels: KernelTable, measured: Measurement) -> list[StepProfile]:
+    sizes = compute_sizes(plan, measured.input_shapes)
+    guards, total = Guards(plan, measured.input_shapes, sizes, kernels), sum(measured.times_us)
+    rows = []
+    for number, (step, time_us) in enumerate(zip(plan["steps"], measured.times_us, strict=True)):
+        row = StepProfile(
+            step=number,
+            time_us=time_us,
+            share=time_us / total if total else 0.0,
+            ops="",
+            group=None,
+            bucket=None,
+            kernel=None,
+            matmul=None,
+            failed_guards=[],
+        )
+        if step["kind"] == "matmul":
+            row["ops"], row["matmul"] = f"matmul -> {step['dtype']}", _matmul(step, sizes, measured.library)
+        else:
+            row["group"] = group = step["generic"]["fusion_hash"]
+            row["ops"] = kernels[group, GENERIC].ops
+            row["bucket"] = bucket_of(find_leaf(step, sizes) or step["generic"], sizes)
+            row["kernel"] = _kernel(step, sizes, kernels)
+            row["failed_guards"] = guards.failed(step, measured.launched.get(number))
+        rows.append(row)
+    return rows
+
+
+def _matmul(step: MatmulStep, sizes: Sequence[int], library: str) -> MatmulProfile:
+    dims = [sizes[row] for row in step["dims"]]
+    return MatmulProfile(library=library, m=dims[0], n=dims[1], k=dims[2], batch=prod(dims[8::3]))
+
+
+def _kernel(step: KernelStep, sizes: Sequence[int], kernels: KernelTable) -> KernelProfile:
+    _, row = choose_kernel(step, sizes, kernels)
+    return KernelProfile(
+        fusion_hash=row.fusion_hash,
+        bucket=row.bucket,
+        status=row.status,
+        revision=row.revision,
+        target=row.target,
+        tuned_on=row.tuned_on or None,
+        pinned=row.is_pinned,
+        tuned_time_us=row.timing.time_us if row.timing else None,
+    )

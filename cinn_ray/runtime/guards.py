@@ -66,7 +66,7 @@ class Guards:
                 if relation == "multiple_of":
                     faults.append(f"{size} is not a multiple of {limit}, as its vectors need")
                 elif limit == _LARGEST_NARROW_INDEX:
-                    faults.append(f"{size} is too large for its 32-bit indices")
+                    faults.append(f"an index may reach {sizes[row]}, which its 32 bits do not hold")
                 else:
                     faults.append(f"{size} is over {limit}, the longest row that it holds in registers")
             # Rows of a size that fails a guard are seldom aligned, and aligning them would not help.
@@ -102,4 +102,4 @@ def _spell(formulas: Sequence[Formula], dims: Sequence[str], values: Sequence[in
 
 
 def _valued(name: str, value: int) -> str:
-    return name if name == str(value) else f"{name} = {value}"
+    return name if name == str(value) else f"{name} ({value})"

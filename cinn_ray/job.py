@@ -81,7 +81,7 @@ def make_job(
         raise UsageError("dims must be a dict such as {'batch': (1, 64)}.")
     settings |= {name: value for name, value in options.items() if value is not None}
     names = ([targets] if isinstance(targets, str) else targets) or settings.get("targets")
-    address = _parse_address(settings.get("address"))
+    address = parse_address(settings.get("address"))
     names = names or (["cuda"] if settings.get("gpus") else ["cpu"] if address else default_targets())
     chosen = tuple(dict.fromkeys(map(parse_target, names)))
     for key, applies in (("gpus", any(map(is_cuda, chosen))), ("threads", not all(map(is_cuda, chosen)))):
@@ -107,7 +107,7 @@ def make_job(
     )
 
 
-def _parse_address(address: str | None) -> str | None:
+def parse_address(address: str | None) -> str | None:
     # Given "local", Ray would start a cluster of its own, outside the environment that keeps it off the network.
     if address in (None, "", "local"):
         return None

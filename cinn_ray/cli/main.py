@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from cinn_ray.cli import db, jobs
+from cinn_ray.cli.doctor import doctor
 from cinn_ray.cli.explain import explain
 from cinn_ray.cli.run import run
 from cinn_ray.cli.submit import submit, warm_parcel
@@ -18,6 +19,7 @@ from cinn_ray.errors import CinnRayError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(warm)
 app.command()(run)
+app.command()(doctor)
 app.command()(explain)
 app.command()(submit)
 app.command(hidden=True)(warm_parcel)

@@ -31,7 +31,10 @@ def kernel_source(body: str, lanes: int) -> str:
 
 
 def find_compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CC", ""))
+    try:
+        chosen = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise BuildError(f"CC is {os.environ['CC']!r}, which is no command: {error}. {_NEEDED}") from error
     for command in [chosen] if chosen else [["cc"], ["gcc"], ["clang"]]:
         if shutil.which(command[0]):
             return command

@@ -1,0 +1,29 @@
+"""cinn-ray doctor"""
+
+from typing import Annotated
+
+import typer
+
+from cinn_ray.cli.terminal import DbOption, JsonOption, console, print_json
+
+_MARGIN = " " * 19
+
+
+def doctor(
+    db: DbOption = None,
+    address: Annotated[str | None, typer.Option(metavar="RAY", help="A Ray cluster. Default: an embedded one.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Try the compiler, the GPU, the database and Ray, and say how to fix each."""
+    from cinn_ray.diagnosis.checks import diagnose
+
+    out, rows = console(stderr=as_json), []
+    for check, finding in diagnose(db, address):  # Printed as they come, since Ray takes a while.
+        rows.append({"check": check, **finding._asdict()})
+        out.print(f"{check:<10}{finding.status:<9}{finding.found}".replace("\n", f"\n{_MARGIN}"))
+        if finding.fix:
+            out.print(f"{_MARGIN}Fix: {finding.fix}")
+    if as_json:
+        print_json(rows)
+    if any(row["status"] == "failed" for row in rows):
+        raise typer.Exit(1)

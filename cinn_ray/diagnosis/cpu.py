@@ -1,0 +1,92 @@
+"""The processor, the C compiler and BLAS."""
+
+import ctypes
+import errno
+import os
+import platform
+import re
+import shlex
+import subprocess
+import tempfile
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from cinn_ray.backends.cpu.compiler import find_compiler
+from cinn_ray.backends.cpu.launcher import gemm_address
+from cinn_ray.backends.cpu.target import available_threads, device_model, runnable_targets
+from cinn_ray.diagnosis.finding import Finding
+from cinn_ray.dtypes import DType
+from cinn_ray.errors import BuildError
+from cinn_ray.loading import load
+
+_OLDEST = {"clang": ("__clang_major__", 14), "gcc": ("__GNUC__", 12)}  # clang first, since it defines both.
+_SECONDS = 60
+_LINES_OF_LOG = 4
+_SOFTMAX = '<ir_version: 10, opset_import: ["": 21]> probe (float[n, m] x) => (float[n, m] y) { y = Softmax(x) }'
+_ROW_MAJOR, _PLAIN = 101, 111
+_NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+
+
+def check_processor() -> Finding:
+    if not (targets := [target.name for target in runnable_targets()]):
+        found = f"No CPU target runs on this {platform.machine()} {platform.system()} machine."
+        return Finding("failed", found, "Use x86-64 Linux, on a processor with SSE4.2.")
+    return Finding("ok", f"{device_model()}, with {available_threads()} threads, runs {', '.join(targets)}.")
+
+
+def check_compiler() -> Finding:
+    """Takes a small model down the path of a miss in `load`: compile, load, compare with the reference, and run."""
+    import onnx.parser
+
+    name, is_new_enough = _identify(find_compiler())
+    newer = "Install gcc 12 or clang 14 or later, and name it in $CC."
+    folder_fix = "Make room in the temporary folder, or name a writable one in $TMPDIR."
+    try:
+        # `load` only warns when it cannot store what it compiled.
+        with (
+            tempfile.TemporaryDirectory(prefix="cinn-ray-") as folder,
+            warnings.catch_warnings(action="error", category=UserWarning),
+        ):
+            model = load(onnx.parser.parse_model(_SOFTMAX), Path(folder, "probe.db"), "cpu")
+    except (OSError, UserWarning) as error:
+        cause = str(error).partition(". ")[0]  # The advice that follows is for a database worth keeping.
+        return Finding("failed", f"The temporary folder cannot be used. {cause}.", folder_fix)
+    except BuildError as error:
+        if isinstance(error.__cause__, OSError):
+            fix = "Let this process run code from a memfd: mount /proc, and check vm.memfd_noexec and SELinux."
+            return Finding("failed", f"What {name} compiled does not load: {error.__cause__}", fix)
+        is_full = any(words in str(error) for words in _NO_ROOM)
+        mend = "Install the C library's headers (libc6-dev), and check the options in $CC." if is_new_enough else newer
+        opening = "\n".join(str(error).splitlines()[:_LINES_OF_LOG])
+        return Finding("failed", f"{name} did not build a kernel. {opening}", folder_fix if is_full else mend)
+    if not np.allclose(model.run({"x": np.ones((3, 20), np.float32)})["y"], 1 / 20):
+        return Finding("failed", f"{name} built a kernel that gives wrong results.", newer)
+    if not is_new_enough:
+        return Finding("warning", f"{name} built a kernel that ran, but may fail on others.", newer)
+    return Finding("ok", f"{name} built a kernel for {model.target}, which loaded and ran.")
+
+
+def _identify(command: list[str]) -> tuple[str, bool]:
+    """The compiler's name and version, and whether that is one we support."""
+    macros = subprocess.run(
+        [*command, "-dM", "-E", "-x", "c", "-"], input="", capture_output=True, text=True, timeout=_SECONDS
+    ).stdout
+    for family, (macro, oldest) in _OLDEST.items():
+        if major := re.search(rf"#define {macro} (\d+)", macros):
+            return f"{shlex.join(command)} ({family} {major[1]})", int(major[1]) >= oldest
+    return f"{shlex.join(command)} (neither gcc nor clang)", False
+
+
+def check_blas() -> Finding:
+    name = f"scipy-openblas32 {version('scipy-openblas32')}"
+    matrix, scalar = [ctypes.c_void_p, ctypes.c_int], ctypes.c_float
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int] * 6, scalar, *matrix, *matrix, scalar, *matrix)
+    gemm = signature(gemm_address(DType.F32))
+    a, c = np.array([[1, 2], [3, 4]], np.float32), np.zeros((2, 2), np.float32)
+    gemm(_ROW_MAJOR, _PLAIN, _PLAIN, 2, 2, 2, 1, a.ctypes.data, 2, a.ctypes.data, 2, 0, c.ctypes.data, 2)
+    if c.tolist() != [[7, 10], [15, 22]]:
+        return Finding("failed", f"{name} gave a wrong product.", "Unset $OPENBLAS_CORETYPE, or install it again.")
+    return Finding("ok", f"{name} multiplied two matrices.")

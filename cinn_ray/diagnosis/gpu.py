@@ -1,0 +1,99 @@
+"""The GPU's driver and libraries. All are optional, so only one that is there and broken fails."""
+
+import os
+import threading
+from contextlib import suppress
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from cinn_ray.backends.cuda.backend import CudaBackend
+from cinn_ray.backends.cuda.compiler import find_nvrtc
+from cinn_ray.backends.cuda.cublas import Cublas, Product, load_cublas
+from cinn_ray.backends.cuda.driver import LEGACY_STREAM, Allocation, call, find_gpus, primary_context
+from cinn_ray.backends.cuda.launcher import launcher_for
+from cinn_ray.backends.cuda.target import TARGETS
+from cinn_ray.diagnosis.finding import Finding
+from cinn_ray.dtypes import DType
+from cinn_ray.errors import BuildError, DeviceError
+from cinn_ray.runtime.cuda.arrays import download, upload
+
+_DEVICE_FILE = Path("/dev/nvidiactl")
+_WITHOUT_GPU = Finding("ok", "Not needed without a GPU.")
+
+
+def check_driver() -> Finding:
+    try:
+        gpus = find_gpus()
+    except DeviceError as error:
+        if _DEVICE_FILE.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+            fix = "Install a driver for CUDA 13 and the nvrtc extra, and check $CUDA_VISIBLE_DEVICES."
+            return Finding("warning", f"This machine's GPU cannot be used. {error}", fix)
+        return Finding("ok", f"None, so models run on the CPU. {error}")
+    names = ", ".join(map(str, gpus))
+    if not (usable := _usable()):
+        return Finding("warning", f"There is no target for {names}.", "Use a GPU from sm_75 on, or --target cpu.")
+    for context in map(primary_context, usable):
+        with context:
+            Allocation(context, 1)
+    newest = call("cuDriverGetVersion")
+    return Finding("ok", f"{names}, with a driver for CUDA {newest // 1000}.{newest % 1000 // 10}.")
+
+
+def check_nvrtc() -> Finding:
+    usable = _usable()
+    try:
+        _, major, minor = find_nvrtc().nvrtcVersion()
+    except BuildError:
+        found = "Not installed, so nothing can be compiled for a GPU."
+        return Finding("warning" if usable else "ok", found, "pip install '.[nvrtc]'")
+    ordinal, target = next(iter(usable.items()), (None, "cuda:sm_90"))
+    cubin = CudaBackend(TARGETS[target]).compile(CudaBackend.trivial_source, may_spill=False)
+    found = f"NVRTC {major}.{minor} built a kernel for {target}"
+    if ordinal is None:
+        return Finding("ok", f"{found}.")
+    with primary_context(ordinal):
+        call("cuModuleUnload", call("cuModuleLoadData", cubin))
+    return Finding("ok", f"{found}, which loaded.")
+
+
+def check_cublas() -> Finding:
+    if not (usable := _usable()):
+        return _WITHOUT_GPU
+    try:
+        load_cublas()
+    except DeviceError:
+        return Finding("warning", "Not installed, so a GPU can run no matrix product.", "pip install nvidia-cublas")
+    context = primary_context(min(usable))
+    a, c = np.array([[1, 2], [3, 4]], np.float32), np.zeros((2, 2), np.float32)
+    with context:
+        library, operand, result = Cublas(context), Allocation(context, a.nbytes), Allocation(context, c.nbytes)
+        upload(a, operand.address, LEGACY_STREAM)
+        square = Product(DType.F32, [2, 2, 2, 2, 1, 2, 1, 0])
+        library.multiply(square, [operand.address, operand.address, result.address], LEGACY_STREAM)
+        download(result.address, c, LEGACY_STREAM)
+        call("cuStreamSynchronize", LEGACY_STREAM)
+    if c.tolist() != [[7, 10], [15, 22]]:
+        return Finding("failed", "cuBLAS gave a wrong product.", "pip install --force-reinstall nvidia-cublas")
+    return Finding("ok", "cuBLAS multiplied two matrices.")
+
+
+def check_pycuda() -> Finding:
+    if not (usable := _usable()):
+        return _WITHOUT_GPU
+    if not find_spec("pycuda"):
+        found = "Not installed, so the GPU can serve warmed models, but neither tune nor check kernels."
+        return Finding("warning", found, "pip install '.[cuda]'")
+    launcher = launcher_for(min(usable), threading.get_ident())
+    with launcher.active():
+        launcher.stream.synchronize()
+    return Finding("ok", f"PyCUDA {version('pycuda')} opened the GPU.")
+
+
+def _usable() -> dict[int, str]:
+    """The best target of each GPU that has one, by ordinal."""
+    with suppress(DeviceError):
+        return {ordinal: gpu.targets[0] for ordinal, gpu in enumerate(find_gpus()) if gpu.targets}
+    return {}

@@ -89,7 +89,7 @@ def make_job(
     if not sources and not misses:
         raise UsageError("There is no model to warm. Give the path of an ONNX file, or ask for the recorded misses.")
     names = ([targets] if isinstance(targets, str) else targets) or settings.get("targets")
-    address = _parse_address(settings.get("address"))
+    address = parse_address(settings.get("address"))
     if not names and (files or not misses):
         names = ["cuda"] if settings.get("gpus") else ["cpu"] if address else default_targets()
     chosen = tuple(dict.fromkeys(map(parse_target, names or ())))
@@ -119,7 +119,7 @@ def make_job(
     )
 
 
-def _parse_address(address: str | None) -> str | None:
+def parse_address(address: str | None) -> str | None:
     # Given "local", Ray would start a cluster of its own, outside the environment that keeps it off the network.
     if address in (None, "", "local"):
         return None

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from cinn_ray.cli import db, jobs
+from cinn_ray.cli.doctor import doctor
 from cinn_ray.cli.explain import explain
 from cinn_ray.cli.report import report
 from cinn_ray.cli.run import run
@@ -19,6 +20,7 @@ from cinn_ray.errors import CinnRayError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(warm)
 app.command()(run)
+app.command()(doctor)
 app.command()(explain)
 app.command()(report)
 app.command()(submit)

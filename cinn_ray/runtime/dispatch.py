@@ -9,17 +9,22 @@ from cinn_ray.symbolic.buckets import GENERIC, Extent, bucket_label
 KernelTable = Mapping[tuple[str, str], StoredKernel]  # By FusionInfo hash and bucket.
 
 
+def find_leaf(step: KernelStep, sizes: Sequence[int]) -> Variant | None:
+    return next((leaf for leaf in step["leaves"] if all(sizes[a] == sizes[b] for a, b in leaf["conditions"])), None)
+
+
+def bucket_of(variant: Variant, sizes: Sequence[int]) -> str:
+    return bucket_label([Extent(name, sizes[row], is_static) for name, row, is_static in variant["extents"]])
+
+
 def cell_of(step: KernelStep, sizes: Sequence[int]) -> tuple[Variant, str] | None:
     """The leaf and the bucket that these sizes fall in, stored or not."""
-    for leaf in step["leaves"]:
-        if all(sizes[left] == sizes[right] for left, right in leaf["conditions"]):
-            return leaf, bucket_label([Extent(name, sizes[row], is_static) for name, row, is_static in leaf["extents"]])
-    return None
+    return (leaf, bucket_of(leaf, sizes)) if (leaf := find_leaf(step, sizes)) else None
 
 
 def choose_kernel(step: KernelStep, sizes: Sequence[int], kernels: KernelTable) -> tuple[Variant, StoredKernel]:
-    if (cell := cell_of(step, sizes)) and (record := kernels.get((cell[0]["fusion_hash"], cell[1]))):
-        return cell[0], record
+    if (leaf := find_leaf(step, sizes)) and (record := kernels.get((leaf["fusion_hash"], bucket_of(leaf, sizes)))):
+        return leaf, record
     return step["generic"], kernels[step["generic"]["fusion_hash"], GENERIC]
 
 

@@ -1,25 +1,33 @@
 """A model's groups, what the database holds for them, and their way through the passes."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from cinn_ray.backends.cuda.driver import find_gpus
-from cinn_ray.backends.cuda.target import ANY_GPU
+from cinn_ray.backends.cpu.target import available_threads
+from cinn_ray.backends.cuda import target as cuda
 from cinn_ray.backends.registry import backend_for
 from cinn_ray.backends.targets import parse_target, stored_name
 from cinn_ray.errors import DeviceError, UsageError
 from cinn_ray.frontends.onnx.outline import ModelSource, Outline
+from cinn_ray.fusion.borders import BorderReport, report_borders
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.ir.printer import format_kernel
 from cinn_ray.ir.stmt import Kernel
+from cinn_ray.nearest import Nearest, find_nearest
 from cinn_ray.passes.pipeline import check_optional
-from cinn_ray.planning.planner import plan_model
+from cinn_ray.planning.planner import PlannedGroup, PlannedModel, plan_model
+from cinn_ray.remedy import cure
+from cinn_ray.runtime.host import Host, find_host
+from cinn_ray.runtime.plan import Plan
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database, Location
-from cinn_ray.symbolic.buckets import GENERIC, lower_edges
+from cinn_ray.storage.plans import find_plans
+from cinn_ray.symbolic.broadcast_tree import MOST_LEAVES
+from cinn_ray.symbolic.buckets import GENERIC
+from cinn_ray.verdicts import Holdings, Verdict
 
 
 @dataclass(frozen=True)
@@ -29,63 +37,163 @@ class PassResult:
 
 
 @dataclass(frozen=True)
+class LeafReport:
+    fusion_hash: str
+    condition: str
+    stored: Verdict
+    buckets: list[str]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
 class GroupReport:
     fusion_hash: str
     ops: str
     uses: int
     buckets: list[str]  # Those that are stored.
     passes: list[PassResult]
+    kind: Literal["group", "leaf"]
+    stored: Verdict
+    nearest: Nearest | None
+    notes: list[str]
+    borders: list[BorderReport]
+    leaves: list[LeafReport]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    groups: list[GroupReport]
+    target: str
+    loads: bool  # Whether `load(on_miss="error")` succeeds.
+    conclusion: list[str]
 
 
 def explain_model(
     model: ModelSource,
-    target: str,
+    target: str | None,
     db: Location,
     disabled: Sequence[str],
     shows_passes: bool,
     prefix: str = "",
     bucket: str | None = None,
-) -> list[GroupReport]:
+    threads: int | None = None,
+) -> Explanation:
     """Each distinct group, and each leaf of a broadcast tree."""
-    target, disabled = _one_target(target), check_optional(disabled)
-    groups = plan_model(Outline(model)).groups
+    host, remarks = _find_host(target or "cpu", check_optional(disabled))
+    outline, database = Outline(model), Database(db)
+    planned = plan_model(outline)
+    plans = [entry.plan for entry in find_plans(database, outline.key, outline.digest)]
+    holdings = Holdings(database, plans, planned.plan, replace(host, threads=threads or available_threads()))
+    if target is None and not holdings.is_complete and not holdings.is_damaged:
+        holdings = _on_gpu(database, plans, planned, host.disabled) or holdings
+    host = holdings.host
+
     uses = Counter(
         info
-        for group in groups
+        for group in planned.groups
         for info in dict.fromkeys([group.unsplit.info, *(leaf.described.info for leaf in group.leaves)])
     )
     infos = [info for info in uses if info.hash.startswith(prefix.lower())]
     if prefix and not infos:
         raise UsageError(f"No group of the model has a hash that starts with {prefix}. Leave out --group to list them.")
-    database, hashes = Database(db), [info.hash for info in infos]
-    rows = store.find_kernels(database, hashes, [stored_name(target, disabled)])
-    rows = [row for row in rows if row.is_intact]
     # A pass is best seen missing from the very schedule that is served.
-    rows_to_follow = store.find_kernels(database, hashes, [target]) + rows if disabled else rows
-    followed = sorted((row for row in rows_to_follow if row.bucket == bucket), key=lambda row: row.revision)
-    schedules = {row.fusion_hash: row.schedule for row in followed}
-    if bucket not in (None, GENERIC):
-        infos = [info for info in infos if info.hash in schedules]
-        if not infos:
-            raise UsageError(f"{database} has no {target} kernel for bucket {bucket!r}. `cinn-ray db ls` lists them.")
-    return [
-        GroupReport(
-            info.hash,
-            info.summary,
-            uses[info],
-            sorted({row.bucket for row in rows if row.fusion_hash == info.hash}, key=lower_edges),
-            _trace(info, target, schedules.get(info.hash), disabled) if shows_passes else [],
+    sources = [Holdings(database, [], planned.plan, replace(host, disabled=()))] if host.disabled and bucket else []
+    rows = (row for source in (*sources, holdings) for info in infos for row in source.served(info.hash))
+    followed = {row.fusion_hash: (row.target.partition("~")[0], row.schedule) for row in rows if row.bucket == bucket}
+    if bucket not in (None, GENERIC) and not (infos := [info for info in infos if info.hash in followed]):
+        raise UsageError(
+            f"{database} has no {host.targets[0]} kernel for bucket {bucket!r}. `cinn-ray db ls` lists them."
         )
-        for info in infos
-    ]
+
+    nearest = find_nearest(database, planned, holdings.missing & {info.hash for info in infos}, host)
+    reporter = _Reporter(planned, holdings)
+    reports = []
+    for info in infos:
+        traced_for, schedule = followed.get(info.hash, (host.targets[0], None))
+        passes = _trace(info, traced_for, schedule, host.disabled) if shows_passes else []
+        reports.append(reporter.report(info, uses[info], passes, nearest.get(info.hash)))
+    loads = holdings.is_complete and not holdings.is_damaged
+    conclusion = [*remarks, *_conclude(database, planned, holdings), *[cure(database, host, model)] * (not loads)]
+    return Explanation(reports, host.stored_names[0], loads, conclusion)
 
 
-def _one_target(text: str) -> str:
-    if (target := parse_target(text)) != ANY_GPU:
-        return target
-    with suppress(DeviceError, IndexError):
-        return find_gpus()[0].targets[0]
-    raise DeviceError("This machine has no GPU that the target cuda could stand for. Name one, as in cuda:sm_90.")
+class _Reporter:
+    def __init__(self, planned: PlannedModel, holdings: Holdings) -> None:
+        self._holdings = holdings
+        self._uses: dict[FusionInfo, list[PlannedGroup]] = defaultdict(list)
+        for group in planned.groups:
+            self._uses[group.unsplit.info].append(group)
+        self._makers = {node: group.unsplit.info.hash for group in planned.groups for node in group.unsplit.outputs}
+        self._in_calls = {step["generic"]["fusion_hash"] for step in planned.plan["steps"] if step["kind"] == "kernel"}
+
+    def report(self, info: FusionInfo, uses: int, passes: list[PassResult], nearest: Nearest | None) -> GroupReport:
+        holdings, groups = self._holdings, self._uses.get(info, [])
+        buckets = [row.bucket for row in holdings.served(info.hash)]
+        leaves = dict.fromkeys(
+            (leaf.described.info.hash, leaf.condition) for group in groups for leaf in group.leaves if leaf.conditions
+        )
+        notes = holdings.notes(info.hash)
+        if groups and info.hash not in self._in_calls:
+            notes.append("it reads only weights, so it runs once, at load")
+        elif groups and not any(group.leaves for group in groups):
+            notes.append(f"its broadcast tree has over {MOST_LEAVES} leaves, so the generic kernel serves every shape")
+        elif buckets == [GENERIC] and not leaves:
+            notes.append("no bucket is stored, so the generic kernel serves every shape")
+        return GroupReport(
+            *(info.hash, info.summary, uses, buckets, passes),
+            kind="group" if groups else "leaf",
+            stored=holdings.verdict(info.hash, is_leaf=not groups),
+            nearest=nearest,
+            notes=notes,
+            borders=report_borders((border for group in groups for border in group.borders), self._makers),
+            leaves=[self._leaf(*leaf) for leaf in leaves],
+        )
+
+    def _leaf(self, fusion_hash: str, condition: str) -> LeafReport:
+        holdings = self._holdings
+        buckets = [row.bucket for row in holdings.served(fusion_hash) if row.bucket != GENERIC]
+        verdict = holdings.verdict(fusion_hash, is_leaf=True)
+        return LeafReport(fusion_hash, condition, verdict, buckets, holdings.notes(fusion_hash))
+
+
+def _conclude(database: Database, planned: PlannedModel, holdings: Holdings) -> Iterator[str]:
+    hashes, target = {group.unsplit.info.hash for group in planned.groups}, holdings.host.stored_names[0]
+    counts = Counter(holdings.verdict(name, is_leaf=False) for name in hashes)
+    told = ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items())) or "none"
+    yield f"Groups for {target} in {database}: {told}."
+    if counts["unused"]:
+        yield "load serves a plan that another release stored, with other groups, until the model is warmed again."
+    if holdings.is_damaged:
+        yield "load raises, since a binary that it needs is damaged."
+    if not database.exists():
+        yield "That database does not exist."
+    elif not holdings.has_runner:
+        yield "The runner, which every CPU model needs, is missing or damaged. That is a miss too."
+
+
+def _find_host(text: str, disabled: Sequence[str]) -> tuple[Host, list[str]]:
+    """This machine, or else one that runs just the named target, with a remark that says so."""
+    target = parse_target(text)
+    with suppress(DeviceError, UsageError):
+        return find_host(text, 0, disabled), []
+    if target == cuda.ANY_GPU:
+        raise DeviceError("This machine has no GPU that the target cuda could stand for. Name one, as in cuda:sm_90.")
+    known = cuda.TARGETS.get(target)
+    host = Host([target], disabled, cuda.Gpu("", known.major, known.minor) if known else None)
+    return host, [f"This machine cannot run {target}, so this is what load would find on one that can."]
+
+
+def _on_gpu(
+    database: Database, plans: Sequence[Plan], planned: PlannedModel, disabled: Sequence[str]
+) -> Holdings | None:
+    """Given no target, `load` turns to the GPU when only that one's kernels are all stored."""
+    hashes = {group.unsplit.info.hash for group in planned.groups}
+    any_gpu = [stored_name(target, disabled) for target in cuda.TARGETS]
+    if plans and (not hashes or store.has_kernels(database, hashes, any_gpu)):
+        with suppress(DeviceError):
+            holdings = Holdings(database, plans, planned.plan, find_host(cuda.ANY_GPU, 0, disabled))
+            return holdings if holdings.is_complete or holdings.is_damaged else None
+    return None
 
 
 def _trace(info: FusionInfo, target: str, stored: dict[str, Any] | None, disabled: Sequence[str]) -> list[PassResult]:

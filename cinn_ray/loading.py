@@ -71,8 +71,7 @@ def load(
     plan, host, kernels, missing, runner_code = found.plan, found.host, found.kernels, found.missing, found.runner_code
     groups = {step["generic"]["fusion_hash"] for step in kernel_steps(plan)}
     if on_miss == "error" and not found.is_complete:
-        lack = f"{len(missing)} of the {len(groups)} groups of {outline.label}" if missing else "the runner"
-        raise _miss(database, host, lack, outline.label)
+        raise _miss(database, host, model, planned, missing)
 
     saves: list[Callable[[], None]] = []
     if runner_code is None:
@@ -99,14 +98,12 @@ def load(
     return CpuModel(plan, outline.read, kernels, runner, host.threads, host.stored_names[0], stats)
 
 
-def _miss(database: Database, host: Host, lack: str, label: str) -> MissError:
-    where = (
-        f"{database} has no {host.stored_names[0]} code for {lack}"
-        if database.exists()
-        else f"There is no database at {database}"
-    )
-    options = [f" --target {host.targets[0]}"] * bool(host.gpu) + [f" --disable-pass {name}" for name in host.disabled]
-    return MissError(f"{where}. Warm it first: cinn-ray warm {label} --db {database}{''.join(options)}")
+def _miss(
+    database: Database, host: Host, model: ModelSource, planned: "PlannedModel | None", missing: set[str]
+) -> MissError:
+    from cinn_ray.remedy import miss_message
+
+    return MissError(miss_message(database, host, model, planned, missing))
 
 
 def _compile(

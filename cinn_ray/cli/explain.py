@@ -1,17 +1,29 @@
 """cinn-ray explain"""
 
+from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from cinn_ray.cli.terminal import DbOption, DisablePassOption, JsonOption, console, print_json, print_table
 
+if TYPE_CHECKING:
+    from cinn_ray.explaining import GroupReport
+    from cinn_ray.fusion.borders import BorderReport
+
+_PREPOSITIONS = {"reads": "from", "writes": "for", "shares": "with"}
+
 
 def explain(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file.")],
-    target: Annotated[str, typer.Option(metavar="T", help="cpu (this machine), cuda:sm_90, ...")] = "cpu",
+    target: Annotated[
+        str | None, typer.Option(metavar="T", help="cpu (this machine), cuda:sm_90, ... Default: what load chooses.")
+    ] = None,
     db: DbOption = None,
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The threads that will serve. Default: this machine's.")
+    ] = None,
     passes: Annotated[bool, typer.Option("--passes", help="Show the IR after each pass that changed it.")] = False,
     group: Annotated[str, typer.Option(metavar="HASH", help="Only the group whose hash starts with this.")] = "",
     bucket: Annotated[
@@ -20,20 +32,59 @@ def explain(
     disable_pass: DisablePassOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show a model's fusion groups, what is stored for them, and how they are compiled."""
+    """Show a model's fusion groups, why each ends where it does, and whether the database can serve it."""
     from cinn_ray.explaining import explain_model
 
-    groups = explain_model(model, target, db, disable_pass or (), passes or bucket is not None, group, bucket)
+    found = explain_model(model, target, db, disable_pass or (), passes or bucket is not None, group, bucket, threads)
+    out = console(stderr=as_json)
     if as_json:
-        print_json([asdict(each) for each in groups])
-        return
-    rows = [
-        (each.fusion_hash[:12], each.uses, "hit" if each.buckets else "miss", len(each.buckets), each.ops)
-        for each in groups
-    ]
-    print_table(("group", "uses", "stored", "kernels", "ops"), rows, ("uses", "kernels"))
-    out = console()
-    for each in groups:
-        for step in each.passes:
-            out.print(f"\n== {each.fusion_hash[:12]} after {step.name} ==")
-            print(step.ir, end="")
+        print_json([asdict(each) | {"target": found.target, "model_loads": found.loads} for each in found.groups])
+    else:
+        shown_as_leaves = {leaf.fusion_hash for each in found.groups for leaf in each.leaves}
+        groups = [each for each in found.groups if each.kind == "group" or each.fusion_hash not in shown_as_leaves]
+        rows = [(each.fusion_hash[:12], each.uses, each.stored, len(each.buckets), each.ops) for each in groups]
+        print_table(("group", "uses", "stored", "kernels", "ops"), rows, ("uses", "kernels"))
+        for each in groups:
+            out.print(f"\n{each.fusion_hash[:12]}  {each.ops}")
+            for line in _details(each):
+                out.print(f"  {line}".replace("\n", "\\n"))
+        for each in found.groups:
+            for step in each.passes:
+                out.print(f"\n== {each.fusion_hash[:12]} after {step.name} ==")
+                print(step.ir, end="")
+        out.print()
+    for line in found.conclusion:
+        out.print(line)
+
+
+def _details(group: "GroupReport") -> Iterator[str]:
+    from cinn_ray.nearest import describe_miss
+
+    if group.stored == "miss" and group.kind == "group":
+        yield f"miss: {describe_miss(group.fusion_hash, group.nearest)}"
+    else:
+        yield _held(group.stored, group.buckets)
+    yield from (f"  {note}" for note in group.notes)
+    for leaf in group.leaves:
+        yield f"leaf {leaf.fusion_hash[:12]} where {leaf.condition}: {_held(leaf.stored, leaf.buckets)}"
+        yield from (f"  {note}" for note in leaf.notes)
+    for why in dict.fromkeys(border.why for border in group.borders):
+        yield f"fusion stops because {why}"
+        yield from (f"  {_border(each, group.fusion_hash)}" for each in group.borders if each.why == why)
+    if group.kind == "group" and not group.borders:
+        yield "no border: it reads only inputs and weights, and writes only outputs"
+
+
+def _border(border: "BorderReport", own_hash: str) -> str:
+    first, *others = border.tensors
+    line = f"{border.side} {border.type} of {first}" + f" and {len(others)} more" * bool(others)
+    if border.group is None:
+        return line
+    other = "another use of this group" if border.group == own_hash else f"group {border.group[:12]}"
+    return f"{line}, {_PREPOSITIONS[border.side]} {other}"
+
+
+def _held(verdict: str, buckets: list[str]) -> str:
+    if verdict == "miss":
+        return "miss, which stops no load: the group's generic kernel serves these shapes"
+    return f"{verdict}, {len(buckets)} kernel{'s' * (len(buckets) != 1)}" if verdict == "hit" else verdict

@@ -6,10 +6,11 @@ broadcasts that follow them. Views and cheap ops are copied into every reader. L
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
-from cinn_ray.fusion.rules import can_fuse
+from cinn_ray.fusion.rules import Refusal, find_refusal
 from cinn_ray.graph.node import Node, postorder, topological
 from cinn_ray.graph.ops import OPS, VIEWS, Kind
 from cinn_ray.symbolic import dims
@@ -18,11 +19,22 @@ _MOST_COPIES = 4
 
 
 @dataclass(frozen=True)
+class Border:
+    """A merge that was refused. The group reads or writes the value, or shares it as an input with the other."""
+
+    side: Literal["reads", "writes", "shares"]
+    value: Node
+    across: Node  # An output of the other group.
+    refusal: Refusal
+
+
+@dataclass(frozen=True)
 class Group:
     """Ops in topological order, and those of them that are stored. A matrix product is a group by itself."""
 
     nodes: tuple[Node, ...]
     outputs: tuple[Node, ...]
+    borders: tuple[Border, ...]
 
     @property
     def is_library_call(self) -> bool:
@@ -64,6 +76,7 @@ class _Fuser:
         self._units: dict[_Unit, None] = {}
         self._merged_into: dict[_Unit, _Unit] = {}
         self._users: dict[Node, list[_Unit]] = defaultdict(list)
+        self._refused: list[tuple[Node, _Unit, _Unit, Refusal]] = []
         self._after_reduction: set[Node] = set()
         for node in self._order:
             kind = OPS[node.op].kind
@@ -80,7 +93,9 @@ class _Fuser:
 
     def _place(self, node: Node) -> None:
         if OPS[node.op].kind is Kind.CONTRACTION:
-            self._use([stored_as(matrix_operand(operand)[0]) for operand in node.inputs], self._new_unit(node, False))
+            unit = self._new_unit(node, False)
+            self._use([stored_as(matrix_operand(operand)[0]) for operand in node.inputs], unit)
+            self._refused += ((node, unit, reader, Refusal.LIBRARY) for reader in self._readers(node))
             return
         if node.op in VIEWS or not node.inputs or self._is_cheap_to_repeat(node):
             self._copy_into_readers(node)
@@ -89,7 +104,7 @@ class _Fuser:
         unit = self._new_unit(node, True)
         self._use(node.inputs, unit)
         for reader in self._readers(node):
-            unit = self._try_merge(unit, self._current(reader))
+            unit = self._try_merge(unit, self._current(reader), node)
 
     def _is_cheap_to_repeat(self, node: Node) -> bool:
         """Readers of a copy load its one operand in place of its result, and a whole pass over memory is saved."""
@@ -111,7 +126,7 @@ class _Fuser:
         for reader in self._readers(node):
             # A reshape has no memory of its own to read, so it always goes into its reader.
             free = not node.inputs or node.op == "reshape"
-            if reader.is_fusible and (free or self._fits(reader.nodes | {node}, [reader])):
+            if reader.is_fusible and (free or not self._broken_rule(reader.nodes | {node}, [reader])):
                 reader.nodes.add(node)
                 self._use(node.inputs, reader)
             else:
@@ -128,16 +143,15 @@ class _Fuser:
                 if unit.is_fusible and node not in unit.nodes and self._largest_size(unit) == size
             ]
             for unit in walkers[1:]:
-                self._try_merge(self._current(walkers[0]), self._current(unit))
+                self._try_merge(self._current(walkers[0]), self._current(unit), node)
 
-    def _try_merge(self, first: _Unit, second: _Unit) -> _Unit:
-        """The unit that now holds `first`."""
-        if first is second or not second.is_fusible:
+    def _try_merge(self, first: _Unit, second: _Unit, link: Node) -> _Unit:
+        """The unit that now holds `first`. `second` reads `link`, which `first` makes or also reads."""
+        if first is second:
             return first
         others = {self._current(reader) for reader in first.readers | second.readers} - {first, second}
-        if any(other.downstream & (first.bit | second.bit) for other in others):
-            return first
-        if not self._fits(first.nodes | second.nodes, [first, second]):
+        if refusal := self._refusal(first, second, others):
+            self._refused.append((link, first, second, refusal))
             return first
         known = first.downstream | second.downstream
         changes_order = len(first.nodes) > 1 or known != second.downstream | second.bit
@@ -154,8 +168,15 @@ class _Fuser:
                     unit.downstream |= second.downstream | second.bit
         return second
 
-    def _fits(self, nodes: set[Node], units: Sequence[_Unit]) -> bool:
-        return can_fuse(self._sorted(nodes), self._outputs(units), self._after_reduction)
+    def _refusal(self, first: _Unit, second: _Unit, other_readers: set[_Unit]) -> Refusal | None:
+        if not second.is_fusible:
+            return Refusal.LIBRARY
+        if any(other.downstream & (first.bit | second.bit) for other in other_readers):
+            return Refusal.CYCLE
+        return self._broken_rule(first.nodes | second.nodes, [first, second])
+
+    def _broken_rule(self, nodes: set[Node], units: Sequence[_Unit]) -> Refusal | None:
+        return find_refusal(self._sorted(nodes), self._outputs(units), self._after_reduction)
 
     def _outputs(self, units: Sequence[_Unit]) -> list[Node]:
         return self._sorted(
@@ -198,5 +219,18 @@ class _Fuser:
         for unit in units:
             for reader in {self._current(reader) for reader in unit.readers} - {unit}:
                 producers[reader].append(unit)
-        ordered = postorder(units, producers.__getitem__)
-        return [Group(tuple(self._sorted(unit.nodes)), tuple(self._outputs([unit]))) for unit in ordered]
+        outputs = {unit: tuple(self._outputs([unit])) for unit in postorder(units, producers.__getitem__)}
+        borders = self._borders(outputs)
+        return [Group(tuple(self._sorted(unit.nodes)), outputs[unit], tuple(borders[unit])) for unit in outputs]
+
+    def _borders(self, outputs: Mapping[_Unit, Sequence[Node]]) -> dict[_Unit, list[Border]]:
+        """The last refusal at each value between units that stayed apart."""
+        last = {(link, self._current(a), self._current(b)): refusal for link, a, b, refusal in self._refused}
+        chained = {frozenset((first, second)) for link, first, second in last if link in first.owned}
+        borders: dict[_Unit, list[Border]] = defaultdict(list)
+        for (link, first, second), refusal in sorted(last.items(), key=lambda item: self._position[item[0][0]]):
+            is_made = link in first.owned
+            if first is not second and (is_made or frozenset((first, second)) not in chained):
+                borders[first].append(Border("writes" if is_made else "shares", link, outputs[second][0], refusal))
+                borders[second].append(Border("reads" if is_made else "shares", link, outputs[first][0], refusal))
+        return borders

@@ -18,7 +18,8 @@ from cinn_ray.graph.rewrites import drop_unit_axes
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.dims import Dim
 
-_FORMAT = 1
+FORMAT = 1
+PLUMBING = ("input", "const", "dim", "broadcast", "reshape")  # What a summary leaves out.
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,7 @@ class FusionInfo:
     @property
     def summary(self) -> str:
         """A line by which a person can tell this group from others."""
-        plumbing = ("input", "const", "dim", "broadcast", "reshape")
-        ops = dict.fromkeys(node.op for node in self.body.nodes if node.op not in plumbing)
+        ops = dict.fromkeys(node.op for node in self.body.nodes if node.op not in PLUMBING)
         output = self.body.outputs[0]
         return f"{' '.join(ops) or 'copy'} -> {output.dtype}[{', '.join(map(str, output.shape))}]"
 
@@ -113,7 +113,7 @@ def describe(
         return fields
 
     record = {
-        "format": _FORMAT,
+        "format": FORMAT,
         "dims": len(names.meanings),
         "inputs": [entry(node) for node in inputs],
         "ops": [entry(node) for node in ops],

@@ -1,6 +1,7 @@
 """A group's unsplit form and the leaves of its broadcast tree, each with its own FusionInfo."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 from cinn_ray.fusion.grouping import Group
 from cinn_ray.fusion.info import Described, describe
@@ -17,6 +18,17 @@ class Leaf:
 
     conditions: tuple[tuple[Dim, Dim], ...]
     described: Described
+
+    @property
+    def condition(self) -> str:
+        """For people: without the sizes of broadcast results, where those follow from the other conditions."""
+        plain = [pair for pair in self.conditions if not any(isinstance(dim, dims.Broadcast) for dim in pair)]
+
+        def resolved(dim: Dim) -> Dim:
+            return reduce(lambda found, pair: dims.substitute(found, {pair[0]: pair[1]}), plain, dim)
+
+        kept = [(a, b) for a, b in self.conditions if (a, b) in plain or resolved(a) != resolved(b)]
+        return " and ".join(dict.fromkeys(f"{left} == {right}" for left, right in kept))
 
 
 def split_group(group: Group) -> tuple[Described, list[Leaf]]:

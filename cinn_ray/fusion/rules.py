@@ -5,6 +5,7 @@ Lowering gives right values for any set, so these rules are about speed alone.
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence, Set
+from enum import Enum
 
 from cinn_ray.fusion.axes import AxisMap
 from cinn_ray.graph.node import Node
@@ -16,18 +17,28 @@ MOST_BUFFERS = 384  # Leaves room for dims among the 512 arguments of a CUDA ker
 _MOST_VIEWS_OF_A_VALUE = 4
 
 
-def can_fuse(nodes: Sequence[Node], outputs: Collection[Node], after_reduction: Set[Node]) -> bool:
+class Refusal(Enum):
+    """Why two groups stay apart."""
+
+    LIBRARY = "a matrix product runs in BLAS"
+    CYCLE = "a third step lies between the two groups, so one kernel would wait for itself"
+    OP_LIMIT = f"one kernel would have more than {MOST_OPS} ops"
+    BUFFER_LIMIT = f"one kernel would have more than {MOST_BUFFERS} buffers"
+    VIEW_LIMIT = f"a value would be computed again for more than {_MOST_VIEWS_OF_A_VALUE} views of it"
+    RECOMPUTE = "a costly op would be computed again for each element that it is broadcast to"
+    LOOPS = "the loops do not align, so the outputs and reductions would share no rows"
+
+
+def find_refusal(nodes: Sequence[Node], outputs: Collection[Node], after_reduction: Set[Node]) -> Refusal | None:
     """`nodes` are in topological order. `after_reduction` holds those that follow one through trivial ops."""
-    buffers = len({operand for node in nodes for operand in node.inputs}.difference(nodes)) + len(outputs)
-    return (
-        len(nodes) <= MOST_OPS
-        and buffers <= MOST_BUFFERS
-        and _recompute_is_bounded(nodes, outputs, after_reduction)
-        and _loops_align(nodes, outputs)
-    )
+    if len(nodes) > MOST_OPS:
+        return Refusal.OP_LIMIT
+    if len({operand for node in nodes for operand in node.inputs}.difference(nodes)) + len(outputs) > MOST_BUFFERS:
+        return Refusal.BUFFER_LIMIT
+    return _excess_work(nodes, outputs, after_reduction) or (None if _loops_align(nodes, outputs) else Refusal.LOOPS)
 
 
-def _recompute_is_bounded(nodes: Sequence[Node], outputs: Collection[Node], after_reduction: Set[Node]) -> bool:
+def _excess_work(nodes: Sequence[Node], outputs: Collection[Node], after_reduction: Set[Node]) -> Refusal | None:
     """An inlined op runs once for each chain of views that reads it, and once for each element it is broadcast to."""
     chains: dict[Node, set[tuple[Node, ...]]] = defaultdict(set)
     for node in reversed(nodes):
@@ -37,15 +48,15 @@ def _recompute_is_bounded(nodes: Sequence[Node], outputs: Collection[Node], afte
         elif node in outputs:
             chains[node].add(())
         if node.inputs and len(chains[node]) > _MOST_VIEWS_OF_A_VALUE:
-            return False
+            return Refusal.VIEW_LIMIT
         repeated = any(view.op == "broadcast" for chain in chains[node] for view in chain)
         # What follows a reduction is kept for its row, and a scalar is hoisted out of every loop.
         if repeated and spec.cost >= COSTLY and node not in after_reduction and dims.product(node.shape) != 1:
-            return False
+            return Refusal.RECOMPUTE
         moves = spec.kind in (Kind.BROADCAST, Kind.INJECTIVE) and node.op != "reshape"
         for operand in node.inputs:
             chains[operand] |= {(*chain, node) for chain in chains[node]} if moves else chains[node]
-    return True
+    return None
 
 
 def _loops_align(nodes: Sequence[Node], outputs: Collection[Node]) -> bool:

@@ -7,7 +7,7 @@ from typing import Literal
 from cinn_ray.dtypes import Array
 from cinn_ray.frontends.onnx.importer import import_model
 from cinn_ray.frontends.onnx.outline import Outline
-from cinn_ray.fusion.grouping import Group, find_groups, matrix_operand, stored_as
+from cinn_ray.fusion.grouping import Border, Group, find_groups, matrix_operand, stored_as
 from cinn_ray.fusion.info import Described
 from cinn_ray.fusion.leaves import Leaf, split_group
 from cinn_ray.graph.node import Graph, Node
@@ -22,6 +22,7 @@ from cinn_ray.symbolic.dims import Dim, FormulaTable
 class PlannedGroup:
     unsplit: Described
     leaves: list[Leaf]  # Empty for a group that runs once, at load, and so is not worth tuning.
+    borders: tuple[Border, ...]
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ class _Planner:
 
     def _kernel(self, group: Group, is_prepared: bool) -> KernelStep:
         unsplit, leaves = split_group(group)
-        self.groups.append(PlannedGroup(unsplit, [] if is_prepared else leaves))
+        self.groups.append(PlannedGroup(unsplit, [] if is_prepared else leaves, group.borders))
         return KernelStep(
             kind="kernel",
             gathers=list(dict.fromkeys(node.name for node in group.nodes if node.op in GATHERS)),

@@ -55,7 +55,7 @@ def test_explain_lists_groups_and_shows_each_pass_that_changed_the_ir(folder):
     assert any(line.endswith("after vectorize_loops ==") for line in rest)
     line = "explain model.onnx --passes --json --target cuda:sm_90 --disable-pass narrow-indices"
     (without,) = json.loads(cli(folder, line).stdout)
-    (whole,) = explain_model(folder / "model.onnx", "cuda:sm_90", None, (), shows_passes=True)
+    (whole,) = explain_model(folder / "model.onnx", "cuda:sm_90", None, (), shows_passes=True).groups
     assert all(before.ir != after.ir for before, after in pairwise(whole.passes))
     assert [step.name for step in whole.passes] == [*(step["name"] for step in without["passes"]), "narrow_indices"]
 

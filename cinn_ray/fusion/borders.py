@@ -1,0 +1,32 @@
+"""A group's borders in the model's terms, with those that repeat from layer to layer told once."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from cinn_ray.fusion.grouping import Border
+from cinn_ray.graph.node import Node
+from cinn_ray.graph.ops import OPS, Kind
+
+
+@dataclass(frozen=True)
+class BorderReport:
+    side: str
+    tensors: list[str]  # Each by its own name, or by the model's node that makes it.
+    type: str
+    group: str | None  # The hash of the group on the other side. None for a matrix product.
+    reason: str
+    why: str
+
+
+def report_borders(borders: Iterable[Border], hashes: Mapping[Node, str]) -> list[BorderReport]:
+    """`hashes` gives the group that makes each node."""
+    found: dict[object, BorderReport] = {}
+    for border in borders:
+        value, refusal, other = border.value, border.refusal, hashes.get(border.across)
+        tensor_type = f"{value.dtype}[{', '.join(map(str, value.shape))}]"
+        blank = BorderReport(border.side, [], tensor_type, other, refusal.name.lower(), refusal.value)
+        tensors = found.setdefault((border.side, tensor_type, other, refusal), blank).tensors
+        name = f"{value.op} {value.name!r}" if OPS[value.op].kind is Kind.SOURCE else value.name or value.op
+        if name not in tensors:
+            tensors.append(name)
+    return sorted(found.values(), key=lambda report: report.side)

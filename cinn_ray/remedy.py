@@ -1,0 +1,49 @@
+"""What to tell someone whose model the database cannot serve: why, and the call that cures it."""
+
+import os
+import shlex
+from collections.abc import Collection
+from pathlib import Path
+
+from cinn_ray.frontends.onnx.outline import ModelSource
+from cinn_ray.nearest import describe_miss, find_nearest
+from cinn_ray.planning.planner import PlannedModel
+from cinn_ray.runtime.host import Host
+from cinn_ray.storage.connection import Database
+
+_GROUPS_EXPLAINED = 3
+
+
+def miss_message(
+    database: Database, host: Host, model: ModelSource, planned: PlannedModel | None, missing: Collection[str]
+) -> str:
+    """One line that ends with the cure. Where no group is missing, the runner is."""
+    lack = f"{database} has no {host.stored_names[0]} code for"
+    if not database.exists():
+        sentences = [f"There is no database at {database}."]
+    elif not missing or planned is None:
+        sentences = [f"{lack} the runner."]
+    else:
+        infos = dict.fromkeys(group.unsplit.info for group in planned.groups)
+        first = [info for info in infos if info.hash in missing][:_GROUPS_EXPLAINED]
+        nearest = find_nearest(database, planned, [info.hash for info in first], host)
+        sentences = [f"{lack} {len(missing)} of the {len(infos)} groups of {planned.label}."]
+        sentences += (
+            f"For group {info.hash[:12]} ({info.summary}) {describe_miss(info.hash, nearest.get(info.hash))}."
+            for info in first
+        )
+        if len(missing) > len(first):
+            sentences.append(f"`cinn-ray explain` shows the other {len(missing) - len(first)}.")
+    return " ".join([*sentences, cure(database, host, model)])
+
+
+def cure(database: Database, host: Host, model: ModelSource) -> str:
+    """It names the target and whole paths, so that it does the same in another folder or on another machine."""
+    if isinstance(model, str | os.PathLike):
+        words = ["cinn-ray", "warm", str(Path(model).absolute()), "--db", str(database), "--target", host.targets[0]]
+        call = shlex.join(words + [word for name in host.disabled for word in ("--disable-pass", name)])
+    else:
+        passes = f", disable_passes={list(host.disabled)!r}" * bool(host.disabled)
+        call = f"cinn_ray.warm(model, db={str(database)!r}, targets=[{host.targets[0]!r}]{passes})"
+    password = "The database's password is left out here, so set PGPASSWORD to it. " * database.has_password
+    return f"{password}Warm it first: {call}"

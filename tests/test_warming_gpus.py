@@ -45,7 +45,7 @@ def test_without_a_gpu_cubins_are_stored_untuned_and_then_serve_on_one(without_r
         assert_within_reference(MODEL, FEEDS, model.run(FEEDS))
         assert (model.stats.untuned_calls, model.stats.generic_calls) == (1, 0)
     monkeypatch.setenv("EMULATED_GPUS", "Blackwell:10.0")
-    with pytest.raises(MissError, match=r"no cuda:sm_100 code.* --target cuda:sm_100"):
+    with pytest.raises(MissError, match=r"stored cuda:sm_80 and cuda:sm_90.*targets=\['cuda:sm_100'\]"):
         cinn_ray.load(MODEL, db, "cuda", on_miss="error")
     with pytest.raises(DeviceError, match=r"Blackwell \(sm_100\) cannot run cuda:sm_90"):
         cinn_ray.load(MODEL, db, "cuda:sm_90")

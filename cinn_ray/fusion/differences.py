@@ -14,7 +14,7 @@ from cinn_ray.dtypes import DType
 from cinn_ray.fusion.alignment import Pair, Sketch, Value, align
 from cinn_ray.fusion.info import PLUMBING, FusionInfo
 from cinn_ray.graph.node import postorder
-from cinn_ray.graph.ops import OPS
+from cinn_ray.graph.ops import OPS, Kind
 
 _CONSEQUENCES = ("cast", "broadcast", "reshape")  # Another dtype, or a dim of 1, adds and removes these.
 _SCALARS = ("const", "dim")
@@ -107,14 +107,16 @@ class _Comparison:
         roots = [(self._wanted.outputs[a], self._stored.outputs[b]) for a, b in self._alignment.outputs]
         readers = [(ours.op, theirs.op, self._alignment.operands[ours, theirs]) for ours, theirs in self._pairs]
         for our_op, their_op, operands in (*readers, ("output", "output", roots)):
-            tensors = [pair for pair in operands if not {pair[0].op, pair[1].op}.issubset(_SCALARS)]
+            # Equal generators are one value, so which of them are shared follows from constants and dims.
+            tensors = [pair for pair in operands if any(OPS[each.op].kind is not Kind.GENERATOR for each in pair)]
             for ours, theirs in tensors:
                 if ours.op == theirs.op and ours not in partners.values():
                     partners.setdefault(theirs, ours)
                     name(ours)
             if operands and (our_op != their_op or any(partners.get(theirs) is not ours for ours, theirs in tensors)):
                 left, right = (", ".join(map(name, side)) for side in zip(*operands, strict=True))
-                yield Difference("wiring", f"{our_op}({left})", f"{their_op}({right})")
+                wanted, stored = f"{our_op}({left})", f"{their_op}({right})"
+                yield Difference("wiring", wanted, "with other operands" if stored == wanted else stored)
                 return
 
     def _constants(self) -> Iterator[Difference]:
@@ -124,7 +126,7 @@ class _Comparison:
         counts = {
             (_reduced_size(ours), _reduced_size(theirs))
             for ours, theirs in self._alike
-            if OPS[ours.op].attr == "axes" and ours.op != "broadcast"
+            if OPS[ours.op].kind is Kind.REDUCTION
         }
         for ours, theirs in self._pairs:
             are_scalars = ours.op in _SCALARS and theirs.op in _SCALARS

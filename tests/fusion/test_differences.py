@@ -50,7 +50,7 @@ def described(model):
         (
             BINARY.format("d = Sub(a, b)  y = Mul(d, a)"),
             BINARY.format("d = Sub(a, b)  y = Mul(d, b)"),
-            "wiring mul(sub, a), stored mul(sub, b)",
+            "wiring mul(a, sub), stored mul(b, sub)",
         ),
         (BINARY.format("y = Sub(a, a)"), BINARY.format("y = Sub(a, b)"), "wiring sub(a, a), stored sub(a, b)"),
         (

@@ -33,6 +33,7 @@ from cinn_ray.records import Binary
 from cinn_ray.scheduler.client import RayJob, Setup
 from cinn_ray.scheduler.placement import Placement, Wants
 from cinn_ray.storage.connection import Database
+from cinn_ray.storage.leases import Leases
 from cinn_ray.tuning.search import tune
 from cinn_ray.tuning.task import Task
 from cinn_ray.tuning.workers import LocalWorkers
@@ -81,11 +82,11 @@ def on_ray(
     """Seconds until the last group is stored, from when the workers have built a few other groups."""
     job, database = Job((), RANGES, tuple(targets), trials=0), Database(db)
     placements = [Placement(target, None) for target in targets]
-    with RayJob(setup) as ray_job:
+    with RayJob(setup) as ray_job, Leases(database) as leases:
         warm_up = find_work(layer_norms(8, first=-8), placements[:1], job, database)
-        Coordinator(job, database, ray_job, math.inf, lambda *_: None).run(warm_up)
+        Coordinator(job, database, ray_job, math.inf, lambda *_: None).run(warm_up, leases)
         works, start = find_work(demands, placements, job, database), time.perf_counter()
-        Coordinator(job, database, ray_job, math.inf, progress).run(works)
+        Coordinator(job, database, ray_job, math.inf, progress).run(works, leases)
         seconds = time.perf_counter() - start
     assert all(work.made and not work.missing for work in works), {work.failure for work in works}
     return seconds

@@ -6,7 +6,7 @@ from numbers import Integral
 
 from cinn_ray.errors import UsageError, suggest
 from cinn_ray.frontends.onnx.outline import ModelSource, Outline
-from cinn_ray.lookup import look_up
+from cinn_ray.lookup import look_up, look_up_stored
 from cinn_ray.records import StoredKernel
 from cinn_ray.runtime.dispatch import cell_of
 from cinn_ray.runtime.feeds import compute_sizes
@@ -22,8 +22,9 @@ from cinn_ray.symbolic.buckets import GENERIC
 def choices_at(database: Database, model: ModelSource, dims: Mapping[str, int], host: Host) -> list[Row]:
     """One row for each kernel that a call runs, in the order of first use."""
     database.require()
-    candidates = [look_up(database, plan, host) for plan in _plans(database, model)]
-    found = next((each for each in candidates if not each.missing), candidates[0])
+    plans = _plans(database, model)
+    found = look_up_stored(database, plans, host) or look_up(database, plans[0], host)
+    found.report_damage(database)
     sizes = _sizes(found.plan, dims)
     uses: Counter[tuple[str, str, str | None]] = Counter()
     for step in found.plan["steps"]:

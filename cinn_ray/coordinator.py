@@ -7,7 +7,7 @@ flight is leased, so several jobs share the rest between them.
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -55,8 +55,7 @@ class Coordinator:
         self._done = self._total = 0
         self._open_cost = 0.0  # Of the second steps that have not ended.
 
-    def run(self, works: Sequence[Work], graphs: Collection[str] = ()) -> None:
-        """The hashes of the models' graphs are leased throughout, so that pruning leaves those models alone."""
+    def run(self, works: Sequence[Work], leases: Leases) -> None:
         works = sorted(works, key=lambda work: (-work.demand.calls if self._job.misses else 0, -work.demand.cost))
         firsts = [_Step(work, True, int(GENERIC in work.absent)) for work in works if self._labels(work, True)]
         seconds = [_Step(work, False, size) for work in works if (size := len(work.missing - {GENERIC}))]
@@ -66,19 +65,17 @@ class Coordinator:
             sum(each.work.demand.cost for each in seconds),
         )
         self._progress(0, self._total)
-        with Leases(self._database) as leases:
-            leases.claim([(name, "", leases.owner) for name in graphs])
-            self._ray.start()
-            retry_at = 0.0
-            while self._waiting or self._deferred or self._running:
-                if time.monotonic() >= retry_at:
-                    self._deferred.sort(key=lambda step: not step.is_first)
-                    self._waiting.extendleft(reversed(self._deferred))
-                    self._deferred, retry_at = [], time.monotonic() + _POLL_SECONDS
-                self._start_steps(leases)
-                for number, news in self._ray.receive(_POLL_SECONDS if self._running or self._deferred else 0):
-                    self._hear(number, news)
-                leases.renew()
+        self._ray.start()
+        retry_at = 0.0
+        while self._waiting or self._deferred or self._running:
+            if time.monotonic() >= retry_at:
+                self._deferred.sort(key=lambda step: not step.is_first)
+                self._waiting.extendleft(reversed(self._deferred))
+                self._deferred, retry_at = [], time.monotonic() + _POLL_SECONDS
+            self._start_steps(leases)
+            for number, news in self._ray.receive(_POLL_SECONDS if self._running or self._deferred else 0):
+                self._hear(number, news)
+            leases.renew()
 
     def _labels(self, work: Work, is_first: bool) -> set[str]:
         """Under a time budget the first step builds all defaults too, since the second may never come."""

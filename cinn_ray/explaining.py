@@ -2,27 +2,22 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from cinn_ray.backends.cpu.target import available_threads
-from cinn_ray.backends.cuda import target as cuda
 from cinn_ray.backends.registry import backend_for
-from cinn_ray.backends.targets import parse_target, stored_name
-from cinn_ray.errors import DeviceError, UsageError
+from cinn_ray.errors import UsageError
 from cinn_ray.frontends.onnx.outline import ModelSource, Outline
 from cinn_ray.fusion.borders import BorderReport, report_borders
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.ir.printer import format_kernel
 from cinn_ray.ir.stmt import Kernel
+from cinn_ray.lookup import look_up, look_up_stored
 from cinn_ray.nearest import Nearest, find_nearest
 from cinn_ray.passes.pipeline import check_optional
 from cinn_ray.planning.planner import PlannedGroup, PlannedModel, plan_model
 from cinn_ray.remedy import cure
-from cinn_ray.runtime.host import Host, find_host
-from cinn_ray.runtime.plan import Plan
-from cinn_ray.storage import store
+from cinn_ray.runtime.host import imagine_host
 from cinn_ray.storage.connection import Database, Location
 from cinn_ray.storage.plans import find_plans
 from cinn_ray.symbolic.broadcast_tree import MOST_LEAVES
@@ -79,14 +74,12 @@ def explain_model(
     threads: int | None = None,
 ) -> Explanation:
     """Each distinct group, and each leaf of a broadcast tree."""
-    host, remarks = _find_host(target or "cpu", check_optional(disabled))
+    host = imagine_host(target or "cpu", threads, check_optional(disabled))
     outline, database = Outline(model), Database(db)
     planned = plan_model(outline)
     plans = [entry.plan for entry in find_plans(database, outline.key, outline.digest)]
-    holdings = Holdings(database, plans, planned.plan, replace(host, threads=threads or available_threads()))
-    if target is None and not holdings.is_complete and not holdings.is_damaged:
-        holdings = _on_gpu(database, plans, planned, host.disabled) or holdings
-    host = holdings.host
+    found = look_up_stored(database, plans, host, may_use_gpu=target is None) or look_up(database, planned.plan, host)
+    holdings, host = Holdings(found), found.host
 
     uses = Counter(
         info
@@ -97,7 +90,9 @@ def explain_model(
     if prefix and not infos:
         raise UsageError(f"No group of the model has a hash that starts with {prefix}. Leave out --group to list them.")
     # A pass is best seen missing from the very schedule that is served.
-    sources = [Holdings(database, [], planned.plan, replace(host, disabled=()))] if host.disabled and bucket else []
+    sources = (
+        [Holdings(look_up(database, planned.plan, replace(host, disabled=())))] if host.disabled and bucket else []
+    )
     rows = (row for source in (*sources, holdings) for info in infos for row in source.served(info.hash))
     followed = {row.fusion_hash: (row.target.partition("~")[0], row.schedule) for row in rows if row.bucket == bucket}
     if bucket not in (None, GENERIC) and not (infos := [info for info in infos if info.hash in followed]):
@@ -105,14 +100,17 @@ def explain_model(
             f"{database} has no {host.targets[0]} kernel for bucket {bucket!r}. `cinn-ray db ls` lists them."
         )
 
-    nearest = find_nearest(database, planned, holdings.missing & {info.hash for info in infos}, host)
+    nearest = find_nearest(database, planned, found.missing & {info.hash for info in infos}, host)
     reporter = _Reporter(planned, holdings)
     reports = []
     for info in infos:
         traced_for, schedule = followed.get(info.hash, (host.targets[0], None))
         passes = _trace(info, traced_for, schedule, host.disabled) if shows_passes else []
         reports.append(reporter.report(info, uses[info], passes, nearest.get(info.hash)))
-    loads = holdings.is_complete and not holdings.is_damaged
+    loads = found.is_complete and not found.is_broken
+    remarks = [
+        f"This machine cannot run {host.targets[0]}, so this is what load would find on one that can."
+    ] * host.is_imagined
     conclusion = [*remarks, *_conclude(database, planned, holdings), *[cure(database, host, model)] * (not loads)]
     return Explanation(reports, host.stored_names[0], loads, conclusion)
 
@@ -163,37 +161,12 @@ def _conclude(database: Database, planned: PlannedModel, holdings: Holdings) -> 
     yield f"Groups for {target} in {database}: {told}."
     if counts["unused"]:
         yield "load serves a plan that another release stored, with other groups, until the model is warmed again."
-    if holdings.is_damaged:
+    if holdings.found.is_broken:
         yield "load raises, since a binary that it needs is damaged."
     if not database.exists():
         yield "That database does not exist."
-    elif not holdings.has_runner:
+    elif holdings.found.runner_code is None:
         yield "The runner, which every CPU model needs, is missing or damaged. That is a miss too."
-
-
-def _find_host(text: str, disabled: Sequence[str]) -> tuple[Host, list[str]]:
-    """This machine, or else one that runs just the named target, with a remark that says so."""
-    target = parse_target(text)
-    with suppress(DeviceError, UsageError):
-        return find_host(text, 0, disabled), []
-    if target == cuda.ANY_GPU:
-        raise DeviceError("This machine has no GPU that the target cuda could stand for. Name one, as in cuda:sm_90.")
-    known = cuda.TARGETS.get(target)
-    host = Host([target], disabled, cuda.Gpu("", known.major, known.minor) if known else None)
-    return host, [f"This machine cannot run {target}, so this is what load would find on one that can."]
-
-
-def _on_gpu(
-    database: Database, plans: Sequence[Plan], planned: PlannedModel, disabled: Sequence[str]
-) -> Holdings | None:
-    """Given no target, `load` turns to the GPU when only that one's kernels are all stored."""
-    hashes = {group.unsplit.info.hash for group in planned.groups}
-    any_gpu = [stored_name(target, disabled) for target in cuda.TARGETS]
-    if plans and (not hashes or store.has_kernels(database, hashes, any_gpu)):
-        with suppress(DeviceError):
-            holdings = Holdings(database, plans, planned.plan, find_host(cuda.ANY_GPU, 0, disabled))
-            return holdings if holdings.is_complete or holdings.is_damaged else None
-    return None
 
 
 def _trace(info: FusionInfo, target: str, stored: dict[str, Any] | None, disabled: Sequence[str]) -> list[PassResult]:

@@ -13,7 +13,7 @@ from cinn_ray.backends.cpu.launcher import load_runner
 from cinn_ray.backends.targets import REVISION
 from cinn_ray.errors import BuildError, DatabaseError, MissError, UsageError
 from cinn_ray.frontends.onnx.outline import ModelSource, Outline
-from cinn_ray.lookup import Found, look_up, look_up_for_gpu
+from cinn_ray.lookup import Found, look_up, look_up_stored
 from cinn_ray.recording import Recorder
 from cinn_ray.records import StoredKernel
 from cinn_ray.runtime.cpu.model import CpuModel
@@ -61,11 +61,7 @@ def load(
     outline, database = Outline(model), Database(db)
 
     entries = find_plans(database, outline.key, outline.digest)
-    plans = [entry.plan for entry in entries]
-    found = next((each for plan in plans if not (each := look_up(database, plan, host)).missing), None)
-    # The CPU comes first, since only there does a model survive `fork`.
-    if target is None and not (found and found.is_complete):
-        found = look_up_for_gpu(database, plans, device, disabled) or found
+    found = look_up_stored(database, [entry.plan for entry in entries], host, may_use_gpu=target is None)
     planned = None
     if found is None:
         from cinn_ray.planning.planner import plan_model
@@ -73,10 +69,13 @@ def load(
         planned = plan_model(outline)
         entries.append(PlanEntry(Path(outline.label).name, planned.key, planned.constants, planned.plan))
         found = look_up(database, planned.plan, host)
+    found.report_damage(database)
     plan, host, kernels, missing, runner_code = found.plan, found.host, found.kernels, found.missing, found.runner_code
     groups = {step["generic"]["fusion_hash"] for step in kernel_steps(plan)}
     if on_miss == "error" and not found.is_complete:
-        raise _miss(database, host, model, planned, missing)
+        from cinn_ray.remedy import miss_message
+
+        raise MissError(miss_message(database, host, model, planned, missing))
 
     saves: list[Callable[[], None]] = []
     if runner_code is None:
@@ -114,14 +113,6 @@ def _assemble(found: Found, outline: Outline, runner_code: bytes, stats: Stats) 
 
         return CudaModel(*parts, host.ordinal, host.stored_names[0], stats)
     return CpuModel(*parts, load_runner(runner_code), host.threads, host.stored_names[0], stats)
-
-
-def _miss(
-    database: Database, host: Host, model: ModelSource, planned: "PlannedModel | None", missing: set[str]
-) -> MissError:
-    from cinn_ray.remedy import miss_message
-
-    return MissError(miss_message(database, host, model, planned, missing))
 
 
 def _compile(

@@ -22,6 +22,7 @@ class Found:
     plan: Plan
     host: Host
     kernels: dict[tuple[str, str], StoredKernel]  # The best row for each hash and bucket.
+    damaged: list[StoredKernel]
     missing: set[str]  # Groups without a generic kernel.
     runner_code: bytes | None  # A GPU needs none, and has an empty one.
 
@@ -29,15 +30,42 @@ class Found:
     def is_complete(self) -> bool:
         return not self.missing and self.runner_code is not None
 
+    @property
+    def is_broken(self) -> bool:
+        return any(map(self.is_fatal, self.damaged))
+
+    def is_fatal(self, damaged: StoredKernel) -> bool:
+        """A row of other hardware cannot be rebuilt from here, so it must not stop a load."""
+        return not (damaged.is_dropped or damaged.hardware or (damaged.fusion_hash, damaged.bucket) in self.kernels)
+
+    def report_damage(self, database: Database) -> None:
+        for row in (row for row in self.damaged if not row.is_dropped):
+            message = (
+                f"The binary of group {row.fusion_hash[:12]}, bucket {row.bucket}, in {database} has been altered or "
+                f"lost, so it was not loaded. Warm the model again for {row.place} to rebuild it, or drop it with "
+                "`cinn-ray db verify --repair`."
+            )
+            if self.is_fatal(row):
+                raise DatabaseError(message)
+            warnings.warn(message, stacklevel=3)
+
+
+def look_up_stored(database: Database, plans: Sequence[Plan], host: Host, may_use_gpu: bool = False) -> Found | None:
+    """The first plan that has all its kernels. An older release may have cut the model into other groups."""
+    candidates = (look_up(database, plan, host) for plan in plans)
+    found = next((each for each in candidates if not each.missing or each.is_broken), None)
+    # The CPU comes first, since only there does a model survive `fork`.
+    if may_use_gpu and not (found and (found.is_complete or found.is_broken)):
+        return _look_up_for_gpu(database, plans, host) or found
+    return found
+
 
 def look_up(database: Database, plan: Plan, host: Host) -> Found:
     rows = ranked(store.find_kernels(database, fusion_hashes(plan), host.stored_names), host)
     kernels = {(row.fusion_hash, row.bucket): row for row in rows if row.is_intact}
-    for row in rows:
-        if not row.is_intact and not row.is_dropped:
-            _complain(database, row, has_stand_in=bool(row.hardware) or (row.fusion_hash, row.bucket) in kernels)
     missing = {name for step in kernel_steps(plan) if (name := step["generic"]["fusion_hash"], GENERIC) not in kernels}
-    return Found(plan, host, kernels, missing, b"" if host.is_gpu else store.find_runner(database, platform.machine()))
+    runner_code = b"" if host.is_gpu else store.find_runner(database, platform.machine())
+    return Found(plan, host, kernels, [row for row in rows if not row.is_intact], missing, runner_code)
 
 
 def ranked(rows: Sequence[StoredKernel], host: Host) -> list[StoredKernel]:
@@ -54,25 +82,13 @@ def ranked(rows: Sequence[StoredKernel], host: Host) -> list[StoredKernel]:
     return sorted(rows, key=rank)
 
 
-def look_up_for_gpu(database: Database, plans: Sequence[Plan], ordinal: int, disabled: Sequence[str]) -> Found | None:
+def _look_up_for_gpu(database: Database, plans: Sequence[Plan], cpu: Host) -> Found | None:
     """None unless this machine has a GPU and all that it needs is stored. The driver is started only if some is."""
-    any_gpu = [stored_name(target, disabled) for target in cuda.TARGETS]
+    any_gpu = [stored_name(target, cpu.disabled) for target in cuda.TARGETS]
     with suppress(DeviceError):
         for plan in plans:
             if not (hashes := fusion_hashes(plan)) or store.has_kernels(database, hashes, any_gpu):
-                found = look_up(database, plan, find_host(cuda.ANY_GPU, ordinal, disabled))
-                if found.is_complete:
+                found = look_up(database, plan, find_host(cuda.ANY_GPU, cpu.ordinal, cpu.disabled))
+                if found.is_complete or found.is_broken:
                     return found
     return None
-
-
-def _complain(database: Database, row: StoredKernel, has_stand_in: bool) -> None:
-    """A row of other hardware cannot be rebuilt from here, so it must not stop a load."""
-    place = f"{row.target} on {row.hardware}" if row.hardware else row.target
-    message = (
-        f"The binary of group {row.fusion_hash[:12]}, bucket {row.bucket}, in {database} has been altered or "
-        f"lost, so it was not loaded. Warm the model again for {place} to rebuild it."
-    )
-    if not has_stand_in:
-        raise DatabaseError(message)
-    warnings.warn(message, stacklevel=4)

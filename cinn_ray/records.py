@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 DEFAULT_TRIALS = 24
+UNNAMED = "the ModelProto"  # What a model without a file is called.
 
 Status: TypeAlias = Literal["tuned", "inherited", "untuned"]
 Point: TypeAlias = tuple[int, ...]  # A size for each dim of a group.
@@ -61,6 +62,10 @@ class StoredKernel(KernelRecord):
     is_intact: bool = True  # If not, its binary is empty.
     is_dropped: bool = False  # By a repair, which found it damaged.
     ops: str = ""  # Its group's summary, if that is stored.
+
+    @property
+    def place(self) -> str:
+        return f"{self.target} on {self.hardware}" if self.hardware else self.target
 
     @property
     def tuned_on(self) -> str:

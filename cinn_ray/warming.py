@@ -22,7 +22,8 @@ from cinn_ray.scheduler.client import RayJob, Setup
 from cinn_ray.scheduler.placement import Resources, Wants, local_resources, place_targets
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database, Location
-from cinn_ray.storage.plans import PlanEntry, plans_of, save_plan
+from cinn_ray.storage.leases import Leases
+from cinn_ray.storage.plans import PlanEntry, is_fresh, plans_of, save_plan
 from cinn_ray.summary import Mode, Summary, summarize
 from cinn_ray.traffic import Traffic
 from cinn_ray.work import Work, check_work, find_work
@@ -117,28 +118,31 @@ def _build(
     wants = Wants(job.targets, job.gpus, job.threads, job.wait if job.address else 0)
     stored_runner = store.find_runner(database, platform.machine())
     runner_code = (stored_runner or compile_runner()) if wants.uses_cpus else None
-    with RayJob(Setup(wants, runner_code, job.address, job.workers)) as ray_job:
+    with RayJob(Setup(wants, runner_code, job.address, job.workers)) as ray_job, Leases(database) as leases:
         placements = place_targets(wants, resources := _resources(job, wants, ray_job))
         works = find_work(demands, placements, job, database)
         if resources is _NOT_ASKED and any(work.missing for work in works):
             placements = place_targets(wants, ray_job.start())
         for target in {work.placement.target for work in works if work.missing} if not job.address else ():
             (find_nvrtc if is_cuda(target) else find_compiler)()
+        if any(work.missing for work in works):  # So that pruning leaves these models alone.
+            leases.claim([(model.key, "", leases.owner) for model in models])
         if runner_code and not stored_runner:
             store.save_runner(database, platform.machine(), runner_code)
         for model in models:
             _save_plan(database, model)
-        works = find_work(demands, placements, job, database)  # Until its plan was saved, pruning could take from it.
+        works = find_work(demands, placements, job, database)  # Pruning may have taken some in between.
         if todo := [work for work in works if work.missing]:
             deadline = math.inf if job.time_budget is None else start + job.time_budget
-            Coordinator(job, database, ray_job, deadline, progress).run(todo, {model.key for model in models})
+            Coordinator(job, database, ray_job, deadline, progress).run(todo, leases)
     return works
 
 
 def _save_plan(database: Database, model: PlannedModel) -> None:
     entry = PlanEntry(Path(model.label).name, model.key, model.constants, model.plan, model.revision)
     try:
-        save_plan(database, entry, model.records)
+        if not is_fresh(database, entry):
+            save_plan(database, entry, model.records)
     except ReadOnlyError:
         # Warming what is warm only marks the plan as in use, and nothing is pruned from a read-only database.
         if not any(each.revision == entry.revision for each in plans_of(database, entry.key)):

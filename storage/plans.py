@@ -11,10 +11,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from cinn_ray.backends.targets import REVISION
+from cinn_ray.records import UNNAMED
 from cinn_ray.runtime.plan import PLAN_FORMAT, Plan
 from cinn_ray.storage import schema
 from cinn_ray.storage.connection import Database, retried
 from cinn_ray.storage.rows import Row, as_dicts, digest, in_utc, put, put_groups, rows_with
+
+_DATED_TO_SECONDS = 3600
 
 ModelKey = tuple[str, str]  # The hashes of a graph, and of the constants that planning read.
 
@@ -113,6 +116,27 @@ def list_models(database: Database) -> list[StoredModel]:
     )
 
 
+@retried
+def is_fresh(database: Database, entry: PlanEntry) -> bool:
+    """Whether saving the plan would change only its date, and that by less than an hour."""
+    if not database.exists():
+        return False
+    table, text, owner = schema.plans, _spell(entry.plan), owner_of(entry.key)
+    query = sa.select(table.c.plan, table.c.created_at, database.now)
+    named = sa.select(schema.aliases.c.model).filter_by(**owner, model=entry.model)
+    with database.reading() as connection:
+        row = connection.execute(query.filter_by(**owner, revision=entry.revision, checksum=digest(text))).first()
+        if not row or row[0] != text or row[2] - in_utc(row[1]).timestamp() > _DATED_TO_SECONDS:
+            return False
+        if database.is_current and entry.model != UNNAMED and connection.scalar(named) is None:
+            return False
+    return read_records(database, hashes := hashes_in(text)).keys() == hashes
+
+
+def _spell(plan: Plan) -> str:
+    return json.dumps(plan, separators=(",", ":"))
+
+
 def save_plan(database: Database, entry: PlanEntry, records: Mapping[str, str]) -> None:
     """Saving a plan again marks it as in use."""
     database.write(lambda connection: put_plan(database, connection, entry, records))
@@ -120,12 +144,12 @@ def save_plan(database: Database, entry: PlanEntry, records: Mapping[str, str]) 
 
 def put_plan(database: Database, connection: sa.Connection, entry: PlanEntry, records: Mapping[str, str]) -> None:
     """`records` gives the summary of each group's and leaf's record, so that it can be tuned without its model."""
-    text, owner = json.dumps(entry.plan, separators=(",", ":")), owner_of(entry.key)
+    text, owner = _spell(entry.plan), owner_of(entry.key)
     key = owner | {"revision": entry.revision}
     name = connection.scalar(sa.select(schema.plans.c.model).filter_by(**key)) or entry.model
     row = {"format": PLAN_FORMAT, "model": name, "constants": entry.constants, "plan": text, "checksum": digest(text)}
     put(connection, schema.plans, key | row)
-    if database.is_current:
+    if database.is_current and entry.model != UNNAMED:
         put(connection, schema.aliases, owner | {"model": entry.model})
     put_groups(
         connection, [{"fusion_hash": digest(each), "record": each, "summary": records[each]} for each in records]

@@ -57,7 +57,12 @@ class SqliteFile:
         return int(connection.exec_driver_sql(query).scalar_one())
 
     def structural_faults(self, connection: sa.Connection) -> list[str]:
-        found = connection.exec_driver_sql("PRAGMA quick_check(5)").scalars()
+        try:
+            found = connection.exec_driver_sql("PRAGMA quick_check(5)").scalars().all()
+        except sa.exc.DatabaseError as error:
+            if not getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_CORRUPT"):
+                raise
+            found = [str(error.orig)]
         return [fault.splitlines()[-1] for fault in found if fault != "ok"]
 
     def compact(self) -> None:

@@ -1,13 +1,16 @@
 import os
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import cinn_ray
 import tests.emulator
 from cinn_ray.backends.cuda.driver import find_gpus
-from tests.helpers import EXHAUSTIVE, FAMILIES, GPU_FAMILIES
+from cinn_ray.cli.main import main
+from tests.helpers import EXHAUSTIVE, FAMILIES, GPU_FAMILIES, LAYER_NORM, save
 from tests.without_ray import InProcessJob
 
 pytest_plugins = ["tests.postgres"]
@@ -24,6 +27,8 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def private_default_database(tmp_path, monkeypatch):
     monkeypatch.setenv("CINN_RAY_DB", str(tmp_path / "default.db"))
+    monkeypatch.delenv("CINN_RAY_MISSES", raising=False)
+    monkeypatch.setattr("cinn_ray.storage.location._cache_folder", lambda: tmp_path / "cache")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -40,6 +45,39 @@ def without_ray(monkeypatch):
 @pytest.fixture
 def db(tmp_path):
     return tmp_path / "kernels.db"
+
+
+@pytest.fixture(scope="session")
+def tuned_once(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tuned")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cinn_ray.warming.RayJob", InProcessJob)
+        cinn_ray.warm(save(folder, LAYER_NORM), {"n": (5, 64)}, "cpu", folder / "kernels.db", trials=2)
+    return folder
+
+
+@pytest.fixture
+def tuned(tuned_once, tmp_path):
+    """The file of a layer norm, which `db` holds for n from 5 to 64 after two trials."""
+    shutil.copytree(tuned_once, tmp_path, dirs_exist_ok=True)
+    return tmp_path / "model.onnx"
+
+
+@pytest.fixture
+def program(capsys, monkeypatch, tmp_path):
+    """Runs cinn-ray in this process and in the test's folder, and gives what it printed."""
+
+    def run(*arguments, code=0):
+        monkeypatch.setattr("sys.argv", ["cinn-ray", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr()
+        assert stop.value.code == code, printed.err
+        return printed
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    return run
 
 
 @pytest.fixture(scope="session")

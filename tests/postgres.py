@@ -84,7 +84,7 @@ class PostgresServer:
         self.start()
 
 
-def _find_programs():
+def find_programs():
     candidates = [shutil.which("initdb"), *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True)]
     folders = [Path(each).resolve().parent for each in candidates if each]
     return next((folder for folder in folders if (folder / "postgres").exists()), None)
@@ -92,7 +92,7 @@ def _find_programs():
 
 @pytest.fixture(scope="session")
 def postgres_server():
-    programs = _find_programs()
+    programs = find_programs()
     if not programs or not find_spec("psycopg"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("This needs PostgreSQL's initdb, and psycopg.")
     # Not under pytest's own folder, which the server's user may not enter.

@@ -67,7 +67,8 @@ def coordinate(db, ray, seconds=math.inf, **settings):
     job, database = Job((), {"n": (5, 64)}, (HOST.name,), trials=3, **settings), Database(db)
     demands = collect_demands(MODELS, job.ranges, shapes=job.shapes)
     works = find_work(demands, place_targets(Wants(job.targets, threads=job.threads), NODE), job, database)
-    Coordinator(job, database, ray, time.monotonic() + seconds, lambda *_: None).run(works)
+    with Leases(database) as leases:
+        Coordinator(job, database, ray, time.monotonic() + seconds, lambda *_: None).run(works, leases)
     return works
 
 

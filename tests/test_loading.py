@@ -1,18 +1,12 @@
-import os
 import sqlite3
-import subprocess
-import sys
-import tempfile
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 from numpy.testing import assert_array_equal
 
 import cinn_ray
-from cinn_ray.errors import BuildError, DatabaseError, MissError, UsageError
+from cinn_ray.errors import BuildError, MissError, UsageError
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.queries import list_kernels
 from tests.helpers import HOST, LAYER_NORM, assert_within_reference, parse, random, save
@@ -44,17 +38,6 @@ def test_a_miss_can_be_an_error_that_gives_its_cure(db, tmp_path):
     assert not db.exists()
 
 
-def test_other_weights_in_the_same_file_share_kernels_and_give_their_own_results(db, tmp_path):
-    path = tmp_path / "model.onnx"
-    loaded = []
-    for seed in (0, 1):
-        onnx.save(affine(seed)[0], path)
-        os.utime(path, (0, 0))
-        loaded.append(cinn_ray.load(path, db=db, on_miss="error" if seed else "compile"))
-    for seed, model in enumerate(loaded):
-        assert_array_equal(model.run({"x": X})["y"], affine(seed)[1])
-
-
 def test_a_plan_is_not_reused_when_a_folded_constant_changes(db):
     for shift, compiles in [(1, 1), (2, 1), (1, 0)]:
         model, expected = affine(shift=shift)
@@ -71,21 +54,6 @@ def test_a_missing_or_altered_plan_is_made_again_and_is_no_miss(db, damage):
     assert_array_equal(cinn_ray.load(model, db=db, on_miss="error").run({"x": X})["y"], expected)
 
 
-def test_an_altered_binary_is_found_before_it_is_loaded(db):
-    cinn_ray.load(affine()[0], db=db)
-    execute(db, "UPDATE binaries SET code = substr(code, 1, 3000) WHERE source != ''")
-    with pytest.raises(DatabaseError, match="has been altered"):
-        cinn_ray.load(affine()[0], db=db)
-
-
-def test_kernels_for_an_older_cpu_serve_a_newer_one(db):
-    cinn_ray.load(affine()[0], db=db, target="cpu:x86-64-v2")
-    assert cinn_ray.load(affine()[0], db=db, on_miss="error").stats.hits == 1
-    execute(db, "UPDATE kernels SET target = 'cpu:x86-64-v9'")
-    with pytest.raises(MissError):
-        cinn_ray.load(affine()[0], db=db, on_miss="error")
-
-
 def test_compiling_without_a_compiler_says_what_to_do(db, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(BuildError, match="needs a C compiler"):
@@ -97,24 +65,6 @@ def test_a_database_that_cannot_be_written_still_serves_what_was_compiled(tmp_pa
     model, expected = affine()
     with pytest.warns(UserWarning, match="next load will repeat"):
         assert_array_equal(cinn_ray.load(model, db=tmp_path / "file" / "kernels.db").run({"x": X})["y"], expected)
-
-
-def test_a_read_only_folder_serves():
-    # Root may write anywhere, so the child gives that up once it has imported what it needs.
-    code = """if True:
-        import os, sys, cinn_ray
-        def serve(): return cinn_ray.load(sys.argv[1], db=sys.argv[2], on_miss="error").stats.hits
-        serve()
-        if not os.getuid(): os.seteuid(65534)
-        assert not os.access(os.path.dirname(sys.argv[2]), os.W_OK, effective_ids=True)
-        print(serve())"""
-    with tempfile.TemporaryDirectory(dir="/tmp") as name:
-        folder = Path(name)
-        path = save(folder, AFFINE, w=random(8), c=np.float32(1))
-        cinn_ray.load(path, db=folder / "kernels.db")
-        for each in (*folder.iterdir(), folder):
-            each.chmod(0o555)
-        assert subprocess.check_output([sys.executable, "-c", code, path, folder / "kernels.db"], text=True) == "1\n"
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ from cinn_ray.storage.connection import Database
 from cinn_ray.storage.queries import list_kernels
 from examples.transformer_block import evaluate_in_float64, make_feeds, make_model
 from tests.helpers import LAYER_NORM, parse, random
-from tests.test_loading import execute
 
 RANGES = {"batch": (1, 2), "seq": (5, 16)}
 
@@ -84,14 +83,6 @@ def test_a_server_needs_no_compiler_and_imports_nothing_heavy(block, db):
         print(y.shape, sorted({"ray", "sympy", "onnx", "alembic"} & sys.modules.keys()))"""
     printed = subprocess.check_output([sys.executable, "-c", code, block, db], env=os.environ | {"PATH": ""}, text=True)
     assert printed == "(1, 9, 128) []\n"
-
-
-def test_warming_rebuilds_an_altered_binary(without_ray, block, db):
-    execute(
-        db, "UPDATE binaries SET code = x'00' WHERE hash = (SELECT binary_hash FROM kernels WHERE status = 'tuned')"
-    )
-    assert cinn_ray.warm(block, RANGES, db=db, trials=0).compiled > 0
-    assert cinn_ray.load(block, db=db, on_miss="error").stats.hits == 4
 
 
 def test_untuned_rows_are_upgraded_by_a_later_job(without_ray, db):

@@ -1,19 +1,14 @@
 """cinn-ray run"""
 
-import zipfile
-import zlib
 from dataclasses import asdict
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated, Literal
 
-import numpy as np
 import typer
 
 from cinn_ray.cli.profile import print_profile
 from cinn_ray.cli.terminal import DbOption, DisablePassOption, JsonOption, console, print_json
-from cinn_ray.dtypes import Array, DType
-from cinn_ray.errors import UsageError
 
 
 def run(
@@ -33,14 +28,16 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run a model once from the database's kernels."""
+    from cinn_ray.cli.arrays import read_arrays, write_arrays
     from cinn_ray.loading import load
 
-    feeds = _read_arrays(inputs)
+    feeds = read_arrays(inputs)
     loaded = load(model, db, target, on_miss, threads, disable_passes=disable_pass or ())
     start = perf_counter()
     results = loaded.run(feeds)
     milliseconds = (perf_counter() - start) * 1e3
-    _write_arrays(outputs, results)
+    write_arrays(outputs, results)
+    loaded.flush()
     timed = loaded.profile(feeds) if profile else None
     if as_json:
         shapes = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in results.items()}
@@ -59,28 +56,3 @@ def run(
         out.print(f"Kernels were tuned on {' and '.join(stats.tuned_on)}, and ran on {loaded.hardware}.")
     if timed:
         print_profile(timed)
-
-
-def _read_arrays(path: Path) -> dict[str, Array]:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            arrays = {name: np.asarray(archive[name]) for name in archive.files}
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(
-            f"{path} is not an .npz file of arrays ({error}). Write it with numpy.savez(path, name=array)."
-        ) from error
-    # The format has no name for bfloat16, so numpy saves it as pairs of raw bytes.
-    return {name: array.view(DType.BF16.numpy) if array.dtype == "V2" else array for name, array in arrays.items()}
-
-
-def _write_arrays(path: Path, arrays: dict[str, Array]) -> None:
-    # numpy.savez takes names as keywords, where an output called "file" would collide with its own.
-    try:
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from error

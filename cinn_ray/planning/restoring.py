@@ -25,7 +25,8 @@ def restore_model(
         return Leaf(tuple((rows[left], rows[right]) for left, right in variant["conditions"]), described)
 
     groups = [
-        PlannedGroup(leaf(step["generic"]).described, list(map(leaf, step["leaves"]))) for step in kernel_steps(plan)
+        PlannedGroup(leaf(step["generic"]).described, list(map(leaf, step["leaves"])), ())
+        for step in kernel_steps(plan)
     ]
     products = Counter("MatMul" for step in plan["steps"] if step["kind"] == "matmul")
     return PlannedModel(label, key, dict(constants), plan, groups, constraints, products, revision)

@@ -1,6 +1,7 @@
 """The processor or GPU that a model is loaded for, and the targets that it can run."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from cinn_ray.backends.cpu.target import available_threads, runnable_targets
@@ -18,6 +19,7 @@ class Host:
     gpu: cuda.Gpu | None = None
     ordinal: int = 0
     threads: int = 1
+    is_imagined: bool = False  # This machine cannot run its target.
 
     @property
     def stored_names(self) -> list[str]:
@@ -43,9 +45,12 @@ def count_threads(threads: int | None) -> int:
 
 def imagine_host(wanted: str, threads: int | None = None, disabled: Sequence[str] = ()) -> Host:
     """For asking what would be served. A target that is named need not run here."""
-    is_here = str(wanted).strip().lower() in ("cpu", cuda.ANY_GPU)
-    host = find_host(wanted, 0, disabled) if is_here else Host([parse_target(wanted)], disabled)
-    return replace(host, threads=count_threads(threads))
+    target, threads = parse_target(wanted), count_threads(threads)
+    with suppress(DeviceError, UsageError):
+        return replace(find_host(wanted, 0, disabled), threads=threads)
+    if target == cuda.ANY_GPU:
+        raise DeviceError("This machine has no GPU that the target cuda could stand for. Name one, as in cuda:sm_90.")
+    return Host([target], disabled, threads=threads, is_imagined=True)
 
 
 def find_host(wanted: str, ordinal: int, disabled: Sequence[str]) -> Host:

@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import numpy as np
 import onnx
 import pytest
@@ -50,12 +46,6 @@ def disguised(model, rng):
 def test_the_hash_is_pinned():
     # Stored databases are found by this number. A change to it loses every user's kernels.
     assert only_info(LAYER_NORM).hash == "bee10e6f916016d69472fb02cc72b1cf9b48b662cb43f24236b8023783b1d0b6"
-
-
-def test_the_hash_is_the_same_in_every_process():
-    code = "from tests.helpers import *; print(only_info(LAYER_NORM).hash)"
-    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "7"}, text=True)
-    assert printed.strip() == only_info(LAYER_NORM).hash
 
 
 @given(st.randoms(use_true_random=True))

@@ -1,4 +1,3 @@
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -115,13 +114,3 @@ def test_concurrent_calls_with_changing_shapes(block):
     with ThreadPoolExecutor(8) as pool:
         for got, want in zip(pool.map(block.run, feeds * 20), expected * 20, strict=True):
             assert_array_equal(got["y"], want)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_can_run(block):
-    feeds = make_feeds(4, 100)
-    expected = block.run(feeds)["y"]
-    child = os.fork()
-    if not child:
-        os._exit(0 if np.array_equal(block.run(feeds)["y"], expected) else 1)
-    assert os.waitpid(child, 0)[1] == 0

@@ -1,12 +1,17 @@
 """A few rows, and short ways to write and read them."""
 
+from datetime import UTC, datetime, timedelta
 from hashlib import sha256
+from unittest.mock import patch
 
 import sqlalchemy as sa
 
+from cinn_ray.backends.targets import REVISION
 from cinn_ray.records import Binary, KernelRecord, Timing, Trial
-from cinn_ray.storage import store
+from cinn_ray.storage import schema, store
 from cinn_ray.storage.connection import Database
+from cinn_ray.storage.plans import PlanEntry, save_plan
+from cinn_ray.storage.rows import in_utc
 
 HASH, TARGET = sha256(b"{}").hexdigest(), "cpu:x86-64-v3"
 UNTUNED = KernelRecord("S=2..4,R=1", "untuned", {"unroll": 2}, Binary(b"default"))
@@ -14,6 +19,7 @@ TUNED = KernelRecord(
     "S=2..4,R=1", "tuned", {"unroll": 4}, Binary(b"winner"), Timing(1.5, 2.5, ((3,), (4,)), 2, "A CPU"), 8
 )
 TRIAL = Trial("S=2..4,R=1", {"unroll": 4}, "timed", 1.5)
+_COMPARED = [table for table in schema.metadata.sorted_tables if table is not schema.leases]
 
 
 def opened(db):
@@ -39,3 +45,50 @@ def execute(db, statement):
 def table_names(db):
     with opened(db).reading() as connection:
         return sa.inspect(connection).get_table_names()
+
+
+def hash_of(record):
+    return sha256(record.encode()).hexdigest()
+
+
+def add(
+    db, record="{}", bucket="generic", gain=None, revision=REVISION, target=TARGET, hardware="", pinned=False, **other
+):
+    """One kernel, tuned if it has a gain, with a binary of its own and a trial."""
+    size, time, ops = other.get("size", 0), other.get("time", 1.0), other.get("ops", "neg -> float32[d0]")
+    name = repr((record, bucket, gain, revision, target, hardware, time))
+    timing, schedule = gain and Timing(time, time * gain, ((3,),), 2, "A CPU"), {"unroll": gain or 0}
+    binary = Binary(name.encode() + bytes(size), f"// common\n// {name}")
+    kernel = KernelRecord(bucket, "tuned" if gain else "untuned", schedule, binary, timing, 8 * bool(gain))
+    with patch.object(store, "REVISION", revision):
+        trials = [Trial(bucket, schedule, "timed", time)] * bool(gain)
+        store.save_group(opened(db), record, ops, target, [kernel], trials, hardware)
+    if pinned:
+        execute(db, f"UPDATE kernels SET pinned = true WHERE binary_hash = '{binary.hash}'")
+
+
+def add_model(db, name, *records, revision=REVISION):
+    """A plan that holds just the hashes of its groups."""
+    plan = {"steps": [{"fusion_hash": hash_of(record)} for record in records]}
+    entry = PlanEntry(name, hash_of(name), {}, plan, revision)
+    save_plan(opened(db), entry, dict.fromkeys(records, "neg -> float32[d0]"))
+    return entry
+
+
+def backdate(db, table, days, where="true"):
+    date = datetime.now(UTC) - timedelta(days=days)
+    execute(db, f"UPDATE {table} SET created_at = '{date:%Y-%m-%d %H:%M:%S}' WHERE {where}")
+
+
+def contents(db):
+    """All that is stored, in no order and as neither database spells it."""
+    database = opened(db)
+    with database.reading() as connection:
+        tables = {table.name: connection.execute(database.select(table)).mappings().all() for table in _COMPARED}
+    return {
+        name: sorted(
+            repr({key: in_utc(it) if isinstance(it, datetime) else it for key, it in row.items() if key != "id"})
+            for row in rows
+        )
+        for name, rows in tables.items()
+    }

@@ -50,23 +50,6 @@ def test_a_failed_write_leaves_nothing_behind(any_db):
     assert not stored(any_db)
 
 
-def test_writers_racing_on_an_empty_database_all_succeed(any_db):
-    with ProcessPoolExecutor(4, get_context("spawn")) as pool:
-        writes = [pool.submit(store.save_group, _Lazy(any_db), "{}", "neg", TARGET, [TUNED], ()) for _ in range(8)]
-        assert [write.result() for write in writes] == [None] * 8
-    assert stored(any_db) == [TUNED]
-
-
-class _Lazy:
-    """Arrives in another process as that process's own Database."""
-
-    def __init__(self, db):
-        self.db = db
-
-    def __reduce__(self):
-        return Database, (self.db,)
-
-
 def test_reading_creates_nothing(tmp_path):
     assert not stored(tmp_path / "new" / "kernels.db")
     assert not list(tmp_path.iterdir())

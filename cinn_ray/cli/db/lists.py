@@ -80,14 +80,16 @@ def lookup(
     print_rows(rows, {**GROUP, **plain("uses"), **KERNEL, **plain("ops")}, _LOOKUP_FIELDS, as_json, as_csv)
     if as_json or as_csv:
         return
-    out = console()
-    if any(row["time_us"] for row in rows):
-        out.print("\nTimes are those at which each bucket was tuned. `cinn-ray run --profile` times this very shape.")
+    causes = dict.fromkeys(row["shape_bucket"] for row in rows if row["bucket"] == "generic")
+    notes = [
+        f"A generic kernel serves where {f'{bucket} is not stored' if bucket else 'no broadcast leaf fits'}."
+        for bucket in causes
+    ]
     if any(row["status"] == "missing" for row in rows):
-        out.print("Some groups have no kernel. `cinn-ray explain` says why.")
-    for bucket in dict.fromkeys(row["shape_bucket"] for row in rows if row["bucket"] == "generic"):
-        cause = f"{bucket} is not stored" if bucket else "the shape fits no leaf of a broadcast tree"
-        out.print(f"A generic kernel serves where {cause}.")
+        notes.append("Some groups have no kernel. `cinn-ray explain` says why.")
+    if any(row["time_us"] for row in rows):
+        notes.append("Times are those at which each bucket was tuned. `cinn-ray run --profile` times this very shape.")
+    console().print("\n".join(["", *notes]))
 
 
 def stats(db: DbOption = None, as_json: JsonOption = False, as_csv: CsvOption = False) -> None:

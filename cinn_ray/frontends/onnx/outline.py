@@ -17,6 +17,7 @@ import numpy as np
 
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import ModelError
+from cinn_ray.records import UNNAMED
 
 ELEMENT_TYPES = {
     1: DType.F32, 2: DType.U8, 3: DType.I8, 4: DType.U16, 5: DType.I16, 6: DType.I32, 7: DType.I64, 9: DType.BOOL,
@@ -60,7 +61,7 @@ class Outline:
             self._folder: Path | None = Path(source).parent
             data = _map_file(Path(source))
         elif hasattr(source, "SerializeToString"):
-            self.label, self._folder, data = "the ModelProto", None, memoryview(source.SerializeToString())
+            self.label, self._folder, data = UNNAMED, None, memoryview(source.SerializeToString())
         else:
             raise ModelError(f"A model is the path of an ONNX file or a ModelProto, not a {type(source).__name__}.")
         try:

@@ -1,0 +1,199 @@
+import csv
+import io
+import json
+import re
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+
+import cinn_ray
+from tests.helpers import LAYER_NORM, assert_within_reference, parse, random
+from tests.storage.samples import add, contents, execute
+from tests.storage.test_releases import RELEASES
+
+FEEDS = {"x": random(9, 24), "w": random(24)}
+DB = "--db", "kernels.db"
+
+
+def table(text):
+    heading, *rows = (re.split(" {2,}", line.strip()) for line in text.split("\n\n")[0].splitlines())
+    return [dict(zip(heading, row, strict=False)) for row in rows]
+
+
+def test_warm_export_import_and_serve(program, tuned, any_db, tmp_path, monkeypatch):
+    assert "Exported 3 kernels and 1 model" in program("db", "export", "bundle.db", "--model", tuned, *DB).out
+    (tmp_path / "kernels.db").unlink()
+    assert "3 kernels added" in program("db", "import", "bundle.db", "--db", any_db).out
+    monkeypatch.setenv("PATH", "")
+    before = (tmp_path / "bundle.db").read_bytes()
+    for place in (any_db, "bundle.db"):
+        program("warm", tuned, "--dim", "n=5..64", "--check", "--require", "tuned", "--db", place)
+        model = cinn_ray.load(tuned, place, on_miss="error")
+        assert_within_reference(LAYER_NORM, FEEDS, model.run(FEEDS))
+        assert model.stats.untuned_calls == 0
+    assert (tmp_path / "bundle.db").read_bytes() == before
+
+
+def test_serving_never_writes_to_a_bundle(program, tuned, tmp_path):
+    program("db", "export", bundle := tmp_path / "bundle.db", *DB)
+    before = bundle.read_bytes()
+    with pytest.warns(UserWarning, match="is a bundle"):
+        assert cinn_ray.load(parse("(float[n] x) => (float[n] y) { y = Neg(x) }"), bundle).stats.compiles == 1
+    assert bundle.read_bytes() == before
+
+
+def test_a_check_names_what_is_missing_and_builds_nothing(program, tuned, db):
+    check = "warm", tuned, "--check", *DB
+    execute(db, "UPDATE kernels SET status = 'untuned' WHERE bucket LIKE 'S=17%'")
+    before = db.read_bytes()
+    program(*check, "--dim", "n=5..64")
+    assert "missing: S=65..256,R=24\nerror: 1 of 4" in program(*check, "--dim", "n=5..99", code=1).err
+    summary = json.loads(program(*check, "--dim", "n=5..64", "--require", "tuned", "--json", code=1).out)
+    assert (summary["left"], summary["details"][0]["left_buckets"]) == (1, ["S=17..64,R=24"])
+    assert "2 of 2" in program(*check, "--dim", "n=9", "--target", "cuda:sm_90", code=1).err
+    assert db.read_bytes() == before
+    execute(db, "DELETE FROM runners")
+    assert "lacks the runner" in program(*check, "--dim", "n=9", code=1).err
+
+
+def test_a_table_json_and_csv_say_the_same(program, tuned):
+    rows = json.loads(program("db", "ls", "--status", "tuned", "--json", *DB).out)
+    lines = list(csv.DictReader(io.StringIO(program("db", "ls", "--status", "tuned", "--csv", *DB).out)))
+    shown = table(program("db", "ls", "--status", "tuned", *DB).out)
+    assert rows == cinn_ray.KernelDatabase("kernels.db").ls(status="tuned")
+    for row, line, cells in zip(rows, lines, shown, strict=True):
+        assert (float(line["time_us"]), json.loads(line["schedule"])) == (row["time_us"], row["schedule"])
+        assert (cells["bucket"], cells["gain"]) == (row["bucket"], f"{row['gain']:.2f}x")
+    assert json.loads(program("db", "ls", "--min-gain", "99", "--json", *DB).out) == []
+
+
+def test_a_terminal_gets_a_page(program, db, monkeypatch):
+    for number in range(3):
+        add(db, str(number))
+    monkeypatch.setattr("cinn_ray.cli.db.lists._PAGE", 2)
+    assert len(table(program("db", "ls", *DB).out)) == 3
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert "--offset 2 shows" in program("db", "ls", *DB).out
+    assert "--offset" not in program("db", "ls", "--offset", "2", *DB).out
+
+
+def test_lookup_names_the_kernel_that_load_runs(program, tuned, db):
+    stored = {row["bucket"]: row for row in cinn_ray.KernelDatabase(db).ls()}
+    for size, bucket in [(16, "S=5..16,R=24"), (17, "S=17..64,R=24"), (65, "generic")]:
+        (row,) = json.loads(program("db", "lookup", "model.onnx", "--dim", f"n={size}", "--json", *DB).out)
+        (step,) = cinn_ray.load(tuned, db).profile({"x": random(size, 24), "w": random(24)})["steps"]
+        assert (row["bucket"], row["time_us"], step["kernel"]["bucket"]) == (bucket, stored[bucket]["time_us"], bucket)
+    tuned.unlink()
+    assert "where S=65..256,R=24 is not stored" in program("db", "lookup", "model.onnx", "--dim", "n=65", *DB).out
+    (cells,) = table(program("db", "lookup", "model.onnx", "--dim", "n=9", "--target", "cuda:sm_90", *DB).out)
+    assert cells["status"] == "missing"
+
+
+def test_show_diff_pin_verify_and_gc(program, tuned, db):
+    group = table(program("db", "ls", *DB).out)[0]["group"]
+    shown = program("db", "show", group, "--bucket", "S=5..16,R=24", "--trials", "--source", *DB).out
+    assert ["cinn_call" in shown, " timed " in shown, "S=17" in shown] == [True, True, False]
+    program("db", "export", "old.db", *DB)
+    assert "Nothing differs" in program("db", "diff", "old.db", *DB).out
+    assert "Pinned 3 kernels" in program("db", "pin", group, *DB).out
+    assert "tuned > tuned,pinned" in program("db", "diff", "kernels.db", "--db", "old.db").out
+    assert "is sound" in program("db", "verify", *DB).out
+    execute(db, "UPDATE binaries SET code = x'00' WHERE source = ''")
+    assert "Found 2 problems" in program("db", "verify", *DB, code=1).out
+    assert "runner" in program("db", "export", "new.db", *DB, code=1).err
+    assert len(json.loads(program("db", "verify", "--repair", "--json", *DB).out)) == 2
+    assert (
+        "Would remove 1 model, 3 kernels" in program("db", "gc", "--max-size", "1kB", "--dry-run", "--db", "old.db").out
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("db lookup model.onnx", "Give the size of n"),
+        ("db lookup model.onnx --dim n=1..4", "one whole number"),
+        ("db lookup model.onnx --dim m=1", "no dim 'm'"),
+        ("db ls --json --csv", "Choose one"),
+        ("db import absent.db", "There is no kernel database"),
+        ("db import model.onnx", "not a database"),
+        ("db pin", "Name the group"),
+        ("db pin --model model.onnx --bucket S=1", "no such kernel"),
+        ("db gc --max-size big", "such as 500MB"),
+        ("db diff --revisions 7 8", "no revision 7"),
+        ("warm model.onnx --require tuned", "together with check"),
+        ("warm", "no model to warm"),
+    ],
+)
+def test_a_mistake_changes_nothing(program, tuned, db, line, message):
+    before = db.read_bytes()
+    assert message in program(*line.split(), *DB, code=2).err
+    assert db.read_bytes() == before
+
+
+EVERY_COMMAND = [
+    *(f"db {name}" for name in ("ls", "stats", "models", "misses", "verify --repair", "gc", "export out.db")),
+    *(
+        "db lookup model.onnx --dim n=9",
+        "db ls --model model.onnx --pinned",
+        "db diff kernels.db",
+        "explain model.onnx",
+    ),
+]
+
+
+@pytest.mark.parametrize("release", sorted(RELEASES.glob("*.db")), ids=lambda path: path.stem)
+def test_every_released_schema_is_read_as_it_is(program, release, db, tmp_path):
+    shutil.copy(release, db)
+    shutil.copy(RELEASES / "model.onnx", tmp_path)
+    for line in EVERY_COMMAND:
+        program(*line.split(), *DB)
+    assert db.read_bytes() == release.read_bytes()
+    program("db", "import", db, "--db", "new.db")
+    assert cinn_ray.load("model.onnx", "new.db", on_miss="error").stats.hits == 1
+    if release.stem < "0003":
+        assert "db upgrade" in program("db", "import", "new.db", *DB, code=2).err
+        assert "db upgrade" in program("db", "pin", "--model", "model.onnx", *DB, code=2).err
+
+
+def test_a_database_of_a_later_release_is_refused_untouched(program, tuned, db):
+    program("db", "export", "bundle.db", *DB)
+    execute(db, "UPDATE cinn_ray_version SET version_num = '9999'")
+    before = db.read_bytes()
+    for line in [
+        *EVERY_COMMAND,
+        "db import bundle.db",
+        "db pin ab",
+        "db upgrade",
+        "warm --misses",
+        "report --output r.html",
+    ]:
+        assert "Upgrade cinn-ray" in program(*line.split(), *DB, code=2).err
+    assert "Upgrade cinn-ray" in program("db", "import", db, "--db", "bundle.db", code=2).err
+    assert db.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["<script>", "=1+1", "[bold]", "'; DROP TABLE kernels; --", "%_\x1b[2J"])
+def test_a_name_stays_text(program, tuned_once, any_db, tmp_path, name):
+    """As that of the model, of a tensor and of a dim."""
+    model = parse(LAYER_NORM)
+    model.graph.output[0].name = model.graph.node[0].output[0] = name
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
+    onnx.save(model, tmp_path / name, "protobuf")
+    np.savez("in.npz", x=random(99, 24), w=random(24))
+    db, shown = ("--db", any_db), name.replace("\x1b", "\\x1b")
+    program("db", "import", tuned_once / "kernels.db", *db)
+    assert program(
+        "run", name, "--inputs", "in.npz", "--outputs", "out.npz", "--on-miss", "record", *db
+    ).out.startswith(shown)
+    assert f" {shown}=99" in program("db", "misses", *db).out
+    (row,) = csv.DictReader(io.StringIO(program("db", "misses", "--csv", *db).out))
+    assert (row["model"], json.loads(row["dims"])) == ("'" * name.startswith("=") + shown, {name: 99})
+    assert json.loads(program("db", "lookup", name, "--dim", f"{name}=9", "--json", *db).out)[0]["status"] == "tuned"
+    (tmp_path / name).unlink()
+    assert len(table(program("db", "ls", "--model", name, *db).out)) == 3
+    assert {name, "model.onnx"} == {each for (each,) in execute(any_db, "SELECT model FROM cinn_models")}
+    assert shown + "x is no file" in program("db", "ls", "--model", name + "x", *db, code=2).err
+    assert f"  {shown}\n" in program("db", "gc", "--max-size", "0", "--dry-run", *db).out
+    assert len(contents(any_db)["kernels"]) == 3

@@ -1,0 +1,113 @@
+import pytest
+
+from cinn_ray import KernelDatabase
+from cinn_ray.storage import pruning
+from cinn_ray.storage.connection import Database
+from cinn_ray.storage.leases import Leases
+from cinn_ray.storage.misses import Miss, add_misses
+from tests.storage.samples import TARGET, add, add_model, backdate, contents, execute, hash_of
+
+BUCKET = "S=2..4,R=1"
+NAMES = {hash_of(name): name for name in ("old", "shared", "new", "stray")}
+
+
+@pytest.fixture
+def store(any_db):
+    """Two models that share a group, and a group that no model needs. All kernels are old."""
+    for record in NAMES.values():
+        add(any_db, record, size=100_000)
+        add(any_db, record, BUCKET, 2.0, target="cuda:sm_90")
+    add_model(any_db, "old.onnx", "old", "shared")
+    add_model(any_db, "new.onnx", "shared", "new")
+    backdate(any_db, "kernels", 50)
+    backdate(any_db, "plans", 40, "model = 'old.onnx'")
+    return KernelDatabase(any_db)
+
+
+def groups(store, **filters):
+    return {NAMES[row["fusion_hash"]] for row in store.ls(**filters)}
+
+
+def collect(store, any_db, **options):
+    """The real thing, after a dry run that must foretell it."""
+    before, foretold = contents(any_db), store.gc(**options, dry_run=True)
+    assert contents(any_db) == before
+    assert store.gc(**options) == foretold
+    assert store.verify() == []
+    return foretold
+
+
+def test_age_keeps_what_a_kept_plan_needs(store, any_db):
+    assert collect(store, any_db)["kernels"] == collect(store, any_db, older_than="60d")["kernels"] == 0
+    done = collect(store, any_db, older_than="30d")
+    assert [done[name] for name in ("models", "kernels", "trials", "binaries")] == [["old.onnx"], 4, 2, 4]
+    assert groups(store) == {"shared", "new"}
+    assert execute(any_db, "SELECT count(*) FROM fusion_groups") == [(2,)]
+
+
+def test_size_takes_the_unneeded_first_and_then_the_oldest_model(store, any_db):
+    overhead = 0 if Database(any_db).is_server else any_db.stat().st_size - 400_000
+    for room, kept in [(450_000, 4), (350_000, 3), (250_000, 2), (50_000, 0)]:
+        assert not collect(store, any_db, max_size=room + overhead)["is_over_size"]
+        assert groups(store) == set(["new", "shared", "old", "stray"][:kept])
+        assert not overhead or any_db.stat().st_size <= room + overhead
+
+
+def test_a_target_narrows_what_goes(store, any_db):
+    collect(store, any_db, target="cuda", older_than="30d")
+    assert groups(store, target="cuda") == {"shared", "new"}
+    collect(store, any_db, target="cuda:sm_90")
+    assert (groups(store, target="cuda"), len(groups(store)), len(store.models())) == (set(), 4, 2)
+
+
+@pytest.mark.parametrize("hold", ["pin", "lease on a group", "lease on the graph"])
+def test_a_model_with_a_pin_or_a_running_job_stays_whole(store, any_db, hold):
+    with Leases(Database(any_db)) as leases:
+        if hold == "pin":
+            store.pin(hash_of("old"), bucket="generic")
+        else:
+            leases.claim([(hash_of("old" if "group" in hold else "old.onnx"), TARGET, "")])
+        assert collect(store, any_db, max_size=0)["is_over_size"]
+    assert groups(store) == {"old", "shared"}
+
+
+def test_recorded_traffic_counts_as_use(store, any_db):
+    entry = add_model(any_db, "old.onnx", "old", "shared")
+    backdate(any_db, "plans", 40)
+    add_misses(Database(any_db), entry, {}, [Miss(entry.key, TARGET, {"n": 1}, 1)])
+    assert collect(store, any_db, older_than="30d")["models"] == ["new.onnx"]
+
+
+def test_a_model_that_is_warmed_in_the_middle_keeps_its_groups(store, any_db, monkeypatch):
+    honest = pruning.batches
+
+    def warm_first(*arguments):
+        add_model(any_db, "late.onnx", "old")
+        return honest(*arguments)
+
+    monkeypatch.setattr(pruning, "batches", warm_first)
+    store.gc(older_than="30d")
+    assert groups(store) == {"old", "shared", "new"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "goes"),
+    [
+        ({"gain": 2}, {"gain": 1.5}, True),
+        ({}, {}, True),
+        ({"gain": 2}, {}, False),
+        ({"gain": 2, "pinned": True}, {"gain": 3}, False),
+        ({"gain": 2, "hardware": "8 threads"}, {"gain": 2}, False),
+        ({"gain": 2}, {"gain": 2, "target": "cpu:x86-64-v4"}, False),
+        ({"gain": 2}, {"gain": 2, "size": 999}, False),  # That one is damaged below.
+    ],
+)
+def test_an_older_revision_goes_once_it_is_superseded(db, old, new, goes):
+    add(db, bucket=BUCKET, revision=1, **old)
+    add(db, bucket=BUCKET, revision=2, **new)
+    for revision in (1, 2):
+        add_model(db, "model.onnx", "{}", revision=revision)
+    execute(db, "UPDATE binaries SET code = x'00' WHERE length(code) > 999")
+    assert KernelDatabase(db).gc()["models"] == []
+    assert sorted(row["revision"] for row in KernelDatabase(db).ls()) == [1, 2][goes:]
+    assert execute(db, "SELECT count(*) FROM trials WHERE revision = 1") == [(int(bool(old) and not goes),)]

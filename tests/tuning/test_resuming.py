@@ -1,0 +1,86 @@
+"""Jobs that go on from what earlier ones stored."""
+
+from dataclasses import replace
+
+import pytest
+
+import cinn_ray
+from cinn_ray import KernelDatabase
+from cinn_ray.records import Timing
+from cinn_ray.tuning.builder import Builder
+from cinn_ray.tuning.runner import Runner
+from tests.storage.samples import execute
+from tests.without_ray import InProcessJob
+
+RANGES = {"n": (5, 64)}
+
+
+@pytest.fixture(autouse=True)
+def in_process(monkeypatch):
+    monkeypatch.setattr("cinn_ray.warming.RayJob", InProcessJob)
+
+
+def tuned_rows(db):
+    return KernelDatabase(db).ls(status="tuned")
+
+
+def trials(db):
+    group = KernelDatabase(db).show(tuned_rows(db)[0]["fusion_hash"])
+    return [(row["bucket"], repr(row["schedule"])) for row in group["trials"]]
+
+
+@pytest.mark.parametrize("is_faster", [True, False])
+def test_a_longer_job_tries_only_new_code_and_keeps_the_better_winner(tuned, db, monkeypatch, is_faster):
+    """Here every newcomer wins its race, and the duel after it decides."""
+    before, earlier, sources, compile_source = tuned_rows(db), trials(db), [], Builder.compile
+
+    def race(self, record, check_points, points, generic, codes):
+        return {name: 1.0 / number for number, name in enumerate(codes, start=1)}
+
+    def confirm(self, record, check_points, points, challenger, holder):
+        return Timing(1.0, 50.0 if is_faster else 1.0, points, 2, "")
+
+    monkeypatch.setattr(Runner, "race", race)
+    monkeypatch.setattr(Runner, "confirm", confirm)
+    monkeypatch.setattr(Builder, "compile", lambda *given: sources.append(given[2]) or compile_source(*given))
+    assert cinn_ray.warm(tuned, RANGES, db=db, trials=5).trials == 3
+    assert len(sources) == len(set(sources))
+    later = trials(db)[len(earlier) :]
+    assert later and set(later).isdisjoint(earlier)
+    for old, new in zip(before, tuned_rows(db), strict=True):
+        assert (new["trial_budget"], new["gain"]) == (5, 50 if is_faster else old["gain"])
+        assert (new["schedule"] != old["schedule"]) == is_faster
+    for options in ({"trials": 5}, {"trials": 3}, {}):
+        assert cinn_ray.warm(tuned, RANGES, db=db, **options).compiled == 0
+
+
+def test_a_pin_is_neither_searched_again_nor_replaced_nor_outranked(tuned, db):
+    database = KernelDatabase(db)
+    database.pin(model=tuned, bucket="S=5..16,R=24")
+    (pinned,) = database.ls(pinned=True)
+    assert [group.left_buckets for group in cinn_ray.warm(tuned, RANGES, db=db, trials=9, dry_run=True).details] == [
+        ["S=17..64,R=24"]
+    ]
+    cinn_ray.warm(tuned, {"n": 9}, db=db, trials=1, cache=False)
+    assert database.ls(pinned=True) == [pinned]
+    execute(db, "UPDATE kernels SET revision = 1")
+    cinn_ray.warm(tuned, RANGES, db=db, trials=0, cache=False)
+    assert [database.lookup(tuned, {"n": n})[0]["revision"] for n in (9, 30)] == [1, 2]
+
+
+def test_a_new_revision_without_tuning_takes_the_old_winners_and_a_later_job_races_them(tuned, db):
+    execute(db, "UPDATE kernels SET revision = 1, schedule = json_set(schedule, '$.grain', 777)")
+    assert cinn_ray.warm(tuned, RANGES, db=db, check=True, require="tuned").left == 0
+    cinn_ray.warm(tuned, RANGES, db=db, trials=0)
+    (row,) = KernelDatabase(db).lookup(tuned, {"n": 9})
+    assert (row["revision"], row["status"], row["schedule"]["grain"], row["time_us"]) == (2, "inherited", 777, None)
+    summary = cinn_ray.warm(tuned, RANGES, db=db)
+    assert (summary.compiled, summary.trials) == (2, 0)
+    assert KernelDatabase(db).gc()["kernels"] == 3
+
+
+def test_a_search_that_time_cut_short_counts_only_the_trials_that_it_had(tuned, db, monkeypatch):
+    honest = InProcessJob.send
+    monkeypatch.setattr(InProcessJob, "send", lambda job, number, task: honest(job, number, replace(task, seconds=0)))
+    cinn_ray.warm(tuned, RANGES, db=db, trials=9)
+    assert [row["trial_budget"] for row in tuned_rows(db)] == [2, 2]

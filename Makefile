@@ -26,6 +26,7 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/minilm.py
 	$(BIN)/python -m benchmarks.scheduler builders
 	$(BIN)/python -m benchmarks.scheduler driver
+	$(BIN)/python -m benchmarks.database
 
 # On a machine with a GPU: its tests, then tuning and timing beside PyTorch. To use an environment that is already
 # set up, as on a machine without a network: make gpu-check GPU_PYTHON=python3

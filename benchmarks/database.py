@@ -19,6 +19,7 @@ from pathlib import Path
 from random import Random
 
 import onnx
+import psycopg
 import sqlalchemy as sa
 
 import cinn_ray
@@ -64,9 +65,9 @@ def fill(db: str, rows: int) -> None:
             for table in (schema.groups, schema.binaries, schema.kernels):
                 connection.execute(sa.insert(table), [row for owner, row in made if owner is table])
             put_plan(database, connection, PlanEntry(f"{first}.onnx", digest(str(first)), {}, plan), {})
-    with database.writing() as connection:
-        if database.is_server:
-            connection.exec_driver_sql("ANALYZE")  # As the server does by itself within minutes.
+    if database.is_server:
+        with psycopg.connect(db, autocommit=True) as server:
+            server.execute("VACUUM ANALYZE")  # As it does by itself within minutes.
 
 
 def command(*arguments: object) -> tuple[float, float]:

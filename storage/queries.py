@@ -73,7 +73,7 @@ def is_in_any_group(database: Database, op: str) -> bool:
 def is_for(column: sa.ColumnElement[str], targets: Collection[str]) -> sa.ColumnElement[bool]:
     """A target also stands for its forms without some passes."""
     starts = (target + ("~" if ":" in target else ":") for target in targets)
-    return sa.or_(column.in_(targets), *(column.startswith(start, autoescape=True) for start in starts))
+    return sa.or_(column.in_(targets), *(sa.func.substr(column, 1, len(start)) == start for start in starts))
 
 
 @retried
@@ -134,11 +134,13 @@ def _seek(database: Database, conditions: Collection[sa.ColumnElement[bool]], of
     column = kernels.c.fusion_hash
     query = sa.select(column).where(*conditions).order_by(column)
     with database.reading() as connection:
-        from_there = connection.scalars(query.offset(offset).limit(1)).first()
-        if from_there is None:
+        start = max(offset - _ROWS_PER_READ, 0)
+        window = connection.scalars(query.offset(start).limit(offset - start + 1)).all()
+        if len(window) <= offset - start:
             return "g", 0
-        before = connection.scalar(sa.select(sa.func.count()).where(column < from_there, *conditions))
-    return from_there, offset - (before or 0)
+        if window[0] != (last := window[-1]) or not start:
+            return last, window.count(last) - 1
+        return last, offset - (connection.scalar(sa.select(sa.func.count()).where(column < last, *conditions)) or 0)
 
 
 @retried

@@ -61,6 +61,18 @@ kernels = sa.Table(
     sa.Column("device", _AnyText),
     sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
     sa.Column("pinned", sa.Boolean, nullable=False, server_default=sa.false(), info={"before_0003": False}),
+    # All that a listing filters on, so that finding a page never reads the table.
+    sa.Index(
+        "ix_kernels_listing",
+        "fusion_hash",
+        "abi",
+        "target",
+        "status",
+        "pinned",
+        "time_us",
+        "default_time_us",
+        "created_at",
+    ),
 )
 
 trials = sa.Table(

@@ -5,14 +5,14 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from cinn_ray.errors import UsageError
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 DbOption = Annotated[
     str | None,
@@ -47,16 +47,21 @@ def parse_dims(options: list[str]) -> dict[str, str]:
     return ranges
 
 
-class _PlainConsole(Console):
-    def render_str(self, text: str, **options: Any) -> Text:
-        return super().render_str(text.translate(_ESCAPES), **options)
+def console(stderr: bool = False) -> "Console":
+    from rich.console import Console  # A listing that is piped does without it, and starts a tenth sooner.
 
+    class PlainConsole(Console):
+        def render_str(self, text: str, **options: Any) -> Any:
+            return super().render_str(text.translate(_ESCAPES), **options)
 
-def console(stderr: bool = False) -> Console:
-    plain = _PlainConsole(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    plain = PlainConsole(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not plain.is_terminal:
         plain.width = _PIPED_WIDTH
     return plain
+
+
+def print_text(text: str) -> None:
+    print(text.translate(_ESCAPES))
 
 
 def print_json(document: object) -> None:
@@ -91,21 +96,22 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numer
     cells = (
         ["-" if cell is None else str(cell).translate(_ESCAPES).replace("\n", "\\n") for cell in row] for row in rows
     )
-    first, out = list(islice(cells, _ROWS_MEASURED)), console()
+    first = list(islice(cells, _ROWS_MEASURED))
     widths = [max(map(len, column)) for column in zip(headings, *first, strict=True)]
-    if out.is_terminal and len(first) < _ROWS_MEASURED and sum(widths) + 2 * len(widths) - 2 > out.width:
+    if sys.stdout.isatty() and len(first) < _ROWS_MEASURED:
+        from rich.table import Table
+
         table = Table(box=None, pad_edge=False)
         for heading in headings:
             table.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
         for row in first:
             table.add_row(*row)
-        out.print(table, soft_wrap=False)
+        console().print(table, soft_wrap=False)
         return
     line = "  ".join(
         f"{{:{'>' if name in numeric else '<'}{width}}}" for name, width in zip(headings, widths, strict=True)
     )
-    out.print(line.format(*headings).rstrip(), style="bold")
-    sys.stdout.writelines(line.format(*row).rstrip() + "\n" for row in chain(first, cells))
+    sys.stdout.writelines(line.format(*row).rstrip() + "\n" for row in chain([headings], first, cells))
 
 
 def ratio(value: float | None) -> str | None:

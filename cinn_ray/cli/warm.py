@@ -4,7 +4,6 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from cinn_ray.cli.terminal import (
     DbOption,
@@ -81,6 +80,8 @@ def warm(
 
 def run_and_report(job: "Job", as_json: bool, mode: "Mode" = "build") -> None:
     """Show progress and the summary, and exit with the job's code."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
     from cinn_ray.warming import run_job
 
     errors = console(stderr=True)

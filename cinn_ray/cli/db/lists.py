@@ -15,7 +15,7 @@ from cinn_ray.cli.db.common import (
     plain,
     print_rows,
 )
-from cinn_ray.cli.terminal import CsvOption, DbOption, JsonOption, console, parse_dims, print_json, ratio
+from cinn_ray.cli.terminal import CsvOption, DbOption, JsonOption, console, parse_dims, print_json, print_text, ratio
 from cinn_ray.querying import KernelDatabase
 from cinn_ray.selecting import select
 from cinn_ray.storage.connection import Database
@@ -89,7 +89,7 @@ def lookup(
         notes.append("Some groups have no kernel. `cinn-ray explain` says why.")
     if any(row["time_us"] for row in rows):
         notes.append("Times are those at which each bucket was tuned. `cinn-ray run --profile` times this very shape.")
-    console().print("\n".join(["", *notes]))
+    print_text("\n".join(["", *notes]))
 
 
 def stats(db: DbOption = None, as_json: JsonOption = False, as_csv: CsvOption = False) -> None:

@@ -18,6 +18,8 @@ def upgrade() -> None:
     op.add_column("kernels", sa.Column("pinned", sa.Boolean, nullable=False, server_default=sa.false()))
     op.add_column("trials", sa.Column("hardware", sa.Text, nullable=False, server_default=""))
     op.create_index("ix_kernels_binary_hash", "kernels", ["binary_hash"])
+    listed = ["fusion_hash", "abi", "target", "status", "pinned", "time_us", "default_time_us", "created_at"]
+    op.create_index("ix_kernels_listing", "kernels", listed)
     op.create_table(
         "aliases",
         sa.Column("graph_hash", sa.String(64), primary_key=True),

@@ -160,6 +160,8 @@ class Coordinator:
         info, (_, target, hardware) = step.work.demand.info, self._key(step.work)
         if news.kernels or news.trials:
             store.save_group(self._database, info.text, info.summary, target, news.kernels, news.trials, hardware)
+        if news.failure and any(trial.outcome == "mismatch" for trial in news.trials):
+            store.withdraw_unchecked(self._database, info.hash, target)
         step.work.note(news, step.tunes)
         self._to_release.append(self._key(step.work))
         self._end(self._running.pop(number))

@@ -33,7 +33,7 @@ from cinn_ray.storage.rows import (
     digest,
     in_utc,
     put,
-    put_binary,
+    put_binaries,
     put_groups,
     read_binaries,
     rows_with,
@@ -191,9 +191,10 @@ def _merge_code(
             losers.append(rival)
         winners.append(row | {"created_at": in_utc(row["created_at"])} if "created_at" in row else row)
     # A binary that the destination has lost is restored. Two sources can compile to the same code.
-    for name in (_binaries_of(winners) | _binaries_of(theirs)) & binaries.keys():
-        if name not in stored or stored[name].source < binaries[name].source:
-            put_binary(connection, binaries[name])
+    needed = (_binaries_of(winners) | _binaries_of(theirs)) & binaries.keys()
+    put_binaries(
+        connection, [binaries[it] for it in needed if it not in stored or stored[it].source < binaries[it].source]
+    )
     delete_rows(connection, table, losers)
     if winners:
         connection.execute(sa.insert(table), winners)

@@ -65,6 +65,17 @@ def put_binary(connection: sa.Connection, binary: Binary) -> None:
     put(connection, schema.binaries, {"hash": binary.hash, "code": binary.code, "source": binary.source})
 
 
+def put_binaries(connection: sa.Connection, many: Collection[Binary]) -> None:
+    table = schema.binaries
+    found = rows_with(connection, sa.select(table.c.hash), table.c.hash, [binary.hash for binary in many])
+    stored = {row["hash"] for row in found}
+    if new := [{"hash": it.hash, "code": it.code, "source": it.source} for it in many if it.hash not in stored]:
+        connection.execute(sa.insert(table), new)
+    for binary in many:
+        if binary.hash in stored:
+            put_binary(connection, binary)
+
+
 def put_groups(connection: sa.Connection, groups: Collection[Row]) -> None:
     table = schema.groups
     rows = rows_with(connection, sa.select(table), table.c.fusion_hash, [row["fusion_hash"] for row in groups])

@@ -97,6 +97,13 @@ def save_group(
     database.retry(attempt)
 
 
+def withdraw_unchecked(database: Database, fusion_hash: str, target: str) -> None:
+    """A group's generic kernel was found wrong, and those that were built beside it were never checked either."""
+    table = schema.kernels
+    rows = sa.delete(table).filter_by(fusion_hash=fusion_hash, target=target, revision=REVISION)
+    database.write(lambda connection: connection.execute(rows.where(table.c.time_us.is_(None))))
+
+
 @retried
 def similar_winners(database: Database, summary: str, fusion_hash: str, target: str) -> dict[str, dict[str, Any]]:
     """For each bucket, the schedule that gained most among some other groups with the same ops."""

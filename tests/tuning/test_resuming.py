@@ -7,8 +7,9 @@ import pytest
 import cinn_ray
 from cinn_ray import KernelDatabase
 from cinn_ray.records import Timing
-from cinn_ray.tuning.builder import Builder
+from cinn_ray.tuning.builder import Builder, Rejected
 from cinn_ray.tuning.runner import Runner
+from tests.helpers import LAYER_NORM, parse
 from tests.storage.samples import execute
 from tests.without_ray import InProcessJob
 
@@ -84,3 +85,11 @@ def test_a_search_that_time_cut_short_counts_only_the_trials_that_it_had(tuned, 
     monkeypatch.setattr(InProcessJob, "send", lambda job, number, task: honest(job, number, replace(task, seconds=0)))
     cinn_ray.warm(tuned, RANGES, db=db, trials=9)
     assert [row["trial_budget"] for row in tuned_rows(db)] == [2, 2]
+
+
+def test_a_stored_kernel_that_fails_its_later_check_is_served_no_more(db, monkeypatch):
+    model = parse(LAYER_NORM)
+    cinn_ray.warm(model, RANGES, db=db, trials=0)
+    monkeypatch.setattr(Runner, "check", lambda *_: Rejected("mismatch", "1 is not 2"))
+    assert "1 is not 2" in cinn_ray.warm(model, RANGES, db=db).failures[0]
+    assert KernelDatabase(db).ls() == []

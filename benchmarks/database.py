@@ -1,13 +1,12 @@
 """Loading, querying, exporting and importing with a million kernel rows, beside the same with a few.
 
-    python -m benchmarks.database [--rows N]
+    python -m benchmarks.database [--rows N] [--on SQLite|PostgreSQL]
 
 PostgreSQL is a server of its own, on loopback. Each figure comes from new processes.
 """
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -39,6 +38,12 @@ LOAD = """if True:
     start = time.perf_counter()
     load(*sys.argv[1:], on_miss="error")
     print(time.perf_counter() - start)"""
+# The peak that wait4 reports would include this process's own.
+PROGRAM = """if True:
+    import atexit, sys
+    from cinn_ray.__main__ import main
+    atexit.register(lambda: sys.stderr.write(open("/proc/self/status").read()))
+    main()"""
 
 
 def made_up_group(number: int, template: Row, random: Random) -> Iterator[tuple[sa.Table, Row]]:
@@ -73,10 +78,9 @@ def fill(db: str, rows: int) -> None:
 def command(*arguments: object) -> tuple[float, float]:
     """Seconds, and the peak memory in MB."""
     start = time.perf_counter()
-    child = subprocess.Popen([sys.executable, "-m", "cinn_ray", *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    assert not status, arguments
-    return time.perf_counter() - start, usage.ru_maxrss / 1000
+    line = [sys.executable, "-c", PROGRAM, *map(str, arguments)]
+    done = subprocess.run(line, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, check=True)
+    return time.perf_counter() - start, int(done.stderr.partition("VmHWM:")[2].split()[0]) / 1000
 
 
 def compare(model: Path, small: str, large: str, rows: int) -> None:
@@ -106,7 +110,9 @@ def compare(model: Path, small: str, large: str, rows: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    rows = parser.parse_args().rows
+    parser.add_argument("--on", action="append", choices=("SQLite", "PostgreSQL"))
+    options = parser.parse_args()
+    rows = options.rows
     with tempfile.TemporaryDirectory() as name, tempfile.TemporaryDirectory() as server_folder:
         folder, server = Path(name), PostgresServer(find_programs(), Path(server_folder))
         onnx.save(make_model(), model := folder / "block.onnx")
@@ -117,11 +123,13 @@ def main() -> None:
                 "SQLite": lambda name: str(folder / name),
                 "PostgreSQL": lambda name: server.url(server.create_database()),
             }.items():
+                if options.on and kind not in options.on:
+                    continue
                 small, large, copy = map(create, ("small.db", "large.db", "copy.db"))
                 for db in (small, large):
                     cinn_ray.KernelDatabase(db).import_(seed)
                 fill(large, rows)
-                print(f"{kind:<32}{'few rows':>10}{rows:>10}")
+                print(f"{kind:<32}{'few rows':>10}{rows:>10}", flush=True)
                 compare(model, small, large, rows)
                 for action, db in (("export", large), ("import", copy)):
                     seconds, megabytes = command("db", action, folder / "bundle.db", "--db", db)

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from numbers import Integral
 
 from cinn_ray.errors import UsageError, suggest
-from cinn_ray.frontends.onnx.outline import ModelSource, Outline
+from cinn_ray.frontends.opening import open_model
+from cinn_ray.frontends.source import ModelSource, Question
 from cinn_ray.lookup import look_up, look_up_stored
 from cinn_ray.records import StoredKernel
 from cinn_ray.runtime.dispatch import cell_of
-from cinn_ray.runtime.feeds import compute_sizes
+from cinn_ray.runtime.feeds import check_requirements
 from cinn_ray.runtime.host import Host
 from cinn_ray.runtime.plan import Plan
 from cinn_ray.selecting import find_models, is_stored_name
@@ -17,6 +18,7 @@ from cinn_ray.storage.connection import Database
 from cinn_ray.storage.plans import find_plans, plans_of, read_records
 from cinn_ray.storage.rows import Row
 from cinn_ray.symbolic.buckets import GENERIC
+from cinn_ray.symbolic.formulas import evaluate
 
 
 def choices_at(database: Database, model: ModelSource, dims: Mapping[str, int], host: Host) -> list[Row]:
@@ -61,12 +63,17 @@ def _plans(database: Database, model: ModelSource) -> list[Plan]:
         if entries := plans_of(database, first.key):
             return [entry.plan for entry in entries]
         raise UsageError(f"The plan of {model} in {database} has been altered. Give the model's file.")
-    outline = Outline(model)
-    if entries := find_plans(database, outline.key, outline.digest):
+    source = open_model(model)
+    if entries := find_plans(database, source.key, source.digest):
         return [entry.plan for entry in entries]
     from cinn_ray.planning.planner import plan_model
 
-    return [plan_model(outline).plan]
+    try:
+        return [plan_model(source).plan]
+    except Question as question:
+        raise UsageError(
+            f"{source.label} has a plan for each answer to {question.name!r}. Give one's id, from `cinn-ray db models`."
+        ) from None
 
 
 def _sizes(plan: Plan, dims: Mapping[str, int]) -> list[int]:
@@ -78,7 +85,6 @@ def _sizes(plan: Plan, dims: Mapping[str, int]) -> list[int]:
             raise UsageError(f"The size of {name} must be one whole number, 0 or more, not {size!r}.")
     if absent := [name for name in plan["dims"] if name not in dims]:
         raise UsageError(f"Give the size of {absent[0]}, as in --dim {absent[0]}=8. {listing}")
-    shapes = [
-        tuple(int(dims[dim]) if isinstance(dim, str) else dim for dim in spec["shape"]) for spec in plan["inputs"]
-    ]
-    return compute_sizes(plan, shapes)
+    sizes = evaluate(plan["formulas"], [int(dims[name]) for name in plan["dims"]])
+    check_requirements(plan["requirements"], sizes, ", ".join(f"{name}={size}" for name, size in dims.items()))
+    return sizes

@@ -18,6 +18,10 @@ class ModelError(CinnRayError):
     """A model cannot be read, or uses something that cinn-ray cannot compile."""
 
 
+class UnsupportedError(ModelError):
+    """An op is valid, but in a form that cinn-ray does not compile."""
+
+
 class InputError(CinnRayError):
     """The arrays given to a model do not fit it."""
 

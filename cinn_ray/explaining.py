@@ -1,13 +1,14 @@
 """A model's groups, what the database holds for them, and their way through the passes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from cinn_ray.backends.registry import backend_for
 from cinn_ray.errors import UsageError
-from cinn_ray.frontends.onnx.outline import ModelSource, Outline
+from cinn_ray.frontends.opening import open_model
+from cinn_ray.frontends.source import ModelSource
 from cinn_ray.fusion.borders import BorderReport, report_borders
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.ir.printer import format_kernel
@@ -15,11 +16,12 @@ from cinn_ray.ir.stmt import Kernel
 from cinn_ray.lookup import look_up, look_up_stored
 from cinn_ray.nearest import Nearest, find_nearest
 from cinn_ray.passes.pipeline import check_optional
-from cinn_ray.planning.planner import PlannedGroup, PlannedModel, plan_model
+from cinn_ray.planning.planner import PlannedGroup, PlannedModel
+from cinn_ray.planning.variants import plan_variants
 from cinn_ray.remedy import cure
 from cinn_ray.runtime.host import imagine_host
 from cinn_ray.storage.connection import Database, Location
-from cinn_ray.storage.plans import find_plans
+from cinn_ray.storage.plans import key_of, plans_of
 from cinn_ray.symbolic.broadcast_tree import MOST_LEAVES
 from cinn_ray.symbolic.buckets import GENERIC
 from cinn_ray.verdicts import Holdings, Verdict
@@ -72,12 +74,13 @@ def explain_model(
     prefix: str = "",
     bucket: str | None = None,
     threads: int | None = None,
+    denied: Sequence[str] = (),
+    values: Mapping[str, Any] | None = None,
 ) -> Explanation:
     """Each distinct group, and each leaf of a broadcast tree."""
     host = imagine_host(target or "cpu", threads, check_optional(disabled))
-    outline, database = Outline(model), Database(db)
-    planned = plan_model(outline)
-    plans = [entry.plan for entry in find_plans(database, outline.key, outline.digest)]
+    database, (planned, *other_branches) = Database(db), plan_variants(open_model(model, True, denied), values or {})
+    plans = [entry.plan for entry in plans_of(database, key_of(planned.key, planned.constants))]
     found = look_up_stored(database, plans, host, may_use_gpu=target is None) or look_up(database, planned.plan, host)
     holdings, host = Holdings(found), found.host
 
@@ -111,7 +114,12 @@ def explain_model(
     remarks = [
         f"This machine cannot run {host.targets[0]}, so this is what load would find on one that can."
     ] * host.is_imagined
-    conclusion = [*remarks, *_conclude(database, planned, holdings), *[cure(database, host, model)] * (not loads)]
+    remarks += ["The model branches on its dims. This is its plan for when no condition holds."] * bool(other_branches)
+    conclusion = [
+        *remarks,
+        *_conclude(database, planned, holdings),
+        *[cure(database, host, model, denied, values or {})] * (not loads),
+    ]
     return Explanation(reports, host.stored_names[0], loads, conclusion)
 
 

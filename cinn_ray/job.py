@@ -13,8 +13,9 @@ from typing import Any, TypeAlias
 
 from cinn_ray.backends.targets import default_targets, is_cuda, parse_target
 from cinn_ray.errors import UsageError, suggest
-from cinn_ray.frontends.onnx.outline import ModelSource
+from cinn_ray.frontends.source import ModelSource
 from cinn_ray.passes.pipeline import check_optional
+from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.records import DEFAULT_TRIALS
 from cinn_ray.units import parse_time
 
@@ -34,6 +35,9 @@ _FILE_KEYS: dict[str, tuple[type | UnionType, str]] = {
     "time_budget": (int | float | str, 'seconds, or a time such as "8h"'),
     "gpus": (list, "a list of names of GPU models"),
     "threads": (list, "a list of thread counts"),
+    "fallback": (bool, "true or false"),
+    "deny_ops": (list, "a list of ONNX ops"),
+    "values": (dict, "a table with a number or a list for each input"),
     "misses": (bool, "true or false"),
     "wait": (int | float | str, 'seconds, or a time such as "10m"'),
 }
@@ -43,7 +47,7 @@ _SHAPE_FORM = "Under [[shapes]], write dims = { batch = 1, seq = 128 } and weigh
 
 @dataclass(frozen=True)
 class Job:
-    models: tuple[ModelSource, ...]
+    models: tuple[ModelSource | PlannedModel, ...]
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     targets: tuple[str, ...] = ()
     db: str | os.PathLike[str] | None = None
@@ -57,6 +61,9 @@ class Job:
     gpus: tuple[str, ...] = ()
     threads: tuple[int, ...] = ()
     wait: float = 0  # Seconds.
+    fallback: bool = True
+    denied: tuple[str, ...] = ()  # ONNX ops.
+    values: Mapping[str, Any] = field(default_factory=dict)  # Of inputs that decide shapes.
     goes_deeper: bool = False  # Whether it searches further where a job with fewer trials has tuned.
     misses: bool = False  # Whether it tunes the shapes that servers recorded. It then needs no models or targets.
     misses_file: str | os.PathLike[str] | None = None
@@ -87,7 +94,7 @@ def make_job(
     settings |= {name: value for name, value in options.items() if value is not None}
     misses = bool(settings.get("misses") or settings.get("misses_file"))
     if not sources and not misses:
-        raise UsageError("There is no model to warm. Give the path of an ONNX file, or ask for the recorded misses.")
+        raise UsageError("There is no model to warm. Give the path of one, or ask for the recorded misses.")
     names = ([targets] if isinstance(targets, str) else targets) or settings.get("targets")
     address = parse_address(settings.get("address"))
     if not names and (files or not misses):
@@ -114,6 +121,9 @@ def make_job(
         threads=tuple(dict.fromkeys(_count("threads", each, least=1) for each in settings.get("threads", ()))),
         wait=parse_time("wait", settings.get("wait", 0)),
         goes_deeper="trials" in settings or budget is not None,
+        fallback=settings.get("fallback", True),
+        denied=(denied,) if isinstance(denied := settings.get("deny_ops", ()), str) else tuple(denied),
+        values=settings.get("values", {}),
         misses=misses,
         misses_file=settings.get("misses_file"),
     )

@@ -4,22 +4,24 @@ import os
 import platform
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from cinn_ray.backends.cpu.launcher import load_runner
 from cinn_ray.backends.targets import REVISION
+from cinn_ray.dtypes import Array
 from cinn_ray.errors import BuildError, DatabaseError, MissError, UsageError
-from cinn_ray.frontends.onnx.outline import ModelSource, Outline
+from cinn_ray.frontends.opening import open_model
+from cinn_ray.frontends.source import ModelSource, Question, Source
 from cinn_ray.lookup import Found, look_up, look_up_stored
 from cinn_ray.recording import Recorder
 from cinn_ray.records import StoredKernel
 from cinn_ray.runtime.cpu.model import CpuModel
 from cinn_ray.runtime.host import Host, count_threads, find_host
-from cinn_ray.runtime.model import Model, Stats
-from cinn_ray.runtime.plan import fusion_hashes, kernel_steps
+from cinn_ray.runtime.model import Model, NativeModel, Stats
+from cinn_ray.runtime.plan import Plan, fusion_hashes, kernel_steps
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database, Location
 from cinn_ray.storage.location import MISSES_VARIABLE
@@ -43,11 +45,9 @@ def load(
     device: int = 0,
     disable_passes: Sequence[str] | None = None,
     misses_file: Location = None,
+    deny_ops: Sequence[str] | None = None,
 ) -> Model:
-    """A model ready to run from the database's kernels.
-
-    Every op that this release supports runs in its own kernels or in BLAS, so `fallback` changes nothing yet.
-    """
+    """A model ready to run from the database's kernels."""
     if on_miss not in ("compile", "error", "record"):
         raise UsageError(f"on_miss must be 'compile', 'error' or 'record', not {on_miss!r}.")
     if misses_file and on_miss != "record":
@@ -58,61 +58,102 @@ def load(
 
         disabled = check_optional(disable_passes)
     host = replace(find_host(target or "cpu", device, disabled), threads=count_threads(threads))
-    outline, database = Outline(model), Database(db)
-
-    entries = find_plans(database, outline.key, outline.digest)
-    found = look_up_stored(database, [entry.plan for entry in entries], host, may_use_gpu=target is None)
-    planned = None
-    if found is None:
-        from cinn_ray.planning.planner import plan_model
-
-        planned = plan_model(outline)
-        entries.append(PlanEntry(Path(outline.label).name, planned.key, planned.constants, planned.plan))
-        found = look_up(database, planned.plan, host)
-    found.report_damage(database)
-    plan, host, kernels, missing, runner_code = found.plan, found.host, found.kernels, found.missing, found.runner_code
-    groups = {step["generic"]["fusion_hash"] for step in kernel_steps(plan)}
-    if on_miss == "error" and not found.is_complete:
-        from cinn_ray.remedy import miss_message
-
-        raise MissError(miss_message(database, host, model, planned, missing))
-
-    saves: list[Callable[[], None]] = []
-    if runner_code is None:
-        from cinn_ray.backends.cpu.compiler import compile_runner
-
-        runner_code = compile_runner()
-        saves.append(partial(store.save_runner, database, platform.machine(), runner_code))
-    if planned and on_miss != "error":
-        if missing:
-            kernels |= _compile(planned, missing, host, runner_code, database, saves)
-        saves.append(partial(save_plan, database, entries[-1], planned.records))
-    _save(database, saves)
-    loaded = _assemble(found, outline, runner_code, Stats(hits=len(groups) - len(missing), compiles=len(missing)))
-    if on_miss == "record":
-        records = planned.records if planned else dict(read_records(database, fusion_hashes(plan)).values())
-        file = misses_file or os.environ.get(MISSES_VARIABLE)
-        entry = next(each for each in entries if each.plan is plan)
-        loaded.counter = Recorder(database, Database(file) if file else None, entry, records, loaded.target)
-        database.close()
-    return loaded
-
-
-def _save(database: Database, saves: Sequence[Callable[[], None]]) -> None:
+    source = open_model(model, fallback, [deny_ops] if isinstance(deny_ops, str) else deny_ops or ())
+    file = misses_file or os.environ.get(MISSES_VARIABLE)
+    loader = _Loader(model, Database(db), host, target is None, on_miss, fallback, Database(file) if file else None)
     try:
-        for save in saves and (database.require_no_bundle, *saves):
-            save()
-    except DatabaseError as error:
-        warnings.warn(f"{error} The model will run, but the next load will repeat this work.", stacklevel=3)
+        return loader.load(source)
+    except Question as question:
+        from cinn_ray.runtime.specialised import SpecialisedModel
+
+        source.share_weights()
+        loader.may_use_gpu, first = False, question.with_traceback(None)
+        return SpecialisedModel(
+            first, lambda answers: loader.load(source.given(answers)), host.stored_names[0], host.hardware, loader.stats
+        )
 
 
-def _assemble(found: Found, outline: Outline, runner_code: bytes, stats: Stats) -> Model:
-    host, parts = found.host, (found.plan, outline.read, found.kernels)
-    if host.gpu:
-        from cinn_ray.runtime.cuda.model import CudaModel
+@dataclass
+class _Loader:
+    model: ModelSource
+    database: Database
+    host: Host
+    may_use_gpu: bool
+    on_miss: str
+    allows_fallback: bool
+    misses_file: Database | None
+    stats: Stats = field(default_factory=Stats)
 
-        return CudaModel(*parts, host.ordinal, host.stored_names[0], stats)
-    return CpuModel(*parts, load_runner(runner_code), host.threads, host.stored_names[0], stats)
+    def load(self, source: Source) -> Model:
+        try:
+            return self._load(source)
+        finally:
+            self.database.close()
+
+    def _load(self, source: Source) -> Model:
+        database, planned = self.database, None
+        entries = find_plans(database, source.key, source.digest)
+        entries = [entry for entry in entries if self.allows_fallback or "pieces" not in entry.plan]
+        found = look_up_stored(database, [entry.plan for entry in entries], self.host, self.may_use_gpu)
+        if found is None:
+            from cinn_ray.planning.planner import plan_model
+
+            planned = plan_model(source)
+            entries.append(PlanEntry(Path(source.label).name, planned.key, planned.constants, planned.plan))
+            found = look_up(database, planned.plan, self.host)
+        found.report_damage(database)
+        if self.on_miss == "error" and not found.is_complete:
+            from cinn_ray.remedy import miss_message
+
+            raise MissError(miss_message(database, found.host, self.model, source, planned, found.missing))
+        entry = next(each for each in entries if each.plan is found.plan)
+        if self.on_miss != "error":
+            self._complete(found, entry, planned)
+        groups = {step["generic"]["fusion_hash"] for step in kernel_steps(found.plan)}
+        self.stats.hits += len(groups) - len(found.missing)
+        self.stats.compiles += len(found.missing)
+        loaded = _assemble(found, source, self.host.threads, self.stats)
+        if self.on_miss == "record":
+            records = planned.records if planned else dict(read_records(database, fusion_hashes(found.plan)).values())
+            loaded.counter = Recorder(database, self.misses_file, entry, records, loaded.target)
+        return loaded
+
+    def _complete(self, found: Found, entry: PlanEntry, planned: "PlannedModel | None") -> None:
+        """Compile what is missing, and store it if the database lets us."""
+        database = self.database
+        saves: list[Callable[[], None]] = []
+        if found.runner_code is None:
+            from cinn_ray.backends.cpu.compiler import compile_runner
+
+            found.runner_code = compile_runner()
+            saves.append(partial(store.save_runner, database, platform.machine(), found.runner_code))
+        if planned:
+            if found.missing:
+                found.kernels |= _compile(planned, found.missing, found.host, found.runner_code, database, saves)
+            saves.append(partial(save_plan, database, entry, planned.records))
+        try:
+            for save in saves and (database.require_no_bundle, *saves):
+                save()
+        except DatabaseError as error:
+            warnings.warn(f"{error} The model will run, but the next load will repeat this work.", stacklevel=5)
+
+
+def _assemble(found: Found, source: Source, threads: int, stats: Stats) -> Model:
+    host, target = found.host, found.host.stored_names[0]
+
+    def native(plan: Plan, read: Callable[[str], Array], stats: Stats | None = None) -> NativeModel:
+        if host.gpu:
+            from cinn_ray.runtime.cuda.model import CudaModel
+
+            return CudaModel(plan, read, found.kernels, host.ordinal, target, stats or Stats())
+        assert found.runner_code
+        return CpuModel(plan, read, found.kernels, load_runner(found.runner_code), threads, target, stats or Stats())
+
+    if "pieces" not in found.plan:
+        return native(found.plan, source.read, stats)
+    from cinn_ray.runtime.staged import StagedModel
+
+    return StagedModel(found.plan, source, found.kernels, native, threads, target, host.hardware, stats)
 
 
 def _compile(

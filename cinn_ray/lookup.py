@@ -47,7 +47,7 @@ class Found:
             )
             if self.is_fatal(row):
                 raise DatabaseError(message)
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=5)
 
 
 def look_up_stored(database: Database, plans: Sequence[Plan], host: Host, may_use_gpu: bool = False) -> Found | None:

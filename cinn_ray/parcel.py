@@ -1,64 +1,49 @@
-"""A job as files that can travel: its fields as JSON, and its models without their weights."""
+"""A job as files that can travel: its fields, and its models' plans. The cluster sees no weight and no front end."""
 
+import gzip
 import json
 import os
-import zipfile
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import chdir, contextmanager
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from cinn_ray.errors import CinnRayError, ModelError, UsageError, suggest
-from cinn_ray.frontends.onnx.outline import ModelSource, Outline
-from cinn_ray.frontends.onnx.stripping import strip_weights
+from cinn_ray.errors import ModelError
+from cinn_ray.intake import dim_names, plan_models
 from cinn_ray.job import Job
-from cinn_ray.planning.planner import plan_model
+from cinn_ray.planning.restoring import freeze_model, thaw_model
 
 _JOB = "job.json"
-_MODELS = "models.zip"  # Left loose, they could meet Ray's upload filters, and would lie on every worker's sys.path.
+_PLANS = "plans.json.gz"
 
 
 def pack(job: Job, folder: Path, warn: Callable[[str], None]) -> tuple[list[str], list[str]]:
     """The names of the models that were packed, and of those that could not be read."""
-    names, skipped, dims = [], [], dict[str, None]()
-    with zipfile.ZipFile(folder / _MODELS, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, source in dict(zip(_names(job.models), job.models, strict=True)).items():
-            try:
-                planned = plan_model(Outline(source))
-                archive.writestr(name, strip_weights(source, planned.constants))
-            except CinnRayError as error:
-                if len(job.models) == 1:
-                    raise
-                warn(f"{name} is left out. {error}")
-                skipped.append(name)
-            else:
-                names.append(name)
-                dims |= dict.fromkeys(planned.plan["dims"])
-    if not names:
-        raise ModelError("None of the job's models can be read, so nothing was submitted.")
-    for name in (*job.ranges, *(name for sizes, _ in job.shapes for name in sizes)):
-        if name not in dims and not skipped:  # Otherwise it may belong to a model that was left out.
-            raise UsageError(f"No model has a dim {name!r}.{suggest(name, dims)}")
+    try:
+        plans, errors = plan_models(job)
+    except ModelError as error:
+        if len(job.models) == 1:
+            raise
+        raise ModelError(f"{error}\nNone of the job's models can be read, so nothing was submitted.") from error
+    named = dict(zip(_names(job.models), plans, strict=True))
+    skipped = [name for name, some in named.items() if not some]
+    for name, problem in zip(skipped, errors, strict=False):
+        warn(f"{name} is left out. {problem}")
+    models = [replace(model, label=name) for name, some in named.items() for model in some]
+    dims = dim_names(models, job, is_complete=not skipped)
     shapes = tuple((known, weight) for sizes, weight in job.shapes if (known := _only(sizes, dims)))
-    job = replace(job, models=tuple(names), ranges=_only(job.ranges, dims), shapes=shapes)
+    job = replace(job, models=(), ranges=_only(job.ranges, dims), shapes=shapes, values={})
     (folder / _JOB).write_text(json.dumps({field.name: getattr(job, field.name) for field in fields(job)}), "utf-8")
-    return names, skipped
+    (folder / _PLANS).write_bytes(gzip.compress(json.dumps(list(map(freeze_model, models))).encode()))
+    return [name for name in named if name not in skipped], skipped
 
 
-@contextmanager
-def unpacked(folder: Path) -> Iterator[Job]:
-    """Inside the block, the current folder holds the models under their own names."""
-    settings = json.loads((folder / _JOB).read_text("utf-8"))
-    with TemporaryDirectory(prefix="cinn-") as models:
-        with zipfile.ZipFile(folder / _MODELS) as archive:
-            archive.extractall(models)
-        with chdir(models):
-            yield Job(**_with_tuples(settings))
+def unpack(folder: Path) -> Job:
+    job = Job(**_with_tuples(json.loads((folder / _JOB).read_text("utf-8"))))
+    return replace(job, models=tuple(map(thaw_model, json.loads(gzip.decompress((folder / _PLANS).read_bytes())))))
 
 
-def _names(sources: Sequence[ModelSource]) -> list[str]:
+def _names(sources: Sequence[object]) -> list[str]:
     """Paths from the deepest folder that holds them all, so that two files called model.onnx stay apart."""
     paths = [os.path.normpath(Path(str(source)).absolute()) for source in sources]
     root = os.path.commonpath([Path(path).parent for path in paths])

@@ -22,7 +22,7 @@ from cinn_ray.storage.verifying import verify
 from cinn_ray.units import parse_size, parse_time
 
 if TYPE_CHECKING:
-    from cinn_ray.frontends.onnx.outline import ModelSource
+    from cinn_ray.frontends.source import ModelSource
 
 Models: TypeAlias = "ModelSource | Sequence[ModelSource] | None"
 Targets: TypeAlias = str | Sequence[str] | None

@@ -2,10 +2,11 @@
 
 import os
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from cinn_ray.frontends.onnx.outline import ModelSource
+from cinn_ray.frontends.source import ModelSource, Source
 from cinn_ray.nearest import describe_miss, find_nearest
 from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.runtime.host import Host
@@ -15,7 +16,12 @@ _GROUPS_EXPLAINED = 3
 
 
 def miss_message(
-    database: Database, host: Host, model: ModelSource, planned: PlannedModel | None, missing: Collection[str]
+    database: Database,
+    host: Host,
+    model: ModelSource,
+    source: Source,
+    planned: PlannedModel | None,
+    missing: Collection[str],
 ) -> str:
     """One line that ends with the cure. Where no group is missing, the runner is."""
     lack = f"{database} has no {host.stored_names[0]} code for"
@@ -34,16 +40,20 @@ def miss_message(
         )
         if len(missing) > len(first):
             sentences.append(f"`cinn-ray explain` shows the other {len(missing) - len(first)}.")
-    return " ".join([*sentences, cure(database, host, model)])
+    values = {name: answer.ravel().tolist() for name, answer in source.answers.items() if not name.startswith("if ")}
+    return " ".join([*sentences, cure(database, host, model, source.denied, values)])
 
 
-def cure(database: Database, host: Host, model: ModelSource) -> str:
+def cure(database: Database, host: Host, model: ModelSource, denied: Sequence[str], values: Mapping[str, Any]) -> str:
     """It names the target and whole paths, so that it does the same in another folder or on another machine."""
     if isinstance(model, str | os.PathLike):
         words = ["cinn-ray", "warm", str(Path(model).absolute()), "--db", str(database), "--target", host.targets[0]]
+        words += (word for name in denied for word in ("--deny-op", name))
+        words += (word for name in values for word in ("--value", f"{name}={','.join(map(str, values[name]))}"))
         call = shlex.join(words + [word for name in host.disabled for word in ("--disable-pass", name)])
     else:
         passes = f", disable_passes={list(host.disabled)!r}" * bool(host.disabled)
-        call = f"cinn_ray.warm(model, db={str(database)!r}, targets=[{host.targets[0]!r}]{passes})"
+        reading = f", deny_ops={list(denied)!r}" * bool(denied) + f", values={dict(values)!r}" * bool(values)
+        call = f"cinn_ray.warm(model, db={str(database)!r}, targets=[{host.targets[0]!r}]{passes}{reading})"
     password = "The database's password is left out here, so set PGPASSWORD to it. " * database.has_password
     return f"{password}Warm it first: {call}"

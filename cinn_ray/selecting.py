@@ -9,12 +9,12 @@ from cinn_ray.backends.targets import parse_target
 from cinn_ray.errors import UsageError, suggest
 from cinn_ray.records import Status
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.plans import StoredModel, find_plans, groups_of, list_models
+from cinn_ray.storage.plans import StoredModel, groups_of, list_models, read_plans
 from cinn_ray.storage.queries import Selection, find_group, is_in_any_group
 from cinn_ray.units import parse_time
 
 if TYPE_CHECKING:
-    from cinn_ray.frontends.onnx.outline import ModelSource
+    from cinn_ray.frontends.source import ModelSource
 
 
 def listed(given: Any) -> list[Any]:
@@ -37,12 +37,17 @@ def find_models(database: Database, specs: Sequence["ModelSource"]) -> list[Stor
             names = (name for model in stored for name in model.names)
             problem = f"{spec} is no file, and no model in {database} has that name or id.{suggest(str(spec), names)}"
         else:
-            from cinn_ray.frontends.onnx.outline import Outline  # Listing is quicker without numpy.
+            from cinn_ray.frontends.opening import open_model  # Listing is quicker without numpy.
 
-            outline = Outline(spec)
-            keys = {entry.key for entry in find_plans(database, outline.key, outline.digest)}
+            source = open_model(spec)
+            # With its plans for any values of inputs, and for any branches.
+            keys = {
+                entry.key
+                for entry in read_plans(database, graph_hash=source.key)
+                if all(source.digest(name) in (digest, "") for name, digest in entry.constants.items())
+            }
             matches = [model for model in stored if model.key in keys]
-            problem = f"{database} has no plan for {outline.label} as it now is. Warm it first."
+            problem = f"{database} has no plan for {source.label} as it now is. Warm it first."
         if not matches:
             raise UsageError(f"{problem} `cinn-ray db models` lists the models.")
         found |= {model.key: model for model in matches}

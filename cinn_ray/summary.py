@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from cinn_ray.backends.targets import stored_name
+from cinn_ray.backends.targets import is_cuda, stored_name
 from cinn_ray.job import Job
 from cinn_ray.planning.planner import PlannedModel
+from cinn_ray.planning.ranges import ranges_of
 from cinn_ray.planning.sampling import DEFAULT_RANGE
+from cinn_ray.runtime.stages import split_plan
 from cinn_ray.symbolic.buckets import lower_edges
 from cinn_ray.work import Work
 
@@ -71,6 +73,7 @@ def summarize(
     failed = sum(len(work.missing) for work in works if work.failure)
     details = [_summarize_group(work, job) for work in works]
     left, is_dry_run = sum(group.left for group in details), mode != "build"
+    ranges = {name: ends for model in models for name, ends in ranges_of(model, job.ranges).items()}
     return Summary(
         groups=len(hashes),
         unique_groups=len(set(hashes) if job.cache else hashes),
@@ -82,8 +85,8 @@ def summarize(
         trials=sum(work.trials for work in works),
         seconds=round(seconds, 3),
         library_ops=dict(sum((model.library_ops for model in models), Counter[str]())),
-        dims={name: job.ranges.get(name, DEFAULT_RANGE) for name in names},
-        default_dims=[name for name in names if name not in job.ranges],
+        dims={name: ranges.get(name, DEFAULT_RANGE) for name in names},
+        default_dims=[name for name in names if name not in ranges],
         details=details,
         failures=[*unread, *(f"{_name(work)}: {work.failure}" for work in works if work.failure)],
         notes=[*notes, *_notes(models, works, job)] + [_OUT_OF_TIME.format(left)] * bool(left and not is_dry_run),
@@ -114,12 +117,25 @@ def _summarize_group(work: Work, job: Job) -> GroupSummary:
     )
 
 
+def _describe_pieces(model: PlannedModel, job: Job) -> str:
+    pieces = model.plan["pieces"]
+    ops = sum((Counter(piece["ops"]) for piece in pieces), Counter[str]())
+    listing = ", ".join(f"{name} x{count}" for name, count in sorted(ops.items()))
+    text = f"{model.label} has {len(pieces)} piece{'s' * (len(pieces) > 1)} for onnxruntime, on the CPU: {listing}."
+    if any(map(is_cuda, job.targets)):
+        stages = [stage for stage in split_plan(model.plan) if stage]
+        up, down = sum(len(stage.reads) for stage in stages), sum(len(stage.plan["outputs"]) for stage in stages)
+        text += f" Each call copies {up} tensors to a GPU and {down} back."
+    return text
+
+
 def _notes(models: Sequence[PlannedModel], works: Sequence[Work], job: Job) -> list[str]:
     notes = [
         f"{each.obstacle}, so its kernels were compiled but neither checked nor tuned."
         for each in dict.fromkeys(work.placement for work in works if work.made)
         if each.obstacle
     ]
+    notes += (_describe_pieces(model, job) for model in models if "pieces" in model.plan)
     bucketed = {work.demand.info.hash for work in works if work.demand.buckets}
     for model in () if job.misses else models:
         if any(

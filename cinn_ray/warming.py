@@ -7,17 +7,19 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from cinn_ray.backends.cpu.compiler import compile_runner, find_compiler
 from cinn_ray.backends.cuda.compiler import find_nvrtc
 from cinn_ray.backends.cuda.target import ANY_GPU
 from cinn_ray.backends.targets import is_cuda
 from cinn_ray.coordinator import Coordinator, Progress
-from cinn_ray.errors import ModelError, ReadOnlyError, UsageError, suggest
-from cinn_ray.frontends.onnx.outline import ModelSource, Outline
+from cinn_ray.errors import ReadOnlyError, UsageError
+from cinn_ray.frontends.source import ModelSource
+from cinn_ray.intake import dim_names, plan_models
 from cinn_ray.job import Job, RangeLike, make_job
 from cinn_ray.planning.demand import Demand, collect_demands
-from cinn_ray.planning.planner import PlannedModel, plan_model
+from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.scheduler.client import RayJob, Setup
 from cinn_ray.scheduler.placement import Resources, Wants, local_resources, place_targets
 from cinn_ray.storage import store
@@ -48,11 +50,15 @@ def warm(
     require: str | None = None,
     misses: bool = False,
     misses_file: str | os.PathLike[str] | None = None,
+    fallback: bool | None = None,
+    deny_ops: Sequence[str] | None = None,
+    values: Mapping[str, Any] | None = None,
 ) -> Summary:
     """Compile and tune whatever the database lacks for these models, ranges and targets."""
     options = {"db": db, "trials": trials, "address": address, "workers": workers, "disable_passes": disable_passes}
     recorded = {"misses": misses or None, "misses_file": misses_file}
-    job = make_job(model, dims, targets, cache, time_budget=time_budget, **options, **recorded)
+    reading = {"fallback": fallback, "deny_ops": deny_ops, "values": values}
+    job = make_job(model, dims, targets, cache, time_budget=time_budget, **options, **recorded, **reading)
     return run_job(job, mode=choose_mode(dry_run, check, require))
 
 
@@ -68,10 +74,11 @@ def run_job(job: Job, progress: Progress = lambda done, total: None, mode: Mode 
     start = time.monotonic()
     database = Database(job.db)
     database.exists()  # A wrong file is refused before any work is done.
-    models, failures = _plan_models(job) if job.models else ([], [])
+    plans, failures = plan_models(job)
+    models = [model for some in plans for model in some]
     traffic = Traffic(job, database, models) if job.misses else None
     models, notes = (traffic.models, [traffic.note]) if traffic else (models, [])
-    names = _dim_names(models, job, is_complete=bool(models) and not failures)
+    names = dim_names(models, job, is_complete=bool(models) and not failures)
     if traffic:
         job, demands = traffic.settle(job)
         failures += traffic.failures
@@ -147,27 +154,3 @@ def _save_plan(database: Database, model: PlannedModel) -> None:
         # Warming what is warm only marks the plan as in use, and nothing is pruned from a read-only database.
         if not any(each.revision == entry.revision for each in plans_of(database, entry.key)):
             raise
-
-
-def _plan_models(job: Job) -> tuple[list[PlannedModel], list[str]]:
-    """Those that can be compiled, and what is wrong with each of the others. Raises if there are only those."""
-    models, errors = [], []
-    for source in job.models:
-        try:
-            models.append(plan_model(Outline(source)))
-        except ModelError as error:
-            errors.append(str(error))
-    if not models:
-        raise ModelError("\n".join(errors))
-    return models, errors
-
-
-def _dim_names(models: Sequence[PlannedModel], job: Job, is_complete: bool) -> list[str]:
-    """Unless the models are all the job's, a name that none of them has may be that of another."""
-    names = list(dict.fromkeys(name for model in models for name in model.plan["dims"]))
-    for name in (*job.ranges, *(name for sizes, _ in job.shapes for name in sizes)):
-        if name not in names and is_complete:
-            owner = f"{models[0].label} has no" if len(models) == 1 else "No model has a"
-            listing = f"The dynamic dims are {', '.join(names)}." if names else "All dims are fixed."
-            raise UsageError(f"{owner} dim {name!r}.{suggest(name, names)} {listing}")
-    return names

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from cinn_ray.backends.targets import REVISION
 from cinn_ray.records import UNNAMED
-from cinn_ray.runtime.plan import PLAN_FORMAT, Plan
+from cinn_ray.runtime.plan import PLAN_FORMATS, Plan, format_of
 from cinn_ray.storage import schema
 from cinn_ray.storage.connection import Database, retried
 from cinn_ray.storage.rows import Row, as_dicts, digest, in_utc, put, put_groups, rows_with
@@ -80,7 +80,9 @@ def read_plans(database: Database, /, **wanted: str) -> list[PlanEntry]:
     if not database.exists():
         return []
     table = schema.plans
-    query = sa.select(table).filter_by(**wanted, format=PLAN_FORMAT).order_by(table.c.revision.desc())
+    query = (
+        sa.select(table).filter_by(**wanted).where(table.c.format.in_(PLAN_FORMATS)).order_by(table.c.revision.desc())
+    )
     with database.reading() as connection:
         rows = as_dicts(connection.execute(query))
     return [
@@ -147,7 +149,13 @@ def put_plan(database: Database, connection: sa.Connection, entry: PlanEntry, re
     text, owner = _spell(entry.plan), owner_of(entry.key)
     key = owner | {"revision": entry.revision}
     name = connection.scalar(sa.select(schema.plans.c.model).filter_by(**key)) or entry.model
-    row = {"format": PLAN_FORMAT, "model": name, "constants": entry.constants, "plan": text, "checksum": digest(text)}
+    row = {
+        "format": format_of(entry.plan),
+        "model": name,
+        "constants": entry.constants,
+        "plan": text,
+        "checksum": digest(text),
+    }
     put(connection, schema.plans, key | row)
     if database.is_current and entry.model != UNNAMED:
         put(connection, schema.aliases, owner | {"model": entry.model})

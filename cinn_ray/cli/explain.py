@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cinn_ray.cli.terminal import DbOption, DisablePassOption, JsonOption, console, print_json, print_table
+from cinn_ray.cli.terminal import (
+    DbOption,
+    DenyOpOption,
+    DisablePassOption,
+    JsonOption,
+    ValueOption,
+    console,
+    parse_values,
+    print_json,
+    print_table,
+)
 
 if TYPE_CHECKING:
     from cinn_ray.explaining import GroupReport
@@ -16,7 +26,7 @@ _PREPOSITIONS = {"reads": "from", "writes": "for", "shares": "with"}
 
 
 def explain(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model file.")],
     target: Annotated[
         str | None, typer.Option(metavar="T", help="cpu (this machine), cuda:sm_90, ... Default: what load chooses.")
     ] = None,
@@ -30,12 +40,25 @@ def explain(
         str | None, typer.Option(metavar="LABEL", help="With --passes: follow this bucket's stored schedule.")
     ] = None,
     disable_pass: DisablePassOption = None,
+    deny_op: DenyOpOption = None,
+    value: ValueOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show a model's fusion groups, why each ends where it does, and whether the database can serve it."""
     from cinn_ray.explaining import explain_model
 
-    found = explain_model(model, target, db, disable_pass or (), passes or bucket is not None, group, bucket, threads)
+    found = explain_model(
+        model,
+        target,
+        db,
+        disable_pass or (),
+        passes or bucket is not None,
+        group,
+        bucket,
+        threads,
+        deny_op or (),
+        parse_values(value),
+    )
     out = console(stderr=as_json)
     if as_json:
         print_json([asdict(each) | {"target": found.target, "model_loads": found.loads} for each in found.groups])

@@ -60,7 +60,8 @@ def _code(step: "StepProfile") -> str:
     if step["matmul"]:
         return step["matmul"]["library"]
     kernel = step["kernel"]
-    assert kernel
+    if not kernel:
+        return "onnxruntime"
     return (GENERIC if kernel["bucket"] == GENERIC else kernel["status"]) + ", pinned" * kernel["pinned"]
 
 

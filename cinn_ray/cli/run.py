@@ -8,11 +8,19 @@ from typing import Annotated, Literal
 import typer
 
 from cinn_ray.cli.profile import print_profile
-from cinn_ray.cli.terminal import DbOption, DisablePassOption, JsonOption, console, print_json
+from cinn_ray.cli.terminal import (
+    DbOption,
+    DenyOpOption,
+    DisablePassOption,
+    JsonOption,
+    NoFallbackOption,
+    console,
+    print_json,
+)
 
 
 def run(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model file.")],
     inputs: Annotated[Path, typer.Option(metavar="IN.npz", help="An array for each input, by name.")],
     outputs: Annotated[Path, typer.Option(metavar="OUT.npz", help="Where to write the outputs.")],
     db: DbOption = None,
@@ -24,6 +32,8 @@ def run(
     ] = "compile",
     threads: Annotated[int | None, typer.Option(metavar="N", help="Default: one for each CPU.")] = None,
     disable_pass: DisablePassOption = None,
+    deny_op: DenyOpOption = None,
+    no_fallback: NoFallbackOption = False,
     profile: Annotated[bool, typer.Option("--profile", help="Also time each step, and say which kernel ran.")] = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -32,7 +42,7 @@ def run(
     from cinn_ray.loading import load
 
     feeds = read_arrays(inputs)
-    loaded = load(model, db, target, on_miss, threads, disable_passes=disable_pass or ())
+    loaded = load(model, db, target, on_miss, threads, not no_fallback, disable_passes=disable_pass, deny_ops=deny_op)
     start = perf_counter()
     results = loaded.run(feeds)
     milliseconds = (perf_counter() - start) * 1e3

@@ -44,7 +44,6 @@ def submit(
 
 def warm_parcel() -> None:
     """Run the job that submit packed into the current folder."""
-    from cinn_ray.parcel import unpacked
+    from cinn_ray.parcel import unpack
 
-    with unpacked(Path.cwd()) as job:
-        run_and_report(replace(job, address=os.environ.get("RAY_ADDRESS") or "auto"), as_json=False)
+    run_and_report(replace(unpack(Path.cwd()), address=os.environ.get("RAY_ADDRESS") or "auto"), as_json=False)

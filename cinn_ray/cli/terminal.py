@@ -24,6 +24,13 @@ DisablePassOption = Annotated[
     list[str] | None,
     typer.Option("--disable-pass", metavar="NAME", help="Leave out an optional pass. Such kernels are stored apart."),
 ]
+DenyOpOption = Annotated[
+    list[str] | None, typer.Option("--deny-op", metavar="NAME", help="Send this ONNX op to onnxruntime.")
+]
+NoFallbackOption = Annotated[bool, typer.Option("--no-fallback", help="Refuse a model that needs onnxruntime.")]
+ValueOption = Annotated[
+    list[str] | None, typer.Option("--value", metavar="INPUT=N,N", help="The value of an input that decides a shape.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 CsvOption = Annotated[bool, typer.Option("--csv", help="Print CSV, with a line of headings.")]
 
@@ -45,6 +52,19 @@ def parse_dims(options: list[str]) -> dict[str, str]:
                 f"--dim {name} is given twice, as {ranges[name]} and {sizes}. Give one range that holds both."
             )
     return ranges
+
+
+def parse_values(options: list[str] | None) -> dict[str, Any] | None:
+    values = {}
+    for option in options or ():
+        name, _, numbers = option.rpartition("=")
+        try:
+            values[name] = json.loads(f"[{numbers.strip('[] ').lower()}]")
+        except ValueError:
+            name = ""
+        if not name:
+            raise UsageError(f"--value takes INPUT=N or INPUT=N,N,..., not {option!r}.")
+    return values or None
 
 
 def console(stderr: bool = False) -> "Console":

@@ -7,10 +7,14 @@ import typer
 
 from cinn_ray.cli.terminal import (
     DbOption,
+    DenyOpOption,
     DisablePassOption,
     JsonOption,
+    NoFallbackOption,
+    ValueOption,
     console,
     parse_dims,
+    parse_values,
     print_json,
     print_table,
     ratio,
@@ -23,7 +27,9 @@ if TYPE_CHECKING:
 
 
 def warm(
-    models: Annotated[list[str] | None, typer.Argument(metavar="MODEL...", help="ONNX files, or one JOB.toml.")] = None,
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="MODEL...", help="Model files, or one JOB.toml.")
+    ] = None,
     dim: Annotated[
         list[str] | None, typer.Option(metavar="NAME=LO..HI", help="The sizes to tune a dim for; NAME=N pins it.")
     ] = None,
@@ -43,6 +49,9 @@ def warm(
     workers: Annotated[int | None, typer.Option(metavar="N", help="Builders. Default: one for each CPU.")] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Build every group afresh, even repeated ones.")] = False,
     disable_pass: DisablePassOption = None,
+    deny_op: DenyOpOption = None,
+    no_fallback: NoFallbackOption = False,
+    value: ValueOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what is stored and what is left to do.")] = False,
     check: Annotated[
         bool, typer.Option("--check", help="Build nothing, and exit with 1 if any kernel is missing.")
@@ -72,6 +81,9 @@ def warm(
         time_budget=time_budget,
         workers=workers,
         disable_passes=disable_pass,
+        deny_ops=deny_op,
+        fallback=False if no_fallback else None,
+        values=parse_values(value),
         misses=misses or None,
         misses_file=misses_file,
     )
@@ -145,7 +157,9 @@ def _print_summary(summary: "Summary", job: "Job", mode: "Mode") -> None:
             f"{summary.trials} trials in {summary.seconds:.1f} s."
         )
     if summary.library_ops:
-        out.print("In BLAS: " + ", ".join(f"{name} x{count}" for name, count in summary.library_ops.items()))
+        out.print(
+            "Outside our kernels: " + ", ".join(f"{name} x{count}" for name, count in summary.library_ops.items())
+        )
     for name in summary.default_dims:
         low, high = summary.dims[name]
         out.print(f"{name} was given no range, so it got the default, {low}..{high}. Set one with --dim {name}=LO..HI.")

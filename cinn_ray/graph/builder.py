@@ -9,7 +9,7 @@ import numpy as np
 
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import ModelError
-from cinn_ray.graph.node import Graph, Node
+from cinn_ray.graph.node import Graph, Node, Piece
 from cinn_ray.graph.ops import OPS
 from cinn_ray.graph.rewrites import NodePool, constant_node, rename_dims
 from cinn_ray.symbolic import dims
@@ -36,11 +36,21 @@ class GraphBuilder:
         self._inputs: dict[str, Node] = {}
         self._pool = NodePool()
 
-    def finish(self, outputs: dict[str, Node]) -> Graph:
+    def finish(self, outputs: dict[str, Node], pieces: Sequence[Piece] = (), names: Sequence[str] = ()) -> Graph:
+        """With pieces, `names` lists all outputs in order."""
+        borders = [node for piece in pieces for node in (*piece.inputs.values(), *piece.outputs.values()) if node]
         # Nodes made before two dims were unified still spell them apart.
-        resolved = rename_dims(list(outputs.values()), self.constraints.resolve)
-        return Graph(self._inputs, {name: resolved[node] for name, node in outputs.items()}, self.literals,
-                     self.constraints)  # fmt: skip
+        resolved = rename_dims([*outputs.values(), *borders], self.constraints.resolve)
+
+        def respell(piece: Piece) -> Piece:
+            given, got = (
+                {name: node and resolved[node] for name, node in it.items()} for it in (piece.inputs, piece.outputs)
+            )
+            shapes = {name: node.shape for name, node in piece.outputs.items() if node}
+            return replace(piece, inputs=given, outputs=got, stated_shapes=shapes)
+
+        results = {name: resolved[node] for name, node in outputs.items()}
+        return Graph(self._inputs, results, self.literals, self.constraints, list(map(respell, pieces)), names)
 
     def shape(self, node: Node) -> Shape:
         return self.constraints.resolve_shape(node.shape)
@@ -49,6 +59,10 @@ class GraphBuilder:
         sizes = tuple(self.constraints.declare(dim) if isinstance(dim, str) else dim for dim in shape)
         self._inputs[name] = self._pool.add(Node("input", (), dtype, sizes, name=name))
         return self._inputs[name]
+
+    def foreign(self, name: str, dtype: DType, shape: Sequence[Dim]) -> Node:
+        """What a piece gives."""
+        return self._pool.add(Node("input", (), dtype, tuple(shape), name=name))
 
     def weight(self, name: str, dtype: DType, shape: Sequence[int]) -> Node:
         return self._pool.add(Node("weight", (), dtype, tuple(shape), name=name))

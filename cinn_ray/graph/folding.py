@@ -82,6 +82,20 @@ class Folder:
                 self._known[node] = self._evaluate(node) if self._is_open(node) else None
         return self._known[root]
 
+    def unknown_inputs(self, root: Node) -> list[Node]:
+        """The inputs whose values would make its contents known, if they are like shapes and all that is lacking."""
+
+        def is_small(node: Node) -> bool:
+            shape = self._builder.shape(node)
+            return all(map(dims.is_static, shape)) and prod(shape) <= _MOST_ELEMENTS
+
+        bare = root.inputs[0] if root.op == "cast" else root
+        if bare.op == "input":  # Even a float, such as a Range's limit, or a shape of unknown length.
+            return [bare] if is_small(bare) or bare.rank == 1 else []
+        nodes = postorder([root], lambda node: node.inputs if is_small(node) else ())
+        inputs = [node for node in nodes if node.op == "input"]
+        return inputs if all(map(is_small, nodes)) and not any(node.dtype.is_float for node in inputs) else []
+
     def tensor(self, contents: Array, dtype: DType) -> Node:
         """The plainest node with these contents."""
         g = self._builder

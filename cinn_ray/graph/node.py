@@ -1,6 +1,6 @@
 """Nodes and graphs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -36,11 +36,24 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Piece:
+    """Ops that run elsewhere. Its outputs are `input` nodes, or None where only another piece can use them."""
+
+    code: str  # For the front end's `open_piece`.
+    ops: Mapping[str, int]
+    inputs: Mapping[str, Node | None]
+    outputs: Mapping[str, Node | None]
+    stated_shapes: Mapping[str, Shape] = field(default_factory=dict)  # Of its outputs, before any dims were unified.
+
+
+@dataclass(frozen=True)
 class Graph:
     inputs: dict[str, Node]
-    outputs: dict[str, Node]
+    outputs: dict[str, Node]  # Without those that a piece gives.
     literals: dict[str, Array]  # The contents of `literal` nodes, by name.
     constraints: Constraints
+    pieces: Sequence[Piece] = ()  # In the order in which they run.
+    output_names: Sequence[str] = ()
 
 
 def postorder(roots: Iterable[T], children: Callable[[T], Sequence[T]]) -> list[T]:

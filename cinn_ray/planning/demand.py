@@ -11,6 +11,7 @@ from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.fusion.leaves import Leaf
 from cinn_ray.graph.ops import OPS
 from cinn_ray.planning.planner import PlannedModel
+from cinn_ray.planning.ranges import ranges_of
 from cinn_ray.planning.sampling import Ranges, check_points, reachable_buckets
 from cinn_ray.records import Point
 from cinn_ray.runtime.dispatch import cell_of
@@ -72,6 +73,7 @@ def collect_demands(
     demands: dict[tuple[str, object], Demand] = {}
     for number, model in enumerate(models):
         reached: dict[object, list[BucketRequest]] = {}
+        own_ranges = ranges_of(model, ranges or {})
         for position, group in enumerate(model.groups):
             user = None if share else (number, position)
             whole = Demand([Leaf((), group.unsplit)], model.constraints)
@@ -82,7 +84,7 @@ def collect_demands(
                 described = leaf.described
                 use = (described.info.hash, described.dims, tuple(each.conditions for each in group.leaves[:count]))
                 if use not in reached:
-                    reached[use] = _requests(group.leaves[:count], model, ranges or {}, shapes)
+                    reached[use] = _requests(group.leaves[:count], model, own_ranges, shapes)
                 demand = demands.setdefault(
                     (described.info.hash, user), Demand(group.leaves[:count], model.constraints)
                 )

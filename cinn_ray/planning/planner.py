@@ -1,19 +1,20 @@
 """From a graph to its plan."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from cinn_ray.backends.targets import REVISION
 from cinn_ray.dtypes import Array
-from cinn_ray.frontends.onnx.importer import import_model
-from cinn_ray.frontends.onnx.outline import Outline
+from cinn_ray.frontends.source import Source
 from cinn_ray.fusion.grouping import Border, Group, find_groups, matrix_operand, stored_as
 from cinn_ray.fusion.info import Described
 from cinn_ray.fusion.leaves import Leaf, split_group
-from cinn_ray.graph.node import Graph, Node
+from cinn_ray.graph.node import Graph, Node, Piece
 from cinn_ray.graph.ops import GATHERS, OPS, Kind
-from cinn_ray.runtime.plan import BufferSpec, InputSpec, KernelStep, MatmulStep, Plan, Step, Variant
+from cinn_ray.planning.staging import cut_stages
+from cinn_ray.runtime.plan import BufferSpec, Handed, InputSpec, KernelStep, MatmulStep, PieceSpec, Plan, Step, Variant
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.constraints import Constraints
 from cinn_ray.symbolic.dims import Dim, FormulaTable
@@ -36,6 +37,7 @@ class PlannedModel:
     constraints: Constraints
     library_ops: Counter[str]
     revision: int = REVISION
+    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # Those that the model declares.
 
     @property
     def records(self) -> dict[str, str]:
@@ -44,19 +46,19 @@ class PlannedModel:
         return {info.text: info.summary for info in dict.fromkeys(each.info for each in parts)}
 
 
-def plan_model(outline: Outline) -> PlannedModel:
+def plan_model(source: Source) -> PlannedModel:
+    """Raises a Question if the graph depends on what only a call can tell."""
     constants = {}
 
     def read_weight(name: str) -> Array:
-        constants[name] = outline.digest(name)
-        return outline.read(name)
+        constants[name] = source.digest(name)
+        return source.value(name)
 
-    graph = import_model(outline, read_weight)
+    graph = source.graph(read_weight)
     planner = _Planner(graph)
-    plan = planner.run()
-    return PlannedModel(
-        outline.label, outline.key, constants, plan, planner.groups, graph.constraints, planner.library_ops
-    )
+    plan = planner.run_in_stages() if graph.pieces else planner.run()
+    parts = planner.groups, graph.constraints, planner.library_ops
+    return PlannedModel(source.label, source.key, constants, plan, *parts, ranges=source.ranges)
 
 
 class _Planner:
@@ -67,20 +69,66 @@ class _Planner:
         self._formulas = FormulaTable(graph.constraints.symbols)
         self._buffers: list[BufferSpec] = []
         self._numbers: dict[Node, int] = {}
+        self._preparation: list[Step] = []
+        self._steps: list[Step] = []
 
     def run(self) -> Plan:
         results = self._results()
         outputs = [self._declare(stored_as(node), "output", name, node.shape) for name, node in results.items()]
-        preparation: list[Step] = []
-        steps: list[Step] = []
-        for group in find_groups(list(results.values())):
+        self._add_steps(list(results.values()))
+        return self._plan(outputs)
+
+    def run_in_stages(self) -> Plan:
+        graph, results, specs = self._graph, self._results(), []
+        wanted = [*({name: node for name, node in it.inputs.items() if node} for it in graph.pieces), results]
+        dim_counts = [*graph.constraints.stage_ends[1:], len(graph.constraints.symbols)]
+        stages = cut_stages([list(each.values()) for each in wanted])
+        for number, (stage, names) in enumerate(zip(stages, wanted, strict=True)):
+            stored = [stored_as(node) for node in (*stage.roots, *stage.saved.values())]
+            stored = [node for node in dict.fromkeys(stored) if OPS[node.op].kind is not Kind.SOURCE]
+            for node in stored:
+                self._declare(node, "passed", "", node.shape)
+            self._add_steps(stored)
+            self._numbers |= {placeholder: self._numbers[node] for placeholder, node in stage.saved.items()}
+            handed: dict[str, Handed] = {
+                name: (name, self._number(stored_as(node)), self._rows(node.shape))
+                for name, node in zip(names, stage.roots, strict=True)
+            }
+            if number < len(graph.pieces):
+                specs.append(self._piece(graph.pieces[number], handed, dim_counts[number]))
+        plan = self._plan([])
+        plan["pieces"], plan["results"] = specs, [handed.get(name, (name, None, [])) for name in graph.output_names]
+        return plan
+
+    def _piece(self, piece: Piece, handed: Mapping[str, Handed], dim_count: int) -> PieceSpec:
+        self.library_ops.update(piece.ops)
+        outputs: list[Handed] = [
+            (name, self._declare(node, "passed", "", node.shape), self._rows(piece.stated_shapes[name]))
+            if node
+            else (name, None, [])
+            for name, node in piece.outputs.items()
+        ]
+        return PieceSpec(
+            code=piece.code,
+            ops=dict(piece.ops),
+            inputs=[handed.get(name, (name, None, [])) for name in piece.inputs],
+            outputs=outputs,
+            steps=len(self._steps),
+            preparation=len(self._preparation),
+            dims=dim_count,
+        )
+
+    def _add_steps(self, results: Sequence[Node]) -> None:
+        for group in find_groups(results):
             is_prepared = self._runs_once(group)
             for node in group.outputs:
                 if node not in self._numbers:
                     self._declare(node, "prepared" if is_prepared else "arena", "", node.shape)
             step = self._matmul(group.nodes[0]) if group.is_library_call else self._kernel(group, is_prepared)
-            (preparation if is_prepared else steps).append(step)
-        self._share_slots(steps)
+            (self._preparation if is_prepared else self._steps).append(step)
+
+    def _plan(self, outputs: list[int]) -> Plan:
+        self._share_slots(self._steps)
         row, constraints = self._formulas.row, self._graph.constraints
         return Plan(
             dims=[symbol.name for symbol in constraints.symbols],
@@ -95,8 +143,8 @@ class _Planner:
                 (each.relation, row(each.left), row(each.right), each.message) for each in constraints.requirements
             ],
             buffers=self._buffers,
-            preparation=preparation,
-            steps=steps,
+            preparation=self._preparation,
+            steps=self._steps,
             formulas=self._formulas.rows,
         )
 
@@ -126,7 +174,7 @@ class _Planner:
     def _declare(
         self,
         node: Node,
-        kind: Literal["input", "weight", "literal", "prepared", "output", "arena"],
+        kind: Literal["input", "weight", "literal", "prepared", "output", "arena", "passed"],
         key: str,
         shape: dims.Shape,
     ) -> int:

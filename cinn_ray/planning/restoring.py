@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from cinn_ray.fusion.info import Described, FusionInfo
 from cinn_ray.fusion.leaves import Leaf
 from cinn_ray.planning.planner import PlannedGroup, PlannedModel
 from cinn_ray.runtime.plan import Plan, Variant, kernel_steps
 from cinn_ray.symbolic.constraints import Constraints
-from cinn_ray.symbolic.dims import from_formulas
+from cinn_ray.symbolic.dims import FormulaTable, from_formulas
 
 
 def restore_model(
@@ -29,4 +31,29 @@ def restore_model(
         for step in kernel_steps(plan)
     ]
     products = Counter("MatMul" for step in plan["steps"] if step["kind"] == "matmul")
+    for piece in plan.get("pieces", ()):
+        products.update(piece["ops"])
     return PlannedModel(label, key, dict(constants), plan, groups, constraints, products, revision)
+
+
+def freeze_model(model: PlannedModel) -> dict[str, Any]:
+    """As JSON. A plan does not say which dims were found to be equal, and a range for one binds the other."""
+    table = FormulaTable(model.constraints.symbols)
+    replacements = [(table.row(old), table.row(new)) for old, new in model.constraints.replacements.items()]
+    names = "label", "key", "constants", "plan", "revision", "ranges", "library_ops"
+    return {name: getattr(model, name) for name in names} | {
+        "records": list(model.records),
+        "equal": [table.rows, replacements],
+    }
+
+
+def thaw_model(frozen: Mapping[str, Any]) -> PlannedModel:
+    records = {FusionInfo(text).hash: text for text in frozen["records"]}
+    model = restore_model(
+        frozen["label"], frozen["key"], frozen["constants"], frozen["plan"], frozen["revision"], records
+    )
+    formulas, replacements = frozen["equal"]
+    rows = from_formulas(formulas, model.constraints.symbols)
+    model.constraints.replacements = {rows[old]: rows[new] for old, new in replacements}
+    ranges = {name: (low, high) for name, (low, high) in frozen["ranges"].items()}
+    return replace(model, ranges=ranges, library_ops=Counter(frozen["library_ops"]))

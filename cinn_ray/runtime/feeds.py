@@ -49,8 +49,24 @@ def as_array(spec: InputSpec, value: object) -> Array:
 
 def compute_sizes(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> list[int]:
     """The value of each of the plan's formulas for inputs of these shapes."""
+    seen = read_dims(plan["inputs"], shapes)
+    sizes = evaluate(plan["formulas"], [seen[dim][0] for dim in plan["dims"]])
+    check_requirements(
+        plan["requirements"], sizes, ", ".join(f"{dim}={size} ({at})" for dim, (size, at) in seen.items())
+    )
+    return sizes
+
+
+def check_requirements(requirements: Sequence[tuple[str, int, int, str]], sizes: Sequence[int], given: str) -> None:
+    for relation, left, right, message in requirements:
+        if not relation_holds(relation, sizes[left], sizes[right]):
+            raise InputError(f"{message}, but they are {sizes[left]} and {sizes[right]}. The inputs have {given}.")
+
+
+def read_dims(specs: Sequence[InputSpec], shapes: Sequence[tuple[int, ...]]) -> dict[str, tuple[int, str]]:
+    """The size of each dim, and where it was first seen."""
     seen: dict[str, tuple[int, str]] = {}
-    for spec, shape in zip(plan["inputs"], shapes, strict=True):
+    for spec, shape in zip(specs, shapes, strict=True):
         name, wanted = spec["name"], spec["shape"]
         if len(shape) != len(wanted) or any(
             isinstance(dim, int) and dim != size for dim, size in zip(wanted, shape, strict=True)
@@ -64,9 +80,4 @@ def compute_sizes(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> list[int]:
                         f"The inputs disagree on {dim}: it is {first_size} on {first_place} and {size} on axis {axis} "
                         f"of {name!r}. The model gives both axes that name, so they must have one size."
                     )
-    sizes = evaluate(plan["formulas"], [seen[dim][0] for dim in plan["dims"]])
-    for relation, left, right, message in plan["requirements"]:
-        if not relation_holds(relation, sizes[left], sizes[right]):
-            given = ", ".join(f"{dim}={size} ({place})" for dim, (size, place) in seen.items())
-            raise InputError(f"{message}, but they are {sizes[left]} and {sizes[right]}. The inputs have {given}.")
-    return sizes
+    return seen

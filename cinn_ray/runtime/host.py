@@ -29,6 +29,10 @@ class Host:
     def is_gpu(self) -> bool:
         return is_cuda(self.targets[0])
 
+    @property
+    def hardware(self) -> str:
+        return self.gpu.model if self.gpu else f"{self.threads} threads"
+
     def likeness(self, hardware: str, timing: Timing | None) -> float:
         """Higher, the nearer a row's hardware is to this: the same model of GPU, or about as many threads."""
         if self.is_gpu:

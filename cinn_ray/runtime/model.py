@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -35,33 +35,18 @@ class ShapeCounter(Protocol):
 class Model(ABC):
     """Made by `cinn_ray.load`."""
 
-    def __init__(self, plan: Plan, kernels: KernelTable, target: str, hardware: str, stats: Stats) -> None:
-        stats.tuned_on = tuple(sorted({row.tuned_on for row in kernels.values()} - {"", hardware}))
-        self.stats = stats
-        self.hardware = hardware
-        self.target = target
-        self.input_names = tuple(spec["name"] for spec in plan["inputs"])
-        self.output_names = tuple(plan["buffers"][number]["key"] for number in plan["outputs"])
-        self._plan, self._kernels = plan, kernels
+    def __init__(self, inputs: Sequence[str], outputs: Sequence[str], target: str, hardware: str, stats: Stats) -> None:
+        self.input_names, self.output_names = tuple(inputs), tuple(outputs)
+        self.target, self.hardware, self.stats = target, hardware, stats
         self.counter: ShapeCounter | None = None
-        # Where each input and output is in a call's list of arrays.
-        inputs = {number: spec["key"] for number, spec in enumerate(plan["buffers"]) if spec["kind"] == "input"}
-        self._positions = {number: self.input_names.index(name) for number, name in inputs.items()}
-        self._positions |= {number: len(self.input_names) + slot for slot, number in enumerate(plan["outputs"])}
 
     @abstractmethod
     def run(self, feeds: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
         """The model's outputs by name, in arrays that belong to the caller."""
 
+    @abstractmethod
     def profile(self, feeds: Mapping[str, Any]) -> Profile:
         """How long a call and each of its steps take for these inputs, and which kernels run and why."""
-        uncounted = copy(self)  # It shares all else, so `run` needs no test for whether it is being profiled.
-        uncounted._count_untuned_call = lambda *_: None  # type: ignore[method-assign]
-        call_us = time_call(lambda: uncounted.run(feeds))  # First, since `run` is what reports bad inputs.
-        return Profile(call_us=call_us, steps=describe_steps(self._plan, self._kernels, self._measure(feeds)))
-
-    @abstractmethod
-    def _measure(self, feeds: Mapping[str, Any]) -> Measurement: ...
 
     def flush(self) -> None:
         """With on_miss="record", write the counted shapes now, and not within a few seconds."""
@@ -73,6 +58,36 @@ class Model(ABC):
         self.stats.generic_calls += is_generic
         if self.counter:
             self.counter.count(dims)
+
+
+class NativeModel(Model):
+    """One plan, all of whose steps are ours."""
+
+    def __init__(self, plan: Plan, kernels: KernelTable, target: str, hardware: str, stats: Stats) -> None:
+        outputs = [plan["buffers"][number]["key"] for number in plan["outputs"]]
+        super().__init__([spec["name"] for spec in plan["inputs"]], outputs, target, hardware, stats)
+        stats.tuned_on = tuned_elsewhere(kernels, hardware, stats)
+        self._plan, self._kernels = plan, kernels
+        # Where each input and output is in a call's list of arrays.
+        inputs = {number: spec["key"] for number, spec in enumerate(plan["buffers"]) if spec["kind"] == "input"}
+        self._positions = {number: self.input_names.index(name) for number, name in inputs.items()}
+        self._positions |= {number: len(self.input_names) + slot for slot, number in enumerate(plan["outputs"])}
+
+    def profile(self, feeds: Mapping[str, Any]) -> Profile:
+        uncounted = copy(self)  # It shares all else, so `run` needs no test for whether it is being profiled.
+        uncounted._count_untuned_call = lambda *_: None  # type: ignore[method-assign]
+        call_us = time_call(lambda: uncounted.run(feeds))  # First, since `run` is what reports bad inputs.
+        return Profile(call_us=call_us, steps=describe_steps(self._plan, self._kernels, self._measure(feeds)))
+
+    @abstractmethod
+    def _measure(self, feeds: Mapping[str, Any]) -> Measurement: ...
+
+    def share_memory(self, other: Self) -> None:
+        """Use the other's working memory, where that is possible. The two take turns in one model."""
+
+
+def tuned_elsewhere(kernels: KernelTable, hardware: str, stats: Stats) -> tuple[str, ...]:
+    return tuple(sorted({*stats.tuned_on, *(row.tuned_on for row in kernels.values())} - {"", hardware}))
 
 
 def read_constants(plan: Plan, read_weight: Callable[[str], Array]) -> Iterator[tuple[int, Array]]:

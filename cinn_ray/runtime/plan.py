@@ -1,10 +1,10 @@
 """A plan: all that serving needs to know of a model, as JSON. Each size is the number of a row in `formulas`."""
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from cinn_ray.symbolic.formulas import Formula
 
-PLAN_FORMAT = 1
+PLAN_FORMATS = (1, 2)  # The second has pieces.
 
 
 class InputSpec(TypedDict):
@@ -14,9 +14,12 @@ class InputSpec(TypedDict):
 
 
 class BufferSpec(TypedDict):
-    """`key` is an input's, weight's or output's name, a literal's bytes in hex, or an arena slot's number."""
+    """`key` is an input's, weight's or output's name, a literal's bytes in hex, or an arena slot's number.
 
-    kind: Literal["input", "weight", "literal", "prepared", "output", "arena"]
+    In a plan with pieces, whatever outlives its stage is "passed".
+    """
+
+    kind: Literal["input", "weight", "literal", "prepared", "output", "arena", "passed"]
     key: str
     dtype: str
     shape: list[int]
@@ -50,6 +53,22 @@ class MatmulStep(TypedDict):
 Step = KernelStep | MatmulStep
 
 
+# A name, its buffer, and its shape. Without a buffer, it is passed on just as a piece gave it.
+Handed = tuple[str, int | None, list[int]]
+
+
+class PieceSpec(TypedDict):
+    """Ops that run in onnxruntime."""
+
+    code: str
+    ops: dict[str, int]
+    inputs: list[Handed]
+    outputs: list[Handed]
+    steps: int  # How many of the plan's come before it.
+    preparation: int
+    dims: int  # How many are known after it.
+
+
 class Plan(TypedDict):
     dims: list[str]
     formulas: list[Formula]
@@ -59,6 +78,12 @@ class Plan(TypedDict):
     buffers: list[BufferSpec]
     preparation: list[Step]  # Steps that read only weights, and so run once, at load.
     steps: list[Step]
+    pieces: NotRequired[list[PieceSpec]]
+    results: NotRequired[list[Handed]]  # With pieces, in place of the outputs.
+
+
+def format_of(plan: Plan) -> int:
+    return PLAN_FORMATS["pieces" in plan]
 
 
 def kernel_steps(plan: Plan) -> list[KernelStep]:

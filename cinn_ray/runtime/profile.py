@@ -11,7 +11,7 @@ from cinn_ray.records import Status
 from cinn_ray.runtime.dispatch import KernelTable, bucket_of, choose_kernel, find_leaf
 from cinn_ray.runtime.feeds import compute_sizes
 from cinn_ray.runtime.guards import Guards, Launched
-from cinn_ray.runtime.plan import KernelStep, MatmulStep, Plan
+from cinn_ray.runtime.plan import KernelStep, MatmulStep, PieceSpec, Plan
 from cinn_ray.symbolic.buckets import GENERIC
 
 _SECONDS = 0.5
@@ -38,7 +38,7 @@ class MatmulProfile(TypedDict):
 
 
 class StepProfile(TypedDict):
-    """A matrix product has a `matmul`, and any other step a `group`, a `bucket` and a `kernel`."""
+    """A matrix product has a `matmul`, a piece for onnxruntime only `ops`, and any other step a `kernel`."""
 
     step: int
     time_us: float
@@ -88,17 +88,7 @@ def describe_steps(plan: Plan, kernels: KernelTable, measured: Measurement) -> l
     guards, total = Guards(plan, measured.input_shapes, sizes, kernels), sum(measured.times_us)
     rows = []
     for number, (step, time_us) in enumerate(zip(plan["steps"], measured.times_us, strict=True)):
-        row = StepProfile(
-            step=number,
-            time_us=time_us,
-            share=time_us / total if total else 0.0,
-            ops="",
-            group=None,
-            bucket=None,
-            kernel=None,
-            matmul=None,
-            failed_guards=[],
-        )
+        row = _blank(number, time_us, time_us / total if total else 0.0, "")
         if step["kind"] == "matmul":
             row["ops"], row["matmul"] = f"matmul -> {step['dtype']}", _matmul(step, sizes, measured.library)
         else:
@@ -109,6 +99,24 @@ def describe_steps(plan: Plan, kernels: KernelTable, measured: Measurement) -> l
             row["failed_guards"] = guards.failed(step, measured.launched.get(number))
         rows.append(row)
     return rows
+
+
+def describe_piece(piece: PieceSpec, time_us: float) -> StepProfile:
+    return _blank(0, time_us, 0, ", ".join(f"{name} x{count}" for name, count in piece["ops"].items()))
+
+
+def _blank(number: int, time_us: float, share: float, ops: str) -> StepProfile:
+    return StepProfile(
+        step=number,
+        time_us=time_us,
+        share=share,
+        ops=ops,
+        group=None,
+        bucket=None,
+        kernel=None,
+        matmul=None,
+        failed_guards=[],
+    )
 
 
 def _matmul(step: MatmulStep, sizes: Sequence[int], library: str) -> MatmulProfile:

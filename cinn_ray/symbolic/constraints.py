@@ -1,5 +1,6 @@
 """What a model demands of its dims, and the simpler dims that follow from it."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import product
 
@@ -35,6 +36,7 @@ class Constraints:
         self.symbols: list[Dim] = []
         self.origin = ""  # The model's op that is being read, for messages.
         self.replacements: dict[Dim, Dim] = {}
+        self.stage_ends: list[int] = []  # How many symbols are known when each piece starts.
         self._requirements: dict[tuple[str, Dim, Dim], Requirement] = {}
 
     @property
@@ -46,6 +48,10 @@ class Constraints:
         if symbol not in self.symbols:
             self.symbols.append(symbol)
         return symbol
+
+    def begin_stage(self) -> None:
+        """The symbols that are declared from now on are known only once a piece has run."""
+        self.stage_ends.append(len(self.symbols))
 
     def resolve(self, dim: Dim) -> Dim:
         """The simplest dim known to equal this one."""
@@ -71,6 +77,8 @@ class Constraints:
         kept, dropped = sorted((self.resolve(left), self.resolve(right)), key=self._complexity)
         if dims.is_symbol(kept) and not dims.is_symbol(dropped) and kept not in dims.free_symbols(dropped):
             kept, dropped = dropped, kept  # Eliminating a symbol keeps the most structure: total = past + new.
+        if self.stage_ends and self._stage(kept) > self._stage(dropped):
+            kept, dropped = dropped, kept  # What runs before a piece cannot be sized by what comes out of it.
         if kept != dropped and (dims.is_static(kept) or not kept.has(dropped)):
             self.replacements = {old: dims.substitute(new, {dropped: kept}) for old, new in self.replacements.items()}
             self.replacements[dropped] = kept
@@ -84,6 +92,9 @@ class Constraints:
             return self.unify(left, right)
         self.require("broadcast", left, right)
         return dims.canonical(dims.Broadcast(left, right))
+
+    def _stage(self, dim: Dim) -> int:
+        return bisect_right(self.stage_ends, max(map(self.symbols.index, dims.free_symbols(dim)), default=-1))
 
     def _complexity(self, dim: Dim) -> tuple[int, list[int]]:
         if dims.is_static(dim):

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 
-from cinn_ray.frontends.onnx.importer import CONVERTERS, OLDEST_OPSET
+from cinn_ray.frontends.onnx.converters import CONVERTERS, OLDEST_OPSET
 from cinn_ray.frontends.onnx.outline import ELEMENT_TYPES
 from tests.helpers import build
 

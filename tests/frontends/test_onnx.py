@@ -81,8 +81,7 @@ def test_shapes_can_pass_through_floats_that_do_not_round():
         outputs = model.run({"x": random(size)})
         np.testing.assert_array_equal(outputs["y"], random(size)[: size // 2])
         np.testing.assert_array_equal(outputs["steps"], np.arange(0, size / 2, 0.5))
-    with pytest.raises(ModelError, match="a float that may be rounded"):
-        graph_of(text.replace("PARTS", "3"))
+    assert [set(piece.ops) for piece in graph_of(text.replace("PARTS", "3")).pieces] == [{"Slice", "Range"}]
 
 
 def test_softmax_before_opset_13_flattens_its_trailing_axes():
@@ -115,22 +114,17 @@ def test_unnamed_dims_are_named_after_their_input():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (
-            "(float[n] x) => (float[n] y) { a = NonZero(x)  b = Det(a)  y = Det(b) }",
-            r"Det \(2 nodes\), NonZero \(1 node\)",
-        ),
         ("(float[3] x, float[5] z) => (float[3] y) { y = Add(x, z) }", "Add node 'y'.*3 and 5"),
         ("(float[n] x, int64[n] z) => (float[n] y) { y = Add(x, z) }", "float32 and int64"),
         ("(int64[n] x) => (int64[n] y) { y = Exp(x) }", "not defined for int64"),
-        ("(float[n] x, int64[2] s) => (float[a, b] y) { y = Reshape(x, s) }", "depends on the values of a tensor"),
         ("(float[n] x) => (float[n] y) { y = Softmax<axis = 3>(x) }", "axis 3 does not exist"),
         ("(float[n] x) => (float[n] y) { y = Add(x, z)  z = Neg(y) }", "has a cycle"),
         ("(float[n] x) => (float[n] y) { y = Add(x, nowhere) }", "nothing in the model makes 'nowhere'"),
         ("(string[n] x) => (string[n] y) { y = Identity(x) }", "input 'x'.*STRING is not supported"),
-        (parse("(float[n] x) => (float[n] y) { y = Neg(x) }", opset=9), "opset 9"),
+        (parse("(float[n] x) => (float[n] y) { y = Neg(x) }", opset=1), "before opset"),
         (
             parse("(float[n] x) => (float[n] y) { y = Neg(x) }", opset=onnx.defs.onnx_opset_version() + 1),
-            "reads opsets 11 to",
+            "knows none after",
         ),
     ],
 )

@@ -19,6 +19,7 @@ import cinn_ray
 from cinn_ray import parcel
 from cinn_ray.frontends.onnx.outline import Outline
 from cinn_ray.job import make_job
+from cinn_ray.planning.demand import collect_demands
 from cinn_ray.planning.planner import plan_model
 from cinn_ray.requirements import requirements, unmet
 from cinn_ray.scheduler import jobs
@@ -201,19 +202,29 @@ def test_a_model_travels_without_its_weights_and_plans_as_the_original(tmp_path,
     parcel.pack(job, folder, pytest.fail)
 
     assert sum(path.stat().st_size for path in folder.iterdir()) < 2000
-    with parcel.unpacked(folder) as shipped:
-        assert shipped == replace(job, models=("large.onnx",))
-        copy = plan_model(Outline(*shipped.models))
-    original = plan_model(Outline(*job.models))
+    shipped, original = parcel.unpack(folder), plan_model(Outline(*job.models))
+    (copy,) = shipped.models
+    assert (replace(shipped, models=()), copy.label) == (replace(job, models=()), "large.onnx")
     assert set(copy.constants) == {"shape", "gain"}
-    assert (copy.key, copy.constants, copy.plan) == (original.key, original.constants, original.plan)
+    assert (copy.key, copy.constants, json.dumps(copy.plan)) == (
+        original.key,
+        original.constants,
+        json.dumps(original.plan),
+    )
+
+
+def test_a_range_still_binds_the_dim_that_was_found_to_be_equal(tmp_path):
+    text = "(float[n, 2] a, float[m, 2] b) => (float[n, 4] y) { y = Concat<axis = 1>(a, b) }"
+    parcel.pack(job := make_job(save(tmp_path, text), {"m": (2000, 3000)}), tmp_path, pytest.fail)
+    (demand,) = collect_demands(parcel.unpack(tmp_path).models, job.ranges)
+    assert list(demand.buckets) == ["S=4097..16384,R=1"]
 
 
 def test_a_job_that_cannot_work_is_refused_before_it_travels(tmp_path):
     with pytest.raises(cinn_ray.CinnRayError, match="None of the job's models") as caught:
         parcel.pack(make_job([tmp_path / "a.onnx", tmp_path / "b.onnx"]), tmp_path, print)
     assert caught.value.exit_code == 2
-    with pytest.raises(cinn_ray.CinnRayError, match="No model has a dim 'nn'"):
+    with pytest.raises(cinn_ray.CinnRayError, match="has no dim 'nn'"):
         parcel.pack(make_job(save(tmp_path, SCALE, **WEIGHTS), {"nn": 2}), tmp_path, print)
 
 

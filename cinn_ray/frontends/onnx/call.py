@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from cinn_ray.dtypes import DType
-from cinn_ray.errors import ModelError
+from cinn_ray.dtypes import Array, DType
+from cinn_ray.errors import ModelError, UnsupportedError
 from cinn_ray.frontends.onnx.outline import ELEMENT_TYPES
 from cinn_ray.graph.builder import GraphBuilder
 from cinn_ray.graph.folding import Folder
@@ -24,6 +24,7 @@ class Call:
     attributes: dict[str, Any]
     output_count: int
     folder: Folder
+    contents: Callable[[Node], Array | None]  # Unlike the folder's, this may ask for the value of an input.
 
     def __getitem__(self, position: int) -> Node:
         node = self.optional(position)
@@ -48,12 +49,9 @@ class Call:
 
     def values(self, position: int) -> list[Dim]:
         """The contents of an input that decides a shape."""
-        contents = self.folder.contents(self[position])
+        contents = self.contents(self[position])
         if contents is None:
-            raise ModelError(
-                f"its input {position} decides a shape, so it must follow from constants and the dims of inputs by "
-                "exact arithmetic, but here it depends on the values of a tensor or on a float that may be rounded"
-            )
+            raise UnsupportedError(f"its input {position} decides a shape, and depends on the values of a tensor")
         return list(contents.ravel().tolist())
 
     def integers(self, position: int, attribute: str = "") -> list[int] | None:
@@ -62,7 +60,7 @@ class Call:
             return self.attributes.get(attribute)
         values = self.values(position)
         if not all(map(dims.is_static, values)):
-            raise ModelError(f"its input {position} must hold constant integers")
+            raise UnsupportedError(f"its input {position} depends on a dynamic dim")
         return values
 
 
@@ -73,5 +71,5 @@ def element_type(code: int) -> DType:
     if code not in ELEMENT_TYPES:
         known = code in onnx.TensorProto.DataType.values()
         name = onnx.TensorProto.DataType.Name(code) if known else code
-        raise ModelError(f"its element type {name} is not supported; the supported ones are {', '.join(DType)}")
+        raise UnsupportedError(f"its element type {name} is not supported; the supported ones are {', '.join(DType)}")
     return ELEMENT_TYPES[code]

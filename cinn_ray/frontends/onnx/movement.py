@@ -8,7 +8,7 @@ import sympy
 from onnx import numpy_helper
 
 from cinn_ray.dtypes import DType
-from cinn_ray.errors import ModelError
+from cinn_ray.errors import ModelError, UnsupportedError
 from cinn_ray.frontends.onnx.call import Call, Converter, element_type
 from cinn_ray.graph import composites
 from cinn_ray.graph.builder import GraphBuilder, normalize_axes, normalize_axis
@@ -21,12 +21,12 @@ _NO_LIMIT = 2**62  # Exporters write "to the end" as a number near the limits of
 
 def _constant(g: GraphBuilder, call: Call) -> Node:
     for name, value in call.attributes.items():
-        if name == "value":
+        if name == "value" and not value.external_data:
             element_type(value.data_type)
             return g.literal(numpy_helper.to_array(value))
         if name.startswith(("value_float", "value_int")):
             return g.literal(np.array(value, np.float32 if "float" in name else np.int64))
-    raise ModelError("only dense constants of numbers are supported")
+    raise UnsupportedError("only dense constants of numbers are supported")
 
 
 def _constant_of_shape(g: GraphBuilder, call: Call) -> Node:
@@ -154,7 +154,7 @@ def _range(g: GraphBuilder, call: Call) -> Node:
     (start,), (limit,), (delta,) = (call.values(position) for position in range(3))
     dtype = call[0].dtype
     if not isinstance(delta, int | float) or delta == 0:
-        raise ModelError("its delta must be a constant other than 0")
+        raise UnsupportedError("its delta must be a constant other than 0")
     if all(isinstance(value, float) for value in (start, limit)):
         count = max(math.ceil((limit - start) / delta), 0)
     else:

@@ -4,20 +4,27 @@ Importing onnx takes longer than everything else that `load` does, and its parse
 Only the few fields that lead to tensor payloads are read here; all others pass through as bytes.
 """
 
+import base64
 import hashlib
+import json
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import ModelError
+from cinn_ray.frontends.onnx.sessions import Session
+from cinn_ray.frontends.source import ModelSource, ReadWeight, RunPiece, Source
 from cinn_ray.records import UNNAMED
+
+if TYPE_CHECKING:
+    from cinn_ray.graph.node import Graph
 
 ELEMENT_TYPES = {
     1: DType.F32, 2: DType.U8, 3: DType.I8, 4: DType.U16, 5: DType.I16, 6: DType.I32, 7: DType.I64, 9: DType.BOOL,
@@ -33,17 +40,12 @@ _TENSOR_DIMS, _TENSOR_TYPE, _TENSOR_NAME, _TENSOR_EXTERNAL, _TENSOR_LOCATION = 1
 _TENSOR_BYTES, _TENSOR_VARINTS = (4, 9, 10), (5, 7, 11)
 
 _LARGEST_INLINE_CONSTANT = 1024  # Bytes. A larger Constant node counts as a weight.
-
-
-class ModelProto(Protocol):
-    def SerializeToString(self) -> bytes: ...
-
-
-ModelSource: TypeAlias = str | os.PathLike[str] | ModelProto
+_SMALLEST_MAPPED = 1 << 20
 
 
 @dataclass
 class StoredTensor:
+    encoded: memoryview
     element_type: int = 0
     shape: list[int] = field(default_factory=list)
     payload: list[memoryview] = field(default_factory=list)
@@ -51,19 +53,21 @@ class StoredTensor:
     external: dict[str, str] = field(default_factory=dict)
 
 
-class Outline:
+class Outline(Source):
     """`graph_bytes` is the model without weight payloads; `read` gives a weight."""
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource, allows_fallback: bool = True, denied: Collection[str] = ()) -> None:
+        self.allows_fallback, self.denied = allows_fallback, sorted(set(denied))
         self.tensors: dict[str, StoredTensor] = {}
+        self._files: dict[Path, memoryview] = {}
         if isinstance(source, str | os.PathLike):
             self.label = os.fspath(source)
-            self._folder: Path | None = Path(source).parent
+            self.folder: Path | None = Path(source).parent
             data = _map_file(Path(source))
         elif hasattr(source, "SerializeToString"):
-            self.label, self._folder, data = UNNAMED, None, memoryview(source.SerializeToString())
+            self.label, self.folder, data = UNNAMED, None, memoryview(source.SerializeToString())
         else:
-            raise ModelError(f"A model is the path of an ONNX file or a ModelProto, not a {type(source).__name__}.")
+            raise ModelError(f"A model is the path of a file or a ModelProto, not a {type(source).__name__}.")
         try:
             self.graph_bytes = self._strip_model(data)
         except (IndexError, ValueError) as error:
@@ -73,13 +77,40 @@ class Outline:
 
     @property
     def key(self) -> str:
-        return hashlib.sha256(self.graph_bytes).hexdigest()
+        return hashlib.sha256(self.graph_bytes + " ".join(self.denied).encode()).hexdigest()
 
     def digest(self, name: str) -> str:
-        return hashlib.sha256(self.read(name).tobytes()).hexdigest()
+        """A stored plan may be that for an input's value, or a branch, which this model has not been given."""
+        return super().digest(name) if name in self.tensors or name in self.answers else ""
+
+    def graph(self, read_weight: ReadWeight) -> "Graph":
+        from cinn_ray.frontends.onnx.importer import import_model
+
+        return import_model(self, read_weight)
+
+    def share_weights(self) -> None:
+        super().share_weights()
+        for name, tensor in self.tensors.items():  # Now, while the file is still the one that was opened.
+            if tensor.element_type in ELEMENT_TYPES:
+                self.read(name)
+
+    def open_piece(self, code: str, threads: int) -> RunPiece:
+        try:
+            return Session(self.with_weights(code), self.folder, threads)
+        except ModelError as error:
+            raise ModelError(f"{self.label} has ops that cinn-ray does not compile, and {error}.") from error
+
+    def with_weights(self, code: str) -> bytes:
+        """A piece as a whole model. Protobuf merges a second graph into the first, and takes a tensor's last name."""
+        model, weights = json.loads(code)
+        tensors = (
+            _message(_GRAPH_INITIALIZER, bytes(self.tensors[name].encoded) + _message(_TENSOR_NAME, alias.encode()))
+            for alias, name in weights.items()
+        )
+        return base64.b64decode(model) + _message(_MODEL_GRAPH, b"".join(tensors))
 
     def read(self, name: str) -> Array:
-        """A copy of the weight, so that changing the file later cannot change a loaded model."""
+        """A copy, so that changing the file later cannot change a loaded model. Large external data stays mapped."""
         tensor = self.tensors[name]
         dtype = ELEMENT_TYPES[tensor.element_type]
         pieces = [self._read_external(name, tensor.external)] if tensor.external else tensor.payload
@@ -88,7 +119,9 @@ class Outline:
             if tensor.is_varints:
                 values = np.fromiter(_varints(data), np.uint64).astype(f"u{dtype.size}").view(dtype.numpy)
             else:
-                values = np.frombuffer(data, dtype.numpy).copy()
+                values = np.frombuffer(data, dtype.numpy)
+                stays_mapped = tensor.external and values.nbytes >= _SMALLEST_MAPPED and values.flags.aligned
+                values = values if stays_mapped else values.copy()
             return values.reshape(tensor.shape)
         except (IndexError, ValueError, OverflowError) as error:
             raise ModelError(
@@ -97,12 +130,14 @@ class Outline:
             ) from error
 
     def _read_external(self, name: str, entries: dict[str, str]) -> memoryview:
-        if self._folder is None:
+        if self.folder is None:
             raise ModelError(f"Weight {name!r} is stored outside {self.label}. Pass the model's path instead.")
         location = Path(entries.get("location", ""))
         if location.is_absolute() or ".." in location.parts:
             raise ModelError(f"Weight {name!r} of {self.label} points outside the model's folder, at {location}.")
-        data = _map_file(self._folder / location)[int(entries.get("offset", 0)) :]
+        if location not in self._files:  # Each map holds a descriptor.
+            self._files[location] = _map_file(self.folder / location)
+        data = self._files[location][int(entries.get("offset", 0)) :]
         return data[: int(entries.get("length", len(data)))]
 
     def _strip_model(self, model: memoryview) -> bytes:
@@ -142,7 +177,7 @@ class Outline:
         )
 
     def _strip_tensor(self, data: memoryview, name: str) -> bytes:
-        tensor = self.tensors[name] = StoredTensor()
+        tensor = self.tensors[name] = StoredTensor(data)
         kept = []
         for number, value, whole in _fields(data):
             if number in _TENSOR_BYTES or number in _TENSOR_VARINTS:
@@ -157,6 +192,11 @@ class Outline:
                 elif number == _TENSOR_TYPE:
                     tensor.element_type = _varint(value, 0)[0]
         return b"".join(kept)
+
+
+def encode_piece(model: bytes, weights: Mapping[str, str]) -> str:
+    """`weights` gives the name in the file of each that the piece lacks."""
+    return json.dumps([base64.b64encode(model).decode(), weights])
 
 
 def _map_file(path: Path) -> memoryview:

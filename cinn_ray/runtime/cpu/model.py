@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,7 +14,15 @@ from cinn_ray.runtime.cpu.programs import Dispatcher, Program
 from cinn_ray.runtime.dispatch import KernelTable
 from cinn_ray.runtime.feeds import compute_sizes, read_feeds
 from cinn_ray.runtime.memory import POOLED_FROM, OutputPool, aligned_bytes, with_headroom
-from cinn_ray.runtime.model import MOST_BOUND_SHAPES, Model, Stats, buffers_of, index_error, read_constants, shape_of
+from cinn_ray.runtime.model import (
+    MOST_BOUND_SHAPES,
+    NativeModel,
+    Stats,
+    buffers_of,
+    index_error,
+    read_constants,
+    shape_of,
+)
 from cinn_ray.runtime.plan import Plan
 from cinn_ray.runtime.profile import Measurement
 from cinn_ray.symbolic.formulas import evaluate
@@ -28,7 +36,7 @@ class _Call:
     outputs: tuple[tuple[tuple[int, ...], np.dtype[Any], int], ...]
 
 
-class CpuModel(Model):
+class CpuModel(NativeModel):
     def __init__(
         self,
         plan: Plan,
@@ -70,6 +78,9 @@ class CpuModel(Model):
         if not program.is_tuned:
             self._count_untuned_call(program.is_generic, program.dims)
         return dict(zip(self.output_names, outputs))  # noqa: B905 (the keyword alone costs a twentieth of a small call)
+
+    def share_memory(self, other: Self) -> None:
+        self._pool, self._arenas = other._pool, other._arenas
 
     def _launch(self, program: Program, arrays: list[Array]) -> int:
         if not program.arena_bytes:

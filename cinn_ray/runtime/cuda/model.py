@@ -16,7 +16,15 @@ from cinn_ray.runtime.cuda.programs import FIXED, Dispatcher, Place, Program
 from cinn_ray.runtime.cuda.queue import Queue
 from cinn_ray.runtime.dispatch import KernelTable
 from cinn_ray.runtime.feeds import compute_sizes
-from cinn_ray.runtime.model import MOST_BOUND_SHAPES, Model, Stats, buffers_of, index_error, read_constants, shape_of
+from cinn_ray.runtime.model import (
+    MOST_BOUND_SHAPES,
+    NativeModel,
+    Stats,
+    buffers_of,
+    index_error,
+    read_constants,
+    shape_of,
+)
 from cinn_ray.runtime.plan import Plan, Step
 from cinn_ray.runtime.profile import Measurement
 from cinn_ray.symbolic.formulas import evaluate
@@ -25,7 +33,7 @@ _MOST_STREAMS = 32
 _Outputs = list[tuple[tuple[int, ...], DType]]
 
 
-class CudaModel(Model):
+class CudaModel(NativeModel):
     def __init__(
         self,
         plan: Plan,

@@ -1,0 +1,194 @@
+"""Turning ONNX's nodes into ours, one at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+
+from cinn_ray.dtypes import Array
+from cinn_ray.errors import ModelError, UnsupportedError
+from cinn_ray.frontends.onnx.call import Call, element_type
+from cinn_ray.frontends.onnx.converters import CONVERTERS, OLDEST_OPSET
+from cinn_ray.frontends.onnx.outline import Outline
+from cinn_ray.frontends.onnx.wiring import STANDARD_DOMAINS, first_output, inline_branch, inputs_of, op_name
+from cinn_ray.frontends.source import Question, ReadWeight
+from cinn_ray.graph.builder import GraphBuilder
+from cinn_ray.graph.folding import Folder
+from cinn_ray.graph.node import Graph, Node, Piece
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.dims import Dim, FormulaTable
+
+
+class UnreadNodeError(Exception):
+    """A valid node that must go to onnxruntime. Without a reason, its op is none of ours."""
+
+    def __init__(self, node: onnx.NodeProto, reason: str = "") -> None:
+        self.node, self.reason = first_output(node), reason
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return max((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), default=0)
+
+
+class Reader:
+    def __init__(
+        self, model: onnx.ModelProto, outline: Outline, read_weight: ReadWeight, assumptions: Sequence[Dim] = ()
+    ) -> None:
+        """Each assumption is a dim that is 0 in all calls that take the branches which were inlined."""
+        self.model, self.outline, self._read_weight, self._opset = model, outline, read_weight, opset_of(model)
+        self.builder = GraphBuilder()
+        self.folder = Folder(self.builder, read_weight)
+        self.values: dict[str, Node] = {}
+        self.opaque: dict[str, onnx.TypeProto] = {}  # What onnxruntime gives that is no tensor of a known rank.
+        self.from_shapes: set[str] = set()
+        self.assumptions: list[Dim] = []
+        self._inputs: list[dict[str, Any]] = []
+        for value in model.graph.input:
+            if value.name not in outline.tensors:
+                with self.reading(f"input {value.name!r}"):
+                    self._add_input(value)
+        self.input_names = set(self.values)
+        self._input_dims = list(self.builder.constraints.symbols)
+        for assumption in assumptions:
+            self._assume(assumption)
+
+    def finish(self, pieces: Sequence[Piece] = ()) -> Graph:
+        names, outputs = [value.name for value in self.model.graph.output], {}
+        for name in names:
+            if not any(name in piece.outputs for piece in pieces):
+                with self.reading(f"output {name!r}"):
+                    outputs[name] = self.value(name)
+        return self.builder.finish(outputs, pieces, names)
+
+    @contextmanager
+    def reading(self, origin: str) -> Iterator[None]:
+        self.builder.constraints.origin = origin
+        try:
+            yield
+        except ModelError as error:
+            raise ModelError(f"Cannot compile {origin} of {self.outline.label}: {error}.") from error
+        except (ValueError, IndexError, OverflowError) as error:
+            raise ModelError(
+                f"Cannot compile {origin} of {self.outline.label}: its inputs or attributes are not what the op "
+                f"takes ({error}). Check the model with onnx.checker.check_model(model, full_check=True)."
+            ) from error
+
+    @contextmanager
+    def reading_node(self, node: onnx.NodeProto) -> Iterator[None]:
+        with self.reading(f"{node.op_type} node {node.name or first_output(node)!r}"):
+            try:
+                yield
+            except UnsupportedError as error:
+                raise UnreadNodeError(node, str(error)) from error
+
+    def value(self, name: str) -> Node:
+        if name in self.opaque:
+            raise UnsupportedError(f"the type or the rank of {name!r} is not known")
+        if name not in self.values:
+            if name not in self.outline.tensors:
+                raise ModelError(f"nothing in the model makes {name!r}")
+            stored = self.outline.tensors[name]
+            dtype = element_type(stored.element_type)
+            # Scalars such as epsilon fold into kernels. Any other weight stays data, so fine-tunes share kernels.
+            self.values[name] = (
+                self.builder.weight(name, dtype, stored.shape)
+                if stored.shape
+                else self.builder.literal(self._read_weight(name))
+            )
+        return self.values[name]
+
+    def convert(self, node: onnx.NodeProto) -> None:
+        if node.op_type == "Constant" and first_output(node) in self.outline.tensors:
+            return
+        if op_name(node) not in CONVERTERS or node.op_type in self.outline.denied:
+            raise UnreadNodeError(node, "denied" * (node.op_type in self.outline.denied))
+        with self.reading_node(node):
+            self._check(node)
+            inputs = [self.value(name) if name else None for name in node.input]
+            attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+            call = Call(node.op_type, self._opset, inputs, attributes, len(node.output), self.folder, self._contents)
+            made = CONVERTERS[node.op_type](self.builder, call)
+            results = [made] if isinstance(made, Node) else made
+            if any(node.output[len(results) :]):
+                raise UnsupportedError(f"only its first {len(results)} outputs are compiled")
+            from_shapes = node.op_type in ("Shape", "Size") or not self.from_shapes.isdisjoint(node.input)
+            for name, result in zip(node.output, results, strict=False):
+                self.values[name] = self._fold(name, result) if from_shapes else result
+
+    def take_branch(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        """The nodes that stand for an If on shapes, constants or a flag among the inputs."""
+        with self.reading_node(node):
+            contents = self._contents(self.value(inputs_of(node)[0]))
+            if contents is None or not dims.free_symbols(flag := dims.canonical(contents.item())) <= set(
+                self._input_dims
+            ):
+                raise UnsupportedError("its condition depends on the values of a tensor")
+            flag = self.builder.constraints.resolve(flag)
+            holds = bool(flag) if dims.is_static(flag) else self._ask_whether(flag)
+            branches = {attribute.name: attribute.g for attribute in node.attribute}
+            if (wanted := "then_branch" if holds else "else_branch") not in branches:
+                raise ModelError(f"its attribute {wanted!r} is missing")
+            return inline_branch(node, branches[wanted])
+
+    def _ask_whether(self, flag: Dim) -> bool:
+        if (name := f"if {flag}") not in self.outline.answers:
+            table = FormulaTable(self._input_dims)
+            raise self._question(name, ([symbol.name for symbol in self._input_dims], table.rows, table.row(flag)))
+        holds = bool(self._read_weight(name))
+        self._assume(flag - int(holds))
+        return holds
+
+    def _assume(self, zero: Dim) -> None:
+        self.assumptions.append(zero)
+        self.builder.constraints.require("equal", zero, 0, "for the branch that was taken")
+
+    def _contents(self, node: Node) -> Array | None:
+        """Of a tensor that decides a shape. Where only the model's inputs are unknown, this asks for their values."""
+        contents = self.folder.contents(node)
+        unknown = [] if contents is not None else self.folder.unknown_inputs(node)
+        if unknown and all(each.name in self.input_names for each in unknown):
+            raise self._question(unknown[0].name)
+        return contents
+
+    def _question(self, name: str, condition: Any = None) -> Question:
+        inputs = [spec for spec in self._inputs if not (condition and spec["name"] in self.outline.answers)]
+        outputs = [value.name for value in self.model.graph.output]
+        return Question(name, self.builder.constraints.origin, inputs, outputs, condition)
+
+    def _add_input(self, value: onnx.ValueInfoProto) -> None:
+        tensor, name = value.type.tensor_type, value.name
+        if not tensor.HasField("shape"):
+            raise ModelError("it must be a tensor with a stated rank")
+        dtype = element_type(tensor.elem_type)
+        shape = [
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or f"{name}.{axis}"
+            for axis, dim in enumerate(tensor.shape.dim)
+        ]
+        self._inputs.append({"name": name, "dtype": dtype, "shape": shape})
+        if name in self.outline.answers:
+            self.values[name] = self.builder.literal(self._read_weight(name))
+            self.from_shapes.add(name)
+        else:
+            self.values[name] = self.builder.input(name, dtype, shape)
+
+    def _check(self, node: onnx.NodeProto) -> None:
+        """Against the op's schema, so that converters can trust their attributes' types."""
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = onnx.IR_VERSION, dict.fromkeys(STANDARD_DOMAINS, self._opset)
+        node.domain = ""
+        try:
+            onnx.checker.check_node(node, context)
+        except onnx.checker.ValidationError as error:
+            raise ModelError(f"it is not valid ONNX ({str(error).splitlines()[0].rstrip('.')})") from error
+        if self._opset < OLDEST_OPSET and onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version > self._opset:
+            raise UnsupportedError(f"its form before opset {OLDEST_OPSET} is not compiled")
+
+    def _fold(self, name: str, node: Node) -> Node:
+        """Replace shape arithmetic with its result, so that it never runs as a kernel."""
+        contents = None if node.dtype.is_float else self.folder.contents(node)
+        if contents is None:
+            return node
+        self.from_shapes.add(name)
+        return self.folder.tensor(np.asarray(contents), node.dtype)

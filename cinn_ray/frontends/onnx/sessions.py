@@ -1,0 +1,51 @@
+"""Running the pieces of a model that go to onnxruntime."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cinn_ray.errors import InputError, ModelError
+
+_ABANDONED: list[Any] = []
+_FATAL_ONLY = 4
+
+
+def start_session(model: bytes, folder: Path | None = None, threads: int = 1, optimizes: bool = True) -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise ModelError(f"onnxruntime is not installed ({error}): pip install 'cinn-ray[fallback]'") from error
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
+    # Its threads would otherwise go on spinning while ours need the cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    if not optimizes:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+    except Exception as error:  # Its errors have no other base.
+        raise ModelError(f"onnxruntime refuses them too ({_cause(error)})") from error
+
+
+class Session:
+    def __init__(self, model: bytes, folder: Path | None, threads: int) -> None:
+        self._settings = model, folder, threads
+        self._session, self._process = start_session(*self._settings), os.getpid()
+
+    def __call__(self, feeds: Mapping[str, Any]) -> list[Any]:
+        if self._process != os.getpid():
+            _ABANDONED.append(
+                self._session
+            )  # Its threads did not survive the fork, and freeing it would wait for them.
+            self._session, self._process = start_session(*self._settings), os.getpid()
+        try:
+            return list(self._session.run(None, feeds))
+        except Exception as error:
+            raise InputError(f"onnxruntime failed on these inputs: {_cause(error)}.") from error
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).removeprefix("[ONNXRuntimeError] : ").split()).rstrip(".")

@@ -1,0 +1,76 @@
+"""How ONNX's nodes are connected, also through the graphs that some of them hold."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
+
+import onnx
+
+from cinn_ray.errors import ModelError
+from cinn_ray.graph.node import postorder
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def op_name(node: onnx.NodeProto) -> str:
+    return str(node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}")
+
+
+def first_output(node: onnx.NodeProto) -> str:
+    """What tells a node from all others, since it need not have a name."""
+    return str(next(filter(None, node.output), ""))
+
+
+def inputs_of(node: onnx.NodeProto) -> list[str]:
+    """With the values that its graphs take from outside."""
+    names = list(node.input)
+    for graph in _graphs_of(node):
+        used = [*(name for inner in graph.node for name in inputs_of(inner)), *(each.name for each in graph.output)]
+        own = _defined_in(graph)
+        names += (name for name in used if name not in own)
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], label: str) -> list[onnx.NodeProto]:
+    """In an order that follows the wiring alone, so that the order in the file changes nothing."""
+    makers = {name: position for position, node in enumerate(nodes) for name in node.output if name}
+    needs = {at: [makers[name] for name in inputs_of(node) if name in makers] for at, node in enumerate(nodes)}
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        raise ModelError(f"{label} has a cycle through {first_output(nodes[error.args[1][0]])!r}.") from error
+    roots = [makers[name] for name in outputs if name in makers]
+    return [nodes[position] for position in postorder(roots, needs.__getitem__)]
+
+
+def inline_branch(node: onnx.NodeProto, branch: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The nodes that stand for an If whose branch is known."""
+    names = {name: f"{first_output(node)}/{name}" for name in _defined_in(branch)}
+    constants = [onnx.helper.make_node("Constant", [], [each.name], value=each) for each in branch.initializer]
+    inner = [onnx.NodeProto.FromString(each.SerializeToString()) for each in (*constants, *branch.node)]
+    for each in inner:
+        _rename(each, names)
+    pairs = zip(branch.output, node.output, strict=True)
+    exits = [onnx.helper.make_node("Identity", [names.get(old.name, old.name)], [new]) for old, new in pairs if new]
+    return needed_nodes(inner + exits, node.output, "its branch")
+
+
+def _graphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _defined_in(graph: onnx.GraphProto) -> set[str]:
+    made = (name for node in graph.node for name in node.output if name)
+    return {*made, *(each.name for each in (*graph.input, *graph.initializer))}
+
+
+def _rename(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
+    for field in (node.input, node.output):
+        field[:] = [names.get(name, name) for name in field]
+    for graph in _graphs_of(node):
+        own = _defined_in(graph)
+        outer = {old: new for old, new in names.items() if old not in own}
+        for value in graph.output:
+            value.name = outer.get(value.name, value.name)
+        for inner in graph.node:
+            _rename(inner, outer)

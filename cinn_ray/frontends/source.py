@@ -1,0 +1,76 @@
+"""A model as every front end offers it. Opening one and reading its weights is light; only `graph` may be slow."""
+
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
+
+from cinn_ray.dtypes import Array
+from cinn_ray.symbolic.formulas import Formula
+
+if TYPE_CHECKING:
+    from cinn_ray.graph.node import Graph
+
+ReadWeight: TypeAlias = Callable[[str], Array]
+RunPiece: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]
+
+
+class ModelProto(Protocol):
+    def SerializeToString(self) -> bytes: ...
+
+
+class Source(ABC):
+    label: str  # A path, or what to call a model that has none.
+    ranges: Mapping[str, tuple[int, int]] = {}  # Those that the model declares for its dims.
+    denied: Sequence[str] = ()  # Ops that go to onnxruntime although we could compile them.
+    answers: Mapping[str, Array] = {}  # To the questions that its graph has raised.
+
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """A SHA-256 of all that its graph depends on, other than the weights that `graph` reads."""
+
+    @abstractmethod
+    def read(self, name: str) -> Array:
+        """A contiguous and aligned weight."""
+
+    @abstractmethod
+    def graph(self, read_weight: ReadWeight) -> "Graph":
+        """It calls `read_weight` for just those weights whose values shape the graph."""
+
+    def digest(self, name: str) -> str:
+        return hashlib.sha256(self.value(name).tobytes()).hexdigest()
+
+    def value(self, name: str) -> Array:
+        return self.answers[name] if name in self.answers else self.read(name)
+
+    def given(self, answers: Mapping[str, Array]) -> Self:
+        answered = copy(self)
+        answered.answers = answers
+        return answered
+
+    def share_weights(self) -> None:
+        """From now on each weight is read once, for it and for all that are `given` from it."""
+        self.read = cache(self.read)  # type: ignore[method-assign]
+
+    def open_piece(self, code: str, threads: int) -> RunPiece:
+        """For the front ends whose graphs have pieces."""
+        raise NotImplementedError
+
+
+ModelSource: TypeAlias = str | os.PathLike[str] | ModelProto | Source
+
+
+@dataclass(eq=False)
+class Question(Exception):
+    """The graph depends on what only a call can tell: an input's value, or a condition on the dims."""
+
+    name: str  # The input's, or the condition's.
+    asker: str  # The op that needs it.
+    inputs: list[Any]  # Of the model, as a plan has them.
+    outputs: list[str]
+    condition: tuple[list[str], list[Formula], int] | None = None  # Dims, formulas, and the row that is 1 if it holds.

@@ -1,0 +1,45 @@
+"""The range of each of a model's dims."""
+
+import ast
+import operator
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import product
+
+from cinn_ray.planning.planner import PlannedModel
+from cinn_ray.planning.sampling import DEFAULT_RANGE, Ranges
+
+_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
+_OPERATORS |= dict.fromkeys((ast.Div, ast.FloorDiv), operator.floordiv)
+_MOST_PARTS = 6
+
+
+def ranges_of(model: PlannedModel, given: Ranges) -> dict[str, tuple[int, int]]:
+    """Those given, else those that the model declares, else what a name such as "past + seq" implies.
+
+    Such a name is only a hint. Exporters write some that are false, and other runtimes never check them.
+    """
+    names = model.plan["dims"]
+    ranges = {name: ends for name, ends in {**model.ranges, **given}.items() if name in names}
+    for name in names:
+        with suppress(SyntaxError, KeyError, ValueError, ZeroDivisionError):
+            tree = ast.parse(name.strip(), mode="eval").body
+            parts = sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} & set(names) - {name})
+            if name not in ranges and 0 < len(parts) <= _MOST_PARTS:
+                corners = product(*(ranges.get(part, DEFAULT_RANGE) for part in parts))
+                sizes = [max(_evaluate(tree, dict(zip(parts, corner, strict=True))), 0) for corner in corners]
+                ranges[name] = min(sizes), max(sizes)
+    return ranges
+
+
+def _evaluate(node: ast.expr, sizes: Mapping[str, int]) -> int:
+    match node:
+        case ast.Name(name):
+            return sizes[name]
+        case ast.Constant(int(number)):
+            return number
+        case ast.BinOp(left, sign, right):
+            return int(_OPERATORS[type(sign)](_evaluate(left, sizes), _evaluate(right, sizes)))
+        case ast.Call(ast.Name("floor"), [inner]):
+            return _evaluate(inner, sizes)
+    raise ValueError(node)

@@ -1,0 +1,38 @@
+"""Cutting a graph at the pieces that run elsewhere. Each node is computed just before the first piece that needs it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from cinn_ray.graph.node import Node, postorder
+from cinn_ray.graph.ops import VIEWS
+
+
+@dataclass(frozen=True)
+class Stage:
+    roots: list[Node]  # Its copies of those that were asked for.
+    saved: dict[Node, Node]  # For each placeholder that later stages read, its copy of the node behind it.
+
+
+def cut_stages(roots: Sequence[Sequence[Node]]) -> list[Stage]:
+    """`roots` holds what each piece reads, and last the model's outputs."""
+    homes: dict[Node, int] = {}
+    placeholders: dict[Node, Node] = {}
+    copies: list[dict[Node, Node]] = []
+    for stage, wanted in enumerate(roots):
+        own: dict[Node, Node] = {}
+        earlier = set(homes)
+        for node in postorder(wanted, lambda node: () if node in earlier else node.inputs):  # noqa: B023
+            if node in earlier:
+                stand_in = Node("input", (), node.dtype, node.shape, name=node.name)
+                own[node] = placeholders.setdefault(node, stand_in)
+            elif node.inputs:
+                own[node] = replace(node, inputs=tuple(own[operand] for operand in node.inputs))
+                if node.op not in VIEWS:  # A view costs nothing to make again.
+                    homes[node] = stage
+            else:
+                own[node] = node if node.op in ("input", "weight", "literal") else replace(node)
+        copies.append(own)
+    saved: list[dict[Node, Node]] = [{} for _ in roots]
+    for node, placeholder in placeholders.items():
+        saved[homes[node]][placeholder] = copies[homes[node]][node]
+    return [Stage([own[node] for node in wanted], kept) for wanted, own, kept in zip(roots, copies, saved, strict=True)]

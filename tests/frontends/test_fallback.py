@@ -1,0 +1,173 @@
+"""The ops that go to onnxruntime, which is also what the results are compared with."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import cinn_ray
+from cinn_ray import KernelDatabase
+from cinn_ray.errors import InputError, MissError, ModelError, UsageError
+from tests.helpers import LAYER_NORM, parse, planned, random, save
+
+WEIGHTS = {"k": random(4, 4, 3, 3), "w": random(4, 5)}
+CONV = "Conv<pads = [1, 1, 1, 1]>"
+RESIDUAL = f"""(float[n, 4, h, h] x) => (float[n, 5] y) {{
+    a = {CONV}(x, k)  b = Relu(a)  c = {CONV}(b, k)  d = Add(c, b)  e = Relu(d)  f = Conv(e, k)
+    g = GlobalAveragePool(f)  flat = Flatten(g)  logits = MatMul(flat, w)  y = Softmax(logits)
+}}"""
+ALTERNATING = """(float[n, 4, h, h] x) => (float[n, 4, p, p] y, float[n, 4, h, h] early) {
+    early = Tanh(x)  turned = Transpose<perm = [0, 1, 3, 2]>(early)  a = Conv(turned, k)
+    s = Softmax(a)  b = Mul(s, a)  c = Conv(b, k)
+    mean = GlobalAveragePool(turned)  y = Add(c, mean)
+}"""
+
+
+def pieces(model):
+    return [piece["ops"] for piece in planned(model).plan["pieces"]]
+
+
+def check(model, db, *calls, **options):
+    loaded, session = cinn_ray.load(model, db, **options), onnxruntime.InferenceSession(model.SerializeToString())
+    for feeds in calls:
+        outputs = loaded.run(feeds)
+        assert list(outputs) == [value.name for value in model.graph.output] == list(loaded.output_names)
+        for got, expected in zip(outputs.values(), session.run(None, feeds), strict=True):
+            assert_allclose(got, expected, rtol=1e-4, atol=1e-5, strict=True)
+    return loaded
+
+
+def test_light_ops_between_convolutions_go_with_them(db):
+    model = parse(RESIDUAL, **WEIGHTS)
+    assert pieces(model) == [{"Conv": 3, "Relu": 2, "Add": 1}]
+    check(model, db, {"x": random(2, 4, 5, 5)}, {"x": random(1, 4, 9, 9)})
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", id="gpu-cuda")])
+def test_values_cross_several_pieces(db, target, request):
+    if target == "cuda":
+        request.getfixturevalue("pycuda")
+    model = parse(ALTERNATING, **WEIGHTS)
+    assert pieces(model) == [{"Conv": 1}] * 2
+    loaded = check(model, db, {"x": random(2, 4, 7, 7)}, {"x": random(3, 4, 5, 5)}, target=target)
+    steps = loaded.profile({"x": random(2, 4, 7, 7)})["steps"]
+    assert [step["ops"] for step in steps if not step["kernel"]] == ["Conv x1"] * 2
+    assert loaded.stats.untuned_calls == 2
+
+
+@pytest.mark.parametrize(
+    ("body", "ops"),
+    [
+        (
+            "i = NonZero(x)  s = Shape<start = 1>(i)  ones = ConstantOfShape<value = float[1] {2}>(s)  y = Exp(ones)",
+            ["NonZero"],
+        ),
+        ("m = Greater(x, zero)  c = Compress(x, m)  e = Exp(c)  y = Concat<axis = 0>(e, x)", ["Compress"]),
+        ("m = ArgMax(x)  c = Expand(zero, m)  y = Concat<axis = 0>(c, x)", ["Expand"]),
+        (
+            "s = SequenceConstruct(x, x)  c = ConcatFromSequence<axis = 0>(s)  y = Neg(c)",
+            ["SequenceConstruct", "ConcatFromSequence"],
+        ),
+        ("c = Cast<to = 8>(x)  b = Cast<to = 1>(c)  y = Neg(b)", ["Cast"]),
+        ("g = com.microsoft.Gelu(x)  y = Softmax(g)", ["com.microsoft.Gelu"]),
+        (
+            """e = Exp(x)  s = ReduceSum<keepdims = 0>(x)  c = Greater(s, zero)
+            b = If(c) <then_branch = a () => (float[n] t) { t = Neg(e) },
+                else_branch = b () => (float[n] f) { f = Abs(x) }>
+            y = Mul(b, x)""",
+            ["If"],
+        ),
+    ],
+    ids=["only its shape", "a new dim", "a shape from data", "a sequence", "strings", "contrib", "control flow"],
+)
+def test_what_only_a_run_can_tell(db, body, ops):
+    model = parse(f"(float[n] x) => (float[m] y) <float zero = {{0}}> {{ {body} }}")
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    assert [op for piece in pieces(model) for op in piece] == ops
+    check(model, db, *({"x": np.float32(x)} for x in ([0, 2, -1, 3], [-1, 0], [0])))
+
+
+def test_a_demand_on_a_new_dim_is_checked_once_it_is_known(db):
+    model = parse("(float[n] x, bool[n] m, float[k, 1] b) => (float[k, 2] y) <int64[1] one = {1}> "
+                  "{ e = Exp(b)  c = Compress(x, m)  u = Unsqueeze(c, one)  y = Concat<axis = 1>(u, e) }")  # fmt: skip
+    feeds = {"x": random(3), "m": np.array([True, False, True]), "b": random(2, 1)}
+    with pytest.raises(InputError, match=r"needs c.0 and k to be equal, but they are 2 and 3"):
+        check(model, db, feeds).run(feeds | {"b": random(3, 1)})
+
+
+def test_refusing_the_fallback_names_every_op_even_with_a_stored_plan(db):
+    model = parse(
+        "(float[n, n] x) => (float[m] y) { d = Det(x)  c = Cast<to = 7>(d)  u = Unique(x)  y = Expand(u, c) }"
+    )
+    message = r"Det \(1 node\), Expand \(1 node: its input 1 decides a shape.*Unique \(1 node\)"
+    with pytest.raises(ModelError, match=message):
+        cinn_ray.warm(model, db=db, fallback=False)
+    cinn_ray.load(parse(RESIDUAL, **WEIGHTS), db)
+    with pytest.raises(ModelError, match=r"Conv \(3 nodes\)\. Allow"):
+        cinn_ray.load(parse(RESIDUAL, **WEIGHTS), db, fallback=False)
+
+
+def test_an_op_that_nobody_runs_is_refused_when_warming(db, monkeypatch):
+    model = parse("(float[n] x) => (float[n] y) { y = my.Thing(x) }")
+    model.opset_import.append(onnx.helper.make_opsetid("my", 1))
+    with pytest.raises(ModelError, match=r"my.Thing \(1 node\), and onnxruntime refuses them too"):
+        cinn_ray.warm(model, db=db)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(ModelError, match=r"Conv \(3 nodes\).*cinn-ray\[fallback\]"):
+        cinn_ray.warm(parse(RESIDUAL, **WEIGHTS), db=db)
+    assert not db.exists()
+
+
+def test_a_denied_op_has_a_plan_of_its_own(tuned, db):
+    loaded = check(onnx.load(tuned), db, {"x": random(3, 24), "w": random(24)}, deny_ops=["LayerNormalization"])
+    assert (loaded.stats.hits, cinn_ray.load(tuned, db).stats.hits) == (0, 1)
+    with pytest.raises(MissError, match="--deny-op Relu"):
+        cinn_ray.load(tuned, db.with_name("other.db"), on_miss="error", deny_ops="Relu")
+    with pytest.raises(UsageError, match="Did you mean 'LayerNormalization'"):
+        cinn_ray.load(parse(LAYER_NORM), db, deny_ops=["LayerNorm"])
+
+
+def test_warming_lists_the_pieces_and_a_server_takes_new_external_weights(without_ray, db, tmp_path):
+    def write(seed):
+        model, folder = parse(ALTERNATING, k=random(4, 4, 3, 3, seed=seed)), tmp_path / str(seed)
+        folder.mkdir()
+        onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+        return folder / "m.onnx"
+
+    dims = {"n": 1, "h": 7, "a.2": 5, "a.3": 5, "c.2": 3, "c.3": 3}
+    summary = cinn_ray.warm(write(0), dims, ["cpu", "cuda:sm_90"], db, trials=0)
+    assert (summary.library_ops, summary.default_dims) == ({"Conv": 2}, [])
+    assert "2 pieces for onnxruntime, on the CPU: Conv x2. Each call copies 4 tensors to a GPU" in summary.notes[-1]
+    assert {row["bucket"] for row in KernelDatabase(db).lookup("m.onnx", dims)}.isdisjoint([None, "generic"])
+    code = """if True:
+        import sys, cinn_ray, numpy, onnxruntime
+        feeds = {"x": numpy.ones((1, 4, 7, 7), "f")}
+        got = cinn_ray.load(*sys.argv[1:], on_miss="error").run(feeds)["y"]
+        numpy.testing.assert_allclose(got, onnxruntime.InferenceSession(sys.argv[1]).run(None, feeds)[0], 1e-4)
+        assert not {"onnx", "sympy", "ray"} & sys.modules.keys()"""
+    subprocess.run([sys.executable, "-c", code, write(1), db], check=True)
+
+
+def test_the_dims_that_come_out_are_recorded_and_tuned(without_ray, db, tmp_path):
+    path = save(tmp_path, "(float[n] x, bool[n] m) => (float[k] y) { c = Compress(x, m)  y = Exp(c) }")
+    feeds = {"x": random(2000), "m": np.arange(2000) < 1500}
+    cinn_ray.load(path, db, on_miss="record").run(feeds)
+    assert cinn_ray.warm(db=db, misses=True, trials=1).dims == {"n": (2000, 2000), "c.0": (1500, 1500)}
+    served = cinn_ray.load(path, db, on_miss="error")
+    served.run(feeds)
+    assert served.stats.untuned_calls == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_runs_its_pieces(db):
+    model, feeds = cinn_ray.load(parse(RESIDUAL, **WEIGHTS), db, threads=2), {"x": random(4, 4, 64, 64)}
+    expected = model.run(feeds)["y"]
+    if not (child := os.fork()):
+        os._exit(0 if np.array_equal(model.run(feeds)["y"], expected) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_array_equal(model.run(feeds)["y"], expected)

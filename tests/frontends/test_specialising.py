@@ -1,0 +1,94 @@
+"""Graphs that depend on the value of an input or on a condition on dims; functions; and names that are expressions."""
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_array_equal
+
+import cinn_ray
+from cinn_ray.errors import InputError, MissError, UsageError
+from cinn_ray.frontends.onnx.outline import Outline
+from cinn_ray.planning.ranges import ranges_of
+from tests.helpers import build, parse, planned, random, save
+
+RESHAPE = "(float[n] x, int64[2] shape, int64 axis) => (float[a] y) <int64[1] zero = {0}> {" \
+    "r = Reshape(x, shape)  axes = Unsqueeze(axis, zero)  y = ReduceSum<keepdims = 0>(r, axes) }"  # fmt: skip
+# As PyTorch exports x.squeeze(0), twice.
+SQUEEZE = """(float[n, 3] x) => (float[] y) <int64[1] one = {1}, int64[1] zero = {0}> {
+    s = Shape<end = 1>(x)  c = Equal(s, one)
+    a = If(c) <then_branch = t () => (float[3] r) { r = Squeeze(x, zero) },
+        else_branch = e () => (float[n, 3] r) { r = Neg(x) }>
+    y = If(c) <then_branch = t () => (float[3] r) <float k = {5}> { r = Mul(a, k) },
+        else_branch = e () => (float[n, 3] r) { r = Identity(a) }>
+}"""
+X = np.arange(6, dtype=np.float32)
+
+
+def test_each_value_gets_its_own_plan(db):
+    model = cinn_ray.load(parse(RESHAPE), db, fallback=False)
+    assert (model.input_names, model.output_names) == (("x", "shape", "axis"), ("y",))
+    for shape, axis, expected in [
+        ([2, 3], 0, [3, 5, 7]),
+        ([2, 3], 1, [3, 12]),
+        ([-1, 2], 0, [6, 9]),
+        ([2, 3], 0, [3, 5, 7]),
+    ]:
+        assert_array_equal(model.run({"x": X, "shape": shape, "axis": axis})["y"], expected)
+    assert model.stats.compiles == 3
+    for feeds, message in [({"shape": [6]}, r"must have shape \[2\]"), ({"axis": np.int32(0)}, "must be int64")]:
+        with pytest.raises(InputError, match=message):
+            model.run({"x": X, "shape": [2, 3], "axis": 0} | feeds)
+
+
+def test_values_are_warmed_by_name_and_a_miss_gives_them(without_ray, program, db, tmp_path):
+    save(tmp_path, RESHAPE)
+    warm = "warm", "model.onnx", "--db", db, "--trials", 0, "--dim", "n=6", "--value", "shape=-1,2"
+    assert "--value axis=" in program(*warm, code=2).err
+    program(*warm, "--value", "axis=0")
+    model = cinn_ray.load("model.onnx", db, on_miss="error")
+    assert_array_equal(model.run({"x": X, "shape": [-1, 2], "axis": 0})["y"], [6, 9])
+    with pytest.raises(MissError, match="--value shape=2,3 --value axis=1"):
+        model.run({"x": X, "shape": [2, 3], "axis": 1})
+    with pytest.raises(UsageError, match="no value"):
+        cinn_ray.warm("model.onnx", db=db, values={"shape": [2, 3], "axis": 0, "x": 1})
+
+
+def test_both_branches_of_a_condition_on_dims_are_warmed(without_ray, db):
+    assert cinn_ray.warm(parse(SQUEEZE), {"n": (1, 4)}, db=db, trials=0, fallback=False).groups == 2
+    model = cinn_ray.load(parse(SQUEEZE), db, on_miss="error")
+    assert_array_equal(model.run({"x": [[1, 2, 3]]})["y"], np.float32([5, 10, 15]), strict=True)
+    assert_array_equal(model.run({"x": X.reshape(2, 3)})["y"], -X.reshape(2, 3))
+
+
+def test_a_condition_that_is_known_needs_one_plan_and_drops_the_other_branch():
+    text = """(float[1, 3] x) => (float[3] y) <int64[1] one = {1}, int64[1] zero = {0}> {
+        s = Shape<end = 1>(x)  c = Equal(s, one)  u = Unique(x)
+        y = If(c) <then_branch = t () => (float[3] r) { r = Squeeze(x, zero) },
+            else_branch = e () => (float[3] r) { r = Neg(u) }>
+    }"""
+    assert_array_equal(build(text).run({"x": [[1, 2, 3]]})["y"], [1, 2, 3])
+
+
+def test_local_functions_are_inlined():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21, "my": 1]>
+        graph (float[n] x) => (float[n] y) { y = my.Twice<alpha = 0.5>(x) }
+        <domain: "my", opset_import: ["": 21, "my": 1]> Twice<alpha>(a) => (b) {
+            m = my.Leak<alpha: float = @alpha>(a)  b = Add(m, m) }
+        <domain: "my", opset_import: ["": 21]> Leak<alpha>(a) => (b) { b = LeakyRelu<alpha: float = @alpha>(a) }""")
+    assert_array_equal(build(model).run({"x": [-3, 2]})["y"], [-3, 4])
+
+
+def test_a_name_that_is_an_expression_takes_its_range_from_its_parts():
+    model = parse("(float[past] a, float[seq] b, float[t] c, float[u] d) => (float[t] y) { y = Neg(c) }")
+    for position, name in ((2, "past + seq"), (3, "floor(seq/2) - 1")):
+        model.graph.input[position].type.tensor_type.shape.dim[0].dim_param = name
+    ranges = ranges_of(planned(model), {"past": (0, 100), "seq": (1, 9)})
+    assert (ranges["past + seq"], ranges["floor(seq/2) - 1"]) == ((1, 109), (0, 3))
+
+
+def test_large_external_data_is_mapped_and_not_copied(tmp_path):
+    model = parse("(float[n, 512] x) => (float[n, 512] y) { y = MatMul(x, w) }", w=random(512, 512))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="weights")
+    weight = Outline(tmp_path / "m.onnx").read("w")
+    assert not weight.flags.owndata
+    assert_array_equal(weight, random(512, 512))

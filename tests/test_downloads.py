@@ -55,6 +55,17 @@ def test_minilm_matches_onnxruntime(db):
         ours.run(dict.fromkeys(feeds, np.ones((1, 513), np.int64)))
 
 
+def test_quantized_minilm_runs_through_the_fallback(db):
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    ours, theirs = cinn_ray.load(path, db), onnxruntime.InferenceSession(path)
+    for shape in [(1, 1), (3, 13), (2, 130)]:
+        feeds = padded_batch(shape)
+        got, (expected,) = ours.run(feeds)["last_hidden_state"], theirs.run(None, feeds)
+        # A last bit can move a value to the next of 256 levels, so no two runtimes agree closely.
+        cosines = (got * expected).sum(-1) / np.linalg.norm(got, axis=-1) / np.linalg.norm(expected, axis=-1)
+        assert cosines.min() > 0.98
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_warms_and_serves(tmp_path, source):
     def run(*command):

@@ -120,7 +120,7 @@ class StagedModel(Model):
         dims += tuple(found.get(row, 0) for row in range(len(dims), piece["dims"]))
         sizes = self._sizes(dims)
         for name, dtype, rows, result in tensors:
-            if (result.dtype.name, result.shape) != (dtype, expected := tuple(sizes[row] for row in rows)):
+            if result.shape != (expected := tuple([sizes[row] for row in rows])) or result.dtype != dtype:
                 raise ModelError(
                     f"onnxruntime gave {result.dtype}{list(result.shape)} for {name!r}, where the model's types "
                     f"imply {dtype}{list(expected)}. Check it with onnx.checker.check_model(model, full_check=True)."

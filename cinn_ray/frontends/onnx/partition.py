@@ -33,6 +33,10 @@ def partition(
     wiring = _Wiring(nodes, roles)
     foreign = {at for at, role in enumerate(wiring.roles) if role is None}
     foreign |= {at for island in wiring.islands(foreign) if wiring.is_in_the_way(island, foreign) for at in island}
+    for at, producers in enumerate(wiring.producers):
+        # Here the two sides of a residual sum would have unrelated dims, and so a broadcast tree.
+        if wiring.roles[at] is Role.LIGHT and len(producers) > 1 and foreign.issuperset(producers):
+            foreign.add(at)
     varies: list[bool] = []
     for at, node in enumerate(nodes):
         varies.append(any(name in inputs for name in inputs_of(node)) or any(varies[it] for it in wiring.producers[at]))

@@ -19,7 +19,7 @@ def start_session(model: bytes, folder: Path | None = None, threads: int = 1, op
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
     # Its threads would otherwise go on spinning while ours need the cores.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if folder:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     if not optimizes:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from cinn_ray.backends.targets import stored_name
+from cinn_ray.backends.targets import REVISION, stored_name
 from cinn_ray.job import Job
 from cinn_ray.scheduler.client import RayJob
 from cinn_ray.storage import store
@@ -144,8 +144,13 @@ class Coordinator:
             trials=self._job.trials if tunes else 0,
             seconds=max(share * (self._deadline - time.monotonic()), _SHORTEST_SEARCH_SECONDS) if tunes else math.inf,
             generic=generic.binary if generic else None,
-            stored_winners={label: row.schedule for label, row in stored.current.items() if row.status == "tuned"},
+            stored_winners={
+                label: row.schedule
+                for label, row in stored.current.items()
+                if row.status == "tuned" and row.revision <= REVISION
+            },
             history=history,
+            beyond=tuple(sorted(labels & step.work.beyond)),
             hints=store.similar_winners(database, demand.info.summary, *self._key(step.work)[:2])
             if tunes and self._job.cache
             else {},

@@ -123,7 +123,9 @@ class KernelDatabase:
     ) -> Row:
         if not (group or listed(model) or remove):
             raise UsageError("Name the group or the model whose kernels are to be pinned.")
-        selection = select(self._database, group, model, target=target, bucket=bucket, revision=revision)
+        selection = select(
+            self._database, group, model, target=target, bucket=bucket, revision=revision, with_dropped=remove
+        )
         if not queries.list_kernels(self._database, selection, limit=1):
             raise UsageError(f"{self} has no such kernel. `cinn-ray db show HASH` lists a group's buckets.")
         return {"kernels": set_pins(self._database, selection, not remove)}

@@ -1,5 +1,6 @@
 """Counting the shapes that run untuned. A call only adds to a counter; a thread of its own does the writing."""
 
+import atexit
 import os
 import threading
 import time
@@ -7,7 +8,7 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 
 from cinn_ray.errors import DatabaseError, ReadOnlyError
 from cinn_ray.storage.connection import Database
@@ -16,9 +17,10 @@ from cinn_ray.storage.misses import Miss, add_misses
 from cinn_ray.storage.plans import PlanEntry
 
 FLUSH_SECONDS = 5.0
+_PATIENCE_SECONDS = 5.0  # For a locked file, since an exit or a fork may be waiting too.
 
 _recorders: weakref.WeakSet["Recorder"] = weakref.WeakSet()
-_writing = threading.Lock()
+_writing_a_file = threading.Lock()
 
 
 class Recorder:
@@ -33,7 +35,7 @@ class Recorder:
 
     def reset(self) -> None:
         self._counts: defaultdict[tuple[int, ...], int] = defaultdict(int)
-        self._is_scheduled = False
+        self._is_scheduled, self._flushing = False, threading.Lock()
 
     def count(self, dims: tuple[int, ...]) -> None:
         self._counts[dims] += 1
@@ -42,7 +44,7 @@ class Recorder:
 
     def flush(self) -> None:
         """What cannot be written is kept for the next time."""
-        with _writing:
+        with self._flushing:
             # One at a time, so that a count that is added meanwhile is neither lost nor written twice.
             taken = [self._counts.popitem() for _ in range(len(self._counts))]
             names = self._entry.plan["dims"]
@@ -58,47 +60,57 @@ class Recorder:
     def _write(self, counted: list[Miss]) -> None:
         if self._file is None:
             try:
-                self._database.require_current("counting shapes in it", ReadOnlyError)
-                self._database.require_no_bundle()
-                add_misses(self._database, self._entry, self._records, counted)
+                self._add(self._database, counted, ReadOnlyError)
                 return
             except ReadOnlyError as error:
                 self._file = Database(default_misses_file())
                 warnings.warn(f"{error} Shapes that run untuned are counted in {self._file} instead.", stacklevel=1)
-            finally:
-                self._database.close()
-        self._file.require_current("counting shapes in it")
-        add_misses(self._file, self._entry, self._records, counted)
-        self._file.close()
+        self._add(self._file, counted, DatabaseError)
+
+    def _add(self, place: Database, counted: list[Miss], if_too_old: type[DatabaseError]) -> None:
+        database = place if place.is_server else Database(str(place), _PATIENCE_SECONDS)
+        with nullcontext() if place.is_server else _writing_a_file, closing(database):
+            database.require_current("counting shapes in it", if_too_old)
+            database.require_no_bundle()
+            add_misses(database, self._entry, self._records, counted)
 
     def _schedule(self) -> None:
         self._is_scheduled = True
         # Python waits for a thread that is no daemon, even in a worker of multiprocessing, which runs no exit hooks.
-        with suppress(RuntimeError):  # It starts none once it is ending.
-            threading.Thread(target=self._flush_soon, name="cinn-ray misses", daemon=False).start()
+        # Once it has begun to wait, one such thread after another would keep it from ever ending.
+        is_ending = not threading.main_thread().is_alive()
+        with suppress(RuntimeError):  # Some versions start no thread by then.
+            threading.Thread(target=self._flush_soon, name="cinn-ray misses", daemon=is_ending).start()
 
     def _flush_soon(self) -> None:
         main = threading.main_thread()
         (main.join if main.is_alive() else time.sleep)(FLUSH_SECONDS)
         self._is_scheduled = False
+        if not self.try_flush() and main.is_alive():
+            self._schedule()
+
+    def try_flush(self) -> bool:
         try:
             self.flush()
         except DatabaseError as error:
             warnings.warn(f"{error} The shapes that ran untuned are not yet recorded.", stacklevel=1)
-            if main.is_alive():
-                self._schedule()
+            return False
+        return True
 
 
+@atexit.register
 def flush_all() -> None:
     for recorder in list(_recorders):
-        recorder.flush()
+        recorder.try_flush()
 
 
 def _start_afresh() -> None:
-    _writing.release()
+    _writing_a_file.release()
     for recorder in _recorders:
         recorder.reset()  # The parent writes what it had counted.
 
 
 # A child that was forked in the middle of a write would take SQLite's file for locked, for ever.
-os.register_at_fork(before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_start_afresh)
+os.register_at_fork(
+    before=_writing_a_file.acquire, after_in_parent=_writing_a_file.release, after_in_child=_start_afresh
+)

@@ -56,4 +56,5 @@ def cure(database: Database, host: Host, model: ModelSource, denied: Sequence[st
         reading = f", deny_ops={list(denied)!r}" * bool(denied) + f", values={dict(values)!r}" * bool(values)
         call = f"cinn_ray.warm(model, db={str(database)!r}, targets=[{host.targets[0]!r}]{passes}{reading})"
     password = "The database's password is left out here, so set PGPASSWORD to it. " * database.has_password
-    return f"{password}Warm it first: {call}"
+    bundle = "That is a bundle, so you may prefer to warm its source and export again. " * database.is_bundle
+    return f"{password}{bundle}Warm it first: {call}"

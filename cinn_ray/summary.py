@@ -69,7 +69,7 @@ def summarize(
 ) -> Summary:
     """`unread` says what is wrong with the job's other models. `names` are those of the models' dims."""
     hashes = [group.unsplit.info.hash for model in models for group in model.groups]
-    kernels, compiled = sum(len(work.demand.labels) for work in works), sum(len(work.compiled) for work in works)
+    kernels, compiled = sum(len(work.labels) for work in works), sum(len(work.compiled) for work in works)
     failed = sum(len(work.missing) for work in works if work.failure)
     details = [_summarize_group(work, job) for work in works]
     left, is_dry_run = sum(group.left for group in details), mode != "build"
@@ -102,7 +102,7 @@ def _summarize_group(work: Work, job: Job) -> GroupSummary:
     demand, placement = work.demand, work.placement
     gain = statistics.geometric_mean(work.gains.values()) if work.gains else None
     counts, left = (
-        (demand.uses, len(demand.labels), len(work.compiled)),
+        (demand.uses, len(work.labels), len(work.compiled)),
         [] if work.failure else sorted(work.missing, key=lower_edges),
     )
     return GroupSummary(

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 from cinn_ray.backends.targets import stored_name
 from cinn_ray.errors import ReadOnlyError, UsageError
@@ -30,15 +31,26 @@ class Traffic:
             raise UsageError(f"No shapes were recorded in {file}. Copy the file here from the server.")
         self._sources = list({str(each): each for each in (database, file)}.values())
         self._models = {key_of(model.key, model.constants): model for model in given}
+        is_own = job.misses_file or os.environ.get(MISSES_VARIABLE) or str(file) == str(database)
+
+        @cache
+        def is_wanted(source: Database, model: ModelKey) -> bool:
+            # All of a user's servers share the default file, whichever databases they read.
+            return model in self._models if given else bool(source is database or is_own or plans_of(database, model))
+
+        found = {source: list_misses(source) for source in self._sources}
         self._misses = {
             source: [
                 miss
-                for miss in list_misses(source)
-                if miss.target == stored_name(_plain(miss.target), job.disabled)
-                and (miss.model in self._models or not given)
+                for miss in misses
+                if miss.target == stored_name(_plain(miss.target), job.disabled) and is_wanted(source, miss.model)
             ]
-            for source in self._sources
+            for source, misses in found.items()
         }
+        has_others = not given and not all(is_wanted(file, miss.model) for miss in found.get(file, ()))
+        self._hint = (
+            f" {file} also has some of models that are not stored here; --misses-file takes those too." * has_others
+        )
         self.failures: list[str] = []
         for key in dict.fromkeys(miss.model for misses in self._misses.values() for miss in misses):
             if key not in self._models:
@@ -59,7 +71,8 @@ class Traffic:
             for source, misses in self._misses.items()
             if misses
         ]
-        return f"Servers recorded {' and '.join(counts) or 'no shapes in ' + ' or '.join(map(str, self._sources))}."
+        nothing = "no shapes in " + " or ".join(map(str, self._sources))
+        return f"Servers recorded {' and '.join(counts) or nothing}.{self._hint}"
 
     def settle(self, job: Job) -> tuple[Job, list[Demand]]:
         """The job with the recorded targets and ranges where it names none, and what it has to build."""

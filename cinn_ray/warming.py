@@ -84,7 +84,7 @@ def run_job(job: Job, progress: Progress = lambda done, total: None, mode: Mode 
         failures += traffic.failures
         names = names if traffic.misses or job.ranges else []
     else:
-        demands = collect_demands(models, job.ranges, job.cache, job.shapes)
+        demands = collect_demands(models, job.ranges, job.cache, job.shapes, all_leaves=True)
     if not models or not job.targets:
         works = []
     elif mode == "build":
@@ -133,6 +133,7 @@ def _build(
         for target in {work.placement.target for work in works if work.missing} if not job.address else ():
             (find_nvrtc if is_cuda(target) else find_compiler)()
         if any(work.missing for work in works):  # So that pruning leaves these models alone.
+            database.stop_being_a_bundle()
             leases.claim([(model.key, "", leases.owner) for model in models])
         if runner_code and not stored_runner:
             store.save_runner(database, platform.machine(), runner_code)

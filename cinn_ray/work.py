@@ -13,6 +13,7 @@ from cinn_ray.runtime.host import Host
 from cinn_ray.scheduler.placement import Placement
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database
+from cinn_ray.symbolic.buckets import GENERIC
 from cinn_ray.tuning.task import History, TaskResult
 
 _WORKS_PER_READ = 100
@@ -28,12 +29,17 @@ class Work:
     untried: set[str] = field(
         default_factory=set
     )  # Labels that this job could tune, and that had fewer trials than it allows.
+    beyond: set[str] = field(default_factory=set)  # Damaged ones outside the ranges, which stop a load all the same.
     made: set[str] = field(default_factory=set)
     gains: dict[str, float] = field(default_factory=dict)
     rejections: Counter[str] = field(default_factory=Counter)
     inherited: int = 0
     trials: int = 0
     failure: str = ""
+
+    @property
+    def labels(self) -> set[str]:
+        return self.beyond.union(self.demand.labels)
 
     @property
     def missing(self) -> set[str]:
@@ -77,7 +83,7 @@ def find_work(demands: Sequence[Demand], placements: Sequence[Placement], job: J
     ]
     for start in range(0, len(works), _WORKS_PER_READ):
         catch_up(works[start : start + _WORKS_PER_READ], job, database)
-    return works
+    return [work for work in works if work.labels]
 
 
 def catch_up(works: Sequence[Work], job: Job, database: Database, sources: bool = False) -> dict[Work, Stored]:
@@ -95,10 +101,14 @@ def catch_up(works: Sequence[Work], job: Job, database: Database, sources: bool 
                 stored.current[row.bucket] = row
             elif row.is_pinned:
                 stored.current.pop(row.bucket, None)  # It is to be served again, whatever else there is.
-            if row.status != "untuned":
+            is_beyond = row.bucket != GENERIC and row.bucket not in work.demand.buckets
+            is_fixed = row.is_pinned or (is_beyond and not row.is_intact)
+            if (
+                row.status != "untuned" or is_fixed
+            ) and row.revision <= REVISION:  # A later one's may mean nothing here.
                 spent[row.bucket] = max(spent[row.bucket], row.trial_budget * is_own)
                 winner = KernelRecord(row.bucket, row.status, row.schedule, Binary(b""), row.timing, row.trial_budget)
-                is_settled = row.is_pinned or (is_own and is_current and job.is_content_with(row.trial_budget))
+                is_settled = is_fixed or (is_own and is_current and job.is_content_with(row.trial_budget))
                 stored.history[row.bucket] = History(
                     winner,
                     is_own and is_current,
@@ -106,6 +116,9 @@ def catch_up(works: Sequence[Work], job: Job, database: Database, sources: bool 
                     spent[row.bucket],
                     not job.is_content_with(spent[row.bucket]),
                 )
+        damaged = {row.bucket for row in rows if not row.is_intact and row.hardware in ("", hardware)}
+        work.beyond |= (beyond := damaged - {GENERIC, *work.demand.buckets, *stored.current})
+        work.absent |= beyond
         for row in stored.current.values():
             work.note_row(row, row.is_pinned or job.is_content_with(row.trial_budget))
     return found
@@ -117,7 +130,8 @@ def check_work(works: Sequence[Work], job: Job, database: Database, needs_tuning
         for work, rows in _rows_of(works[start : start + _WORKS_PER_READ], job, database, sources=False).items():
             host = Host([work.placement.target], job.disabled)
             served = {row.bucket: row for row in ranked(rows, host) if row.is_intact}
-            work.absent = set(work.demand.labels) - served.keys()
+            work.beyond &= {row.bucket for row in rows if not (row.is_intact or row.is_dropped)}
+            work.absent = work.labels - served.keys()
             is_tuned = {label for label, row in served.items() if not row.is_placeholder}
             work.untried = work.demand.buckets.keys() - is_tuned if needs_tuning else set()
 

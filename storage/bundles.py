@@ -5,13 +5,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import sqlalchemy as sa
-
 from cinn_ray.errors import DatabaseError, UsageError
 from cinn_ray.storage.connection import Database
+from cinn_ray.storage.leases import IMPORTING, Leases
 from cinn_ray.storage.merging import Merged, merge
 from cinn_ray.storage.plans import StoredModel
-from cinn_ray.storage.sqlite import BUNDLE_ID
+from cinn_ray.storage.sqlite import mark_as_bundle
 
 
 def export_bundle(
@@ -28,8 +27,7 @@ def export_bundle(
                 raise UsageError(
                     f"{source} has no such kernels for {', '.join(targets)}. `cinn-ray db stats` lists its targets."
                 )
-            with bundle.writing() as connection:
-                connection.execute(sa.text(f"PRAGMA application_id = {BUNDLE_ID}"))
+            bundle.write(mark_as_bundle)
             draft.replace(path)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
@@ -41,7 +39,10 @@ def import_bundle(source: Database, destination: Database) -> Merged:
     destination.require_current("importing")
     if faults := source.structural_faults():
         raise DatabaseError(f"{source} is corrupt ({faults[0]}), so nothing was imported. Copy or export it again.")
-    return merge(source, destination)
+    destination.stop_being_a_bundle()
+    with Leases(destination) as leases:
+        leases.claim([(IMPORTING, "", leases.owner)])
+        return merge(source, destination, between_steps=leases.renew)
 
 
 def _bundle_path(source: Database, file: str | os.PathLike[str]) -> Path:

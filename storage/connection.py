@@ -15,7 +15,7 @@ from cinn_ray.storage.location import Location as Location
 from cinn_ray.storage.location import ServerAddress, resolve
 from cinn_ray.storage.postgres import ConnectionLostError, PostgresServer
 from cinn_ray.storage.schema import KNOWN_VERSIONS, SCHEMA_VERSION, VERSION_TABLE, metadata
-from cinn_ray.storage.sqlite import SqliteFile
+from cinn_ray.storage.sqlite import SqliteFile, is_bundle, mark_as_bundle
 
 RETRY_SECONDS = 120.0  # Enough for a server to restart or fail over.
 _LONGEST_PAUSE = 2.0
@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 class Database:
     """Reading never creates or changes anything; the first write does. Writers take turns under one lock."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, file_wait_seconds: float = 120) -> None:
         place = resolve(location)
         self._version: str | None = None
         self._backend: PostgresServer | SqliteFile
@@ -36,7 +36,7 @@ class Database:
             self.is_server, self.has_password = True, bool(place.secrets)
             self._name = self.public_url = place.url
         else:
-            self._backend = SqliteFile(place)
+            self._backend = SqliteFile(place, file_wait_seconds)
             self.is_server, self.has_password = False, False
             self._name = str(place)
             self.public_url = sa.URL.create("sqlite", database=self._name).render_as_string()
@@ -138,7 +138,12 @@ class Database:
 
     @property
     def is_bundle(self) -> bool:
-        return self.exists() and self.read(self._backend.is_bundle)
+        return not self.is_server and self.exists() and self.read(is_bundle)
+
+    def stop_being_a_bundle(self) -> None:
+        """For one that is about to hold what its source does not, so that no export replaces it."""
+        if self.is_bundle:
+            self.write(lambda connection: mark_as_bundle(connection, False))
 
     def size(self) -> int:
         return self.read(self._backend.size)

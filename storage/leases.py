@@ -19,6 +19,7 @@ from cinn_ray.storage.schema import leases
 
 LeaseKey: TypeAlias = tuple[str, str, str]  # Fusion hash, target and hardware.
 
+IMPORTING = "import"  # In place of a hash. Until an import ends, its groups look as if no model needed them.
 LEASE_SECONDS = 60.0
 RENEW_SECONDS = 10.0
 _EXIT_SECONDS = 2.0

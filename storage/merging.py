@@ -54,7 +54,11 @@ class Merged:
 
 
 def merge(
-    source: Database, destination: Database, models: Sequence[StoredModel] | None = None, targets: Collection[str] = ()
+    source: Database,
+    destination: Database,
+    models: Sequence[StoredModel] | None = None,
+    targets: Collection[str] = (),
+    between_steps: Callable[[], None] = lambda: None,
 ) -> Merged:
     """Plans come last, so that a merge that is cut short leaves no model looking complete."""
     merger = _Merger(source, destination, targets)
@@ -63,9 +67,11 @@ def merge(
     hashes = None if models is None else groups_of(source, [model.key for model in models])
     for some in hash_batches(source, schema.groups, hashes=hashes, rows=_GROUPS_AT_ONCE):
         merger.copy_groups(some)
+        between_steps()
     merger.copy_runners()
     for model in list_models(source) if models is None else models:
         merger.copy_model(model)
+        between_steps()
     return merger.merged
 
 
@@ -79,17 +85,21 @@ class _Merger:
         def read(connection: sa.Connection) -> tuple[list[Row], list[Row], list[Row], dict[str, Binary]]:
             groups = rows_with(connection, sa.select(schema.groups), schema.groups.c.fusion_hash, hashes)
             kernels, trials = (self._read(connection, table, hashes) for table in (schema.kernels, schema.trials))
-            kernels = [row for row in kernels if row["abi"] != schema.DROPPED]
             return groups, kernels, trials, read_binaries(connection, _binaries_of(kernels), sources=True)
 
         groups, kernels, trials, binaries = self._source.read(read)
         intact = {row["fusion_hash"] for row in groups if digest(row["record"]) == row["fusion_hash"]}
-        sound = []
-        for row in kernels:
-            if row["fusion_hash"] in intact and row["binary_hash"] in binaries:
-                sound.append(row)
-            else:
-                self.merged.damaged.append(f"kernel {row['fusion_hash'][:12]} {row['target']} {row['bucket']}")
+        whole = (row for row in kernels if row["fusion_hash"] in intact and row["binary_hash"] in binaries)
+        sound = [row for row in whole if row["abi"] != schema.DROPPED]
+        if len(sound) < len(kernels):
+            # What a repair dropped counts until it is built again, on whatever hardware.
+            cells = set(map(_cell, sound))
+            lost = (
+                row
+                for row in kernels
+                if (_cell(row) not in cells if row["abi"] == schema.DROPPED else row not in sound)
+            )
+            self.merged.damaged += (f"kernel {_cell(row)}" for row in lost)
         trials = [row for row in trials if row["fusion_hash"] in intact]
         if not (used := {row["fusion_hash"] for row in sound + trials}):
             return
@@ -148,6 +158,10 @@ class _Merger:
         query = self._source.select(table).order_by(*table.primary_key)
         query = query.where(is_for(table.c.target, self._targets)) if self._targets else query
         return rows_with(connection, query, table.c.fusion_hash, hashes)
+
+
+def _cell(kernel: Row) -> str:
+    return f"{kernel['fusion_hash'][:12]} {kernel['target']} {kernel['bucket']}"
 
 
 def _binaries_of(rows: Sequence[Row]) -> set[str]:

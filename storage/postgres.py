@@ -70,9 +70,6 @@ class PostgresServer:
         if "_engine" in vars(self):
             self._engine.dispose()
 
-    def is_bundle(self, connection: sa.Connection) -> bool:
-        return False
-
     def size(self, connection: sa.Connection) -> int:
         sizes = (sa.func.pg_total_relation_size(sa.func.to_regclass(name)) for name in metadata.tables)
         return sum(size or 0 for size in connection.execute(sa.select(*sizes)).one())

@@ -14,6 +14,7 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from cinn_ray.storage.connection import Database
+from cinn_ray.storage.leases import IMPORTING
 from cinn_ray.storage.plans import ModelKey, owner_of
 from cinn_ray.storage.queries import ago, hash_batches
 from cinn_ray.storage.rows import Row, as_dicts, batches, delete_rows, rows_with
@@ -31,6 +32,7 @@ class Pruned:
     binaries: int = 0
     bytes: int = 0  # Those of the binaries and their sources.
     is_over_size: bool = False  # What is left is pinned, in use by a job, or for other targets.
+    met_an_import: bool = False  # While one runs, only what is superseded goes.
 
 
 def prune(
@@ -116,7 +118,8 @@ class _Pruner:
     def _kept_plans(self, connection: sa.Connection, held: set[str]) -> tuple[set[PlanUse], set[PlanUse]]:
         """And the others. A plan that was warmed after the survey is not the same use."""
         stored = self._surveyor.plans(connection)
-        kept = {plan for plan in stored if plan not in self._stale or plan.is_held(held)}
+        self.pruned.met_an_import |= IMPORTING in held
+        kept = {plan for plan in stored if plan not in self._stale or plan.is_held(held) or IMPORTING in held}
         return kept, stored - kept
 
     def _sweep_models(self, connection: sa.Connection) -> None:
@@ -134,6 +137,7 @@ class _Pruner:
     def _sweep_groups(self, connection: sa.Connection, hashes: list[str], unwanted: set[str]) -> None:
         held = self._surveyor.held(connection, hashes) if unwanted else set()
         unwanted = unwanted.difference(held, *(plan.hashes for plan in self._kept_plans(connection, held)[0]))
+        unwanted = set() if IMPORTING in held else unwanted
         rows = self._surveyor.kernels(connection, hashes)
         goes = [row["fusion_hash"] in unwanted or row["is_superseded"] for row in rows]
         doomed = [row for row, is_doomed in zip(rows, goes, strict=True) if is_doomed]

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from cinn_ray.errors import DatabaseError, UsageError
 from cinn_ray.records import Binary
 from cinn_ray.storage.connection import Database, retried
-from cinn_ray.storage.rows import Query, Row, as_dicts, batches, read_binaries, rows_with, timestamp
+from cinn_ray.storage.rows import Query, Row, as_dicts, batches, digest, read_binaries, rows_with, timestamp
 from cinn_ray.storage.schema import DROPPED, groups, kernels, trials
 from cinn_ray.symbolic.buckets import lower_edges
 
@@ -36,10 +36,11 @@ class Selection:
     max_gain: float | None = None
     older_than: float | None = None  # Seconds.
     newer_than: float | None = None
+    with_dropped: bool = False
 
     def conditions(self, database: Database) -> list[sa.ColumnElement[bool]]:
         """All but that on the hashes, which may be too many for one query."""
-        column, found = kernels.c, [kernels.c.abi != DROPPED]
+        column, found = kernels.c, [kernels.c.abi != DROPPED] * (not self.with_dropped)
         equal = {"status": self.status, "bucket": self.bucket, "revision": self.revision, "pinned": self.is_pinned}
         found += (database.column(column[name]) == value for name, value in equal.items() if value is not None)
         if self.op is not None:
@@ -178,6 +179,8 @@ def find_group(database: Database, prefix: str) -> Row:
 def describe_group(database: Database, prefix: str, selection: Selection = EVERYTHING) -> Row:
     """A group's record, its kernels, and its trials in the order in which they were made."""
     group = find_group(database, prefix)
+    if digest(group["record"]) != group["fusion_hash"]:
+        raise DatabaseError(f"The record of group {prefix} has been altered. Warm its model again to restore it.")
     columns = [database.column(column) for column in trials.c if column.name not in ("id", "fusion_hash")]
     query: sa.Select[Any] = sa.select(*columns).where(trials.c.fusion_hash == group["fusion_hash"])
     query = query.where(is_for(trials.c.target, selection.targets)) if selection.targets else query

@@ -8,8 +8,15 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-BUNDLE_ID = int.from_bytes(b"CINB")  # In the header of a bundle.
-_BUSY_SECONDS = 120
+_BUNDLE_ID = int.from_bytes(b"CINB")  # In the header of a bundle.
+
+
+def is_bundle(connection: sa.Connection) -> bool:
+    return connection.exec_driver_sql("PRAGMA application_id").scalar() == _BUNDLE_ID
+
+
+def mark_as_bundle(connection: sa.Connection, is_one: bool = True) -> None:
+    connection.exec_driver_sql(f"PRAGMA application_id = {_BUNDLE_ID * is_one}")
 
 
 class SqliteFile:
@@ -20,8 +27,8 @@ class SqliteFile:
     now = "(julianday('now') - 2440587.5) * 86400"
     has_connected = False  # There is no connection to lose, and so nothing to retry.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, wait_seconds: float) -> None:
+        self.path, self._wait_seconds = path, wait_seconds
         self._reader = sa.create_engine("sqlite://", creator=lambda: self._connect("rw"), poolclass=sa.NullPool)
         self._writer = sa.create_engine("sqlite://", creator=lambda: self._connect("rwc"), poolclass=sa.NullPool)
 
@@ -44,9 +51,6 @@ class SqliteFile:
 
     def close(self) -> None:
         """Nothing stays open between transactions."""
-
-    def is_bundle(self, connection: sa.Connection) -> bool:
-        return connection.exec_driver_sql("PRAGMA application_id").scalar() == BUNDLE_ID
 
     def size(self, connection: sa.Connection) -> int:
         """Without free pages."""
@@ -82,6 +86,7 @@ class SqliteFile:
 
     def _connect(self, mode: str) -> sqlite3.Connection:
         # "rw" opens a read-only file read-only, and unlike "ro" can undo what a killed writer left half done.
-        connection = sqlite3.connect(f"{self.path.as_uri()}?mode={mode}", _BUSY_SECONDS, isolation_level=None, uri=True)
+        uri = f"{self.path.as_uri()}?mode={mode}"
+        connection = sqlite3.connect(uri, self._wait_seconds, isolation_level=None, uri=True)
         connection.create_function("ln", 1, lambda value: value and math.log(value))  # Not every build has its own.
         return connection

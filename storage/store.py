@@ -113,7 +113,7 @@ def similar_winners(database: Database, summary: str, fusion_hash: str, target: 
     start = summary.partition(" -> ")[0] + " -> "
     # Each database uses the index for only one of these forms. "!" follows the space that ends `start`.
     same_ops = text.startswith(start, autoescape=True) if database.is_server else text.between(start, start[:-1] + "!")
-    is_winner = (table.c.target == target, table.c.status == "tuned")
+    is_winner = (table.c.target == target, table.c.status == "tuned", table.c.revision <= REVISION)
     # No join: while its statistics are stale, as in a job's first minutes, PostgreSQL would read every kernel.
     a_winner = sa.select(table.c.bucket).where(table.c.fusion_hash == name, *is_winner).limit(1).scalar_subquery()
     others = sa.select(name).where(same_ops, name != fusion_hash, a_winner.is_not(None)).limit(_SIMILAR_GROUPS)
@@ -171,15 +171,14 @@ def _put_kernels(
         current = [row for row in rows if row.revision == REVISION and row.is_intact]
         is_frozen = any(row.is_pinned and row.hardware == own for row in current)
         was_tuned = any(not row.is_placeholder and own in ("", row.hardware) for row in current)
-        if is_frozen or (kernel.is_placeholder and was_tuned):
+        # A pinned row that was damaged hands its pin to what is rebuilt from it.
+        takes_pin = any(row.is_pinned and not row.is_intact and row.schedule == kernel.schedule for row in rows)
+        if is_frozen or (kernel.is_placeholder and was_tuned and not takes_pin):
             continue
         timing = asdict(kernel.timing) if kernel.timing else dict.fromkeys(Timing.__dataclass_fields__)
         fields: Row = {"abi": KERNEL_ABI, "status": kernel.status, "schedule": kernel.schedule}
         fields |= {"binary_hash": kernel.binary.hash, "trial_budget": kernel.trial_budget}
-        if database.is_current:  # A pinned row that was damaged hands its pin to what is rebuilt from it.
-            fields["pinned"] = any(
-                row.is_pinned and not row.is_intact and row.schedule == kernel.schedule for row in rows
-            )
+        fields |= {"pinned": takes_pin} if database.is_current else {}
         for row in rows:
             # A damaged row goes whatever its revision, or it would be complained of for ever.
             is_mended = not row.is_intact and row.hardware in ("", own)

@@ -25,6 +25,7 @@ from cinn_ray.storage.rows import (
 from cinn_ray.storage.schema import DROPPED, aliases, binaries, groups, kernels, misses, plans, runners, trials
 
 _NOTHING = Binary(b"")
+_NO_RECORD = ""  # In place of an altered one, whose kernels are still good. Warming restores it.
 _ROWS_AT_ONCE = 200
 
 
@@ -87,7 +88,7 @@ def _altered(connection: sa.Connection, table: sa.Table, hashes: Any) -> list[Ro
         {column.name: row[column.name] for column in table.primary_key}
         for row in rows_with(connection, _keys(table).add_columns(*contents), table.c[0], hashes)
         if not (
-            digest(row["record"]) == row["fusion_hash"]
+            row["record"] == _NO_RECORD or digest(row["record"]) == row["fusion_hash"]
             if table is groups
             else is_intact(row) and _is_json(row["constants"])
         )
@@ -113,8 +114,8 @@ def _faults(database: Database, connection: sa.Connection, suspects: _Altered) -
     bad_plans = _altered(connection, plans, suspects.graphs)
     seen = set()
     for table, parent, bad, name in (
-        (kernels, groups, bad_groups, "fusion_hash"),
-        (trials, groups, bad_groups, "fusion_hash"),
+        (kernels, groups, [], "fusion_hash"),
+        (trials, groups, [], "fusion_hash"),
         (kernels, binaries, bad_binaries, "binary_hash"),
         (runners, binaries, bad_binaries, "binary_hash"),
     ):
@@ -154,6 +155,8 @@ def _drop(connection: sa.Connection, faults: list[_Fault]) -> None:
             put_binary(connection, _NOTHING)
             emptied = sa.update(kernels).values(abi=DROPPED, binary_hash=_NOTHING.hash)
             connection.execute(emptied.filter_by(**fault.row))
+        elif fault.table is groups:
+            connection.execute(sa.update(groups).filter_by(**fault.row).values(record=_NO_RECORD))
         elif fault.row.get("hash") == _NOTHING.hash:
             put_binary(connection, _NOTHING)
         else:

@@ -1,6 +1,8 @@
 """Recording the shapes that run untuned, and tuning them."""
 
 import shutil
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import get_context
@@ -91,6 +93,8 @@ def test_a_database_that_takes_no_counts_leaves_them_to_a_file(without_ray, tune
     assert kind == "standby" or place.read_bytes() == before
     file = tmp_path / "cache" / "misses.db"
     assert counts(file) == [(100, 1)]
+    for other, left in ((db, 1), (tmp_path / "unrelated.db", 0)):
+        assert cinn_ray.warm(db=other, misses=True, dry_run=True).left == left
     shutil.move(file, tmp_path / "copied.db")
     assert cinn_ray.warm(db=tmp_path / "new.db", misses_file=tmp_path / "copied.db", dry_run=True).left == 2
 
@@ -109,6 +113,30 @@ def test_no_call_is_lost_or_counted_twice_among_threads_and_forks(tuned, db, mon
     while counts(db) != [(1, 900), (2, 301)]:
         assert time.monotonic() < deadline, counts(db)
         model.flush()
+
+
+def test_a_process_ends_while_a_daemon_thread_still_serves(tuned, db):
+    code = """if True:
+        import sys, threading, time, numpy, cinn_ray
+        model, feeds = cinn_ray.load(*sys.argv[1:], on_miss="record"), {"x": numpy.ones((1, 24), "f"), "w": [1] * 24}
+        def serve():
+            while model.run(feeds): time.sleep(0.002)
+        model.run(feeds)
+        threading.Thread(target=serve, daemon=True).start()"""
+    subprocess.run([sys.executable, "-c", code, tuned, db], check=True, timeout=60)
+    assert [size for size, _ in counts(db)] == [1]
+
+
+def test_a_server_that_is_down_is_not_waited_for(tuned, db, postgres_server, postgres_url, monkeypatch):
+    KernelDatabase(postgres_url).import_(db)
+    model = serve(cinn_ray.load(tuned, postgres_url, on_miss="record"), 100)
+    postgres_server.stop()
+    with monkeypatch.context() as patch, pytest.raises(DatabaseError, match="Cannot connect"):
+        patch.setattr("cinn_ray.storage.connection.time", None)  # Retrying would need the clock.
+        model.flush()
+    postgres_server.start()
+    model.flush()
+    assert counts(postgres_url) == [(100, 1)]
 
 
 def test_counts_that_cannot_be_written_are_kept(tuned, db, tmp_path):

@@ -124,6 +124,8 @@ def run_and_report(job: "Job", as_json: bool, mode: "Mode" = "build") -> None:
             if group.left:
                 errors.print(f"{group.fusion_hash[:12]} for {group.target}, {lack}: {'  '.join(group.left_buckets)}")
         errors.print(f"error: {summary.left} of {summary.kernels} kernels are {lack}. Warm without --check.")
+        if mode == "check tuned":
+            errors.print("A bucket that is pinned is not tuned until `cinn-ray db pin --remove` frees it.")
     raise typer.Exit(1 if summary.failed or is_lacking else 0)
 
 

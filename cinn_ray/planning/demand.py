@@ -67,9 +67,16 @@ class Demand:
 
 
 def collect_demands(
-    models: Sequence[PlannedModel], ranges: Ranges | None, share: bool = True, shapes: Shapes = ()
+    models: Sequence[PlannedModel],
+    ranges: Ranges | None,
+    share: bool = True,
+    shapes: Shapes = (),
+    all_leaves: bool = False,
 ) -> list[Demand]:
-    """Without ranges, generic kernels only. Without `share`, each use of a group is a demand of its own."""
+    """Without ranges, generic kernels only. Without `share`, each use of a group is a demand of its own.
+
+    With `all_leaves`, one that the ranges do not reach is a demand for nothing.
+    """
     demands: dict[tuple[str, object], Demand] = {}
     for number, model in enumerate(models):
         reached: dict[object, list[BucketRequest]] = {}
@@ -92,7 +99,7 @@ def collect_demands(
                 demand.unnamed_share = 0 if shapes else 1
                 for request in reached[use]:
                     _merge(demand.buckets, request)
-    return [demand for demand in demands.values() if demand.labels]
+    return [demand for demand in demands.values() if demand.labels or all_leaves]
 
 
 def add_traffic(demands: list[Demand], model: PlannedModel, shapes: Sequence[tuple[Mapping[str, int], float]]) -> None:

@@ -17,7 +17,7 @@ from cinn_ray.tuning.builder import Rejected
 from cinn_ray.tuning.candidates import Candidates
 from cinn_ray.tuning.runner import Runner
 from cinn_ray.tuning.standings import REAL_GAIN, Standings, nearest_bucket
-from cinn_ray.tuning.task import Task, TaskResult, Winners
+from cinn_ray.tuning.task import History, Task, TaskResult, Winners
 from cinn_ray.tuning.workers import Workers
 
 # For each round, the shares of the trials that it ends at, and of the time that its building and its racing end at.
@@ -50,9 +50,8 @@ class _Search:
             failure = f"its generic kernel failed ({outcome.reason}). {outcome.detail}"
             return TaskResult(trials=tuple(candidates.rejections), failure=failure)
         may_tune = task.trials > 0 and candidates.can_run
-        rebuilt = self._rebuild(
-            [each for each in self._buckets if each.history and (each.history.is_settled or not may_tune)]
-        )
+        rebuilt = self._rebuild({label: it for label, it in task.history.items() if it.is_settled or not may_tune})
+        rebuilt = {label: KernelRecord(label, "untuned", asdict(generic), outcome) for label in task.beyond} | rebuilt
         buckets = [bucket for bucket in self._buckets if bucket.label not in rebuilt]
         self._build_defaults(buckets)
         measured = [bucket for bucket in buckets if may_tune and bucket.request.fits_memory]
@@ -88,15 +87,14 @@ class _Search:
             self._budget = max(spent + tried, 1)
         return tried
 
-    def _rebuild(self, buckets: Sequence[Standings]) -> dict[str, KernelRecord]:
+    def _rebuild(self, stored: Mapping[str, History]) -> dict[str, KernelRecord]:
         """Stored winners from their schedules. One from another revision or hardware has no times until it is raced."""
-        stored = {bucket.label: bucket.history for bucket in buckets if bucket.history}
         schedules = {label: self._backend.schedule(history.winner.schedule) for label, history in stored.items()}
         self._candidates.add(schedules.values())
         built = self._candidates.built
         return {
             label: replace(history.winner, binary=built[schedules[label]])
-            if history.is_current
+            if history.is_current or history.winner.status == "untuned"
             else KernelRecord(label, "inherited", history.winner.schedule, built[schedules[label]])
             for label, history in stored.items()
             if schedules[label] in built

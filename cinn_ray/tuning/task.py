@@ -73,6 +73,7 @@ class Task:
     generic: Binary | None = None  # With its source, if it is already stored.
     stored_winners: Winners = field(default_factory=dict)
     history: Mapping[str, History] = field(default_factory=dict)  # By bucket.
+    beyond: tuple[str, ...] = ()  # Other buckets, which are only built again from their history.
     hints: Winners = field(default_factory=dict)  # Those of similar groups.
     disabled: tuple[str, ...] = ()  # Passes.
 

@@ -130,6 +130,9 @@ def test_an_export_replaces_only_a_bundle_and_only_when_it_is_whole(filled, db, 
             filled.export(path, **options)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     assert filled.export(bundle, model="a.onnx")["kernels"] == len(KernelDatabase(bundle).ls()) == 4
+    KernelDatabase(bundle).import_(other)
+    with pytest.raises(UsageError, match="is not a bundle"):
+        filled.export(bundle)
 
 
 def test_damage_is_not_passed_on_and_is_mended_by_a_sound_copy(filled, db, tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from cinn_ray import KernelDatabase
-from cinn_ray.storage import pruning
+from cinn_ray.storage import merging, pruning
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.leases import Leases
 from cinn_ray.storage.misses import Miss, add_misses
@@ -111,3 +111,12 @@ def test_an_older_revision_goes_once_it_is_superseded(db, old, new, goes):
     assert KernelDatabase(db).gc()["models"] == []
     assert sorted(row["revision"] for row in KernelDatabase(db).ls()) == [1, 2][goes:]
     assert execute(db, "SELECT count(*) FROM trials WHERE revision = 1") == [(int(bool(old) and not goes),)]
+
+
+def test_an_import_that_has_not_reached_its_plans_loses_nothing(store, any_db, tmp_path, monkeypatch):
+    destination, honest, reports = KernelDatabase(tmp_path / "other.db"), merging._Merger.copy_runners, []
+    monkeypatch.setattr(
+        merging._Merger, "copy_runners", lambda self: reports.append(destination.gc(max_size=0)) or honest(self)
+    )
+    destination.import_(any_db)
+    assert (reports[0]["met_an_import"], len(destination.ls())) == (True, 8)

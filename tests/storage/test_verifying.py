@@ -32,7 +32,7 @@ def check(db, damage, tables, kernels_left):
     [
         (f"UPDATE binaries SET code = substr(code, 2) WHERE {ITS_BINARY}", ["kernels", "binaries"], 1),
         ("UPDATE binaries SET code = 'text' WHERE source = ''", ["runners", "binaries"], 2),
-        (f"UPDATE fusion_groups SET record = '3' WHERE {VICTIM}", ["kernels", "trials", "fusion_groups"], 1),
+        (f"UPDATE fusion_groups SET record = '3' WHERE {VICTIM}", ["fusion_groups"], 2),
         ("UPDATE plans SET plan = plan || ' '", ["plans", "aliases"], 2),
     ],
 )

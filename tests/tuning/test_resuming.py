@@ -93,3 +93,35 @@ def test_a_stored_kernel_that_fails_its_later_check_is_served_no_more(db, monkey
     monkeypatch.setattr(Runner, "check", lambda *_: Rejected("mismatch", "1 is not 2"))
     assert "1 is not 2" in cinn_ray.warm(model, RANGES, db=db).failures[0]
     assert KernelDatabase(db).ls() == []
+
+
+def damage(db, where):
+    execute(db, "INSERT OR IGNORE INTO binaries VALUES ('bad', x'00', '')")
+    execute(db, f"UPDATE kernels SET binary_hash = 'bad' WHERE {where}")
+
+
+def test_damage_outside_the_ranges_fails_a_check_and_is_mended(tuned, db):
+    before = [row["schedule"] for row in tuned_rows(db)]
+    damage(db, "bucket LIKE 'S=17%'")
+    assert cinn_ray.warm(tuned, {"n": 9}, db=db, check=True).left == 1
+    summary = cinn_ray.warm(tuned, {"n": 9}, db=db)
+    assert (summary.kernels, summary.compiled, [row["schedule"] for row in tuned_rows(db)]) == (3, 1, before)
+    assert cinn_ray.load(tuned, db, on_miss="error").stats.hits == 1
+
+
+@pytest.mark.parametrize("change", ["revision = 1", "status = 'untuned', trial_budget = 0, time_us = NULL"])
+def test_a_damaged_pin_is_served_again_whatever_else_is_stored(tuned, db, tmp_path, change):
+    database = KernelDatabase(db)
+    database.export(tmp_path / "before.db")
+    execute(db, f"UPDATE kernels SET {change}, pinned = 1, schedule = json_set(schedule, '$.grain', 777) WHERE time_us")
+    database.import_(tmp_path / "before.db")
+    damage(db, "pinned")
+    database.verify(repair=True)
+    assert bool(database.export(tmp_path / "after.db")["damaged"]) == (change != "revision = 1")
+    assert [cinn_ray.warm(tuned, RANGES, db=db, trials=4).compiled for _ in range(2)] == [2, 0]
+    assert [row["schedule"]["grain"] for row in database.ls(pinned=True)] == [777, 777]
+
+
+def test_a_later_revisions_schedules_are_left_alone(tuned, db):
+    execute(db, "UPDATE kernels SET revision = 99, schedule = json_set(schedule, '$.novelty', 1)")
+    assert cinn_ray.warm(tuned, {"n": 9}, db=db, trials=1).compiled == 2

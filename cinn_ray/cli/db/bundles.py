@@ -51,6 +51,6 @@ def _finish(done: Row, summary: str, source: str | None, as_json: bool) -> None:
         more = f" and {len(damaged) - _MOST_NAMED} more" * (len(damaged) > _MOST_NAMED)
         console(stderr=True).print(
             f"error: {Database(source)} is damaged, so these were left out: {'; '.join(damaged[:_MOST_NAMED])}{more}. "
-            "Run `cinn-ray db verify` on it."
+            "Run `cinn-ray db verify --repair` on it, and warm their models again."
         )
         raise typer.Exit(1)

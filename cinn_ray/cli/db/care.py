@@ -73,7 +73,11 @@ def gc(
         )
         for name in done["models"]:
             console().print(f"  {name}")
-    if done["is_over_size"]:
+    if done["met_an_import"]:
+        console(stderr=True).print(
+            "warning: An import is running, so models and groups were kept. Run this again after it."
+        )
+    elif done["is_over_size"]:
         console(stderr=True).print(
             f"warning: What is left exceeds {max_size}. It is pinned, in use by a job, or for other targets."
         )

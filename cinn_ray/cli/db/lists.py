@@ -19,6 +19,8 @@ from cinn_ray.cli.terminal import CsvOption, DbOption, JsonOption, console, pars
 from cinn_ray.querying import KernelDatabase
 from cinn_ray.selecting import select
 from cinn_ray.storage.connection import Database
+from cinn_ray.storage.location import default_misses_file
+from cinn_ray.storage.misses import list_misses
 from cinn_ray.storage.queries import list_kernels as read_kernels
 from cinn_ray.storage.queries import stream_kernels
 from cinn_ray.storage.totals import TARGET_FIELDS
@@ -120,4 +122,7 @@ def misses(db: DbOption = None, as_json: JsonOption = False, as_csv: CsvOption =
         "dims": lambda row: " ".join(f"{name}={size}" for name, size in row["dims"].items()),
     }
     fields = "calls", "model", "model_id", "target", "dims", "seen_at"
-    print_rows(KernelDatabase(db).misses(), columns, fields, as_json, as_csv)
+    rows, file = KernelDatabase(db).misses(), Database(default_misses_file())
+    print_rows(rows, columns, fields, as_json, as_csv)
+    if not rows and file.exists() and list_misses(file):
+        console(stderr=True).print(f"Servers that cannot write to their database have counted shapes in {file}.")

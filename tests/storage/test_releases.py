@@ -30,6 +30,7 @@ def run_upgrade(db):
 
 # 0001.db was made by: cinn-ray warm model.onnx --dim n=5..16 --target cpu:x86-64-v2 --trials 1
 # 0002.db is a copy of it after: cinn-ray db upgrade
+# 0003.db is the same, with its bucket pinned and a call at n=100 recorded. 0003-bundle.db is its export.
 @pytest.mark.parametrize("release", sorted(RELEASES.glob("*.db")), ids=lambda path: path.stem)
 def test_a_released_database_opens_whole_and_serves_without_a_compiler(release, db, monkeypatch):
     shutil.copy(release, db)
@@ -44,6 +45,18 @@ def test_a_released_database_opens_whole_and_serves_without_a_compiler(release, 
         np.testing.assert_allclose(outputs["y"], [[1 / 8, 1 / 8, 1 / 8, 5 / 8]] * count, rtol=1e-6)
     assert model.stats.generic_calls == 1
     assert db.read_bytes() == release.read_bytes()
+
+
+def test_released_pins_and_misses_are_kept():
+    database = cinn_ray.KernelDatabase(RELEASES / "0003.db")
+    assert [row["bucket"] for row in database.ls(pinned=True)] == ["S=5..16,R=4"]
+    assert [(row["dims"], row["calls"]) for row in database.misses()] == [({"n": 100}, 1)]
+
+
+def test_a_released_plan_with_pieces_serves_without_being_made_again(monkeypatch):
+    monkeypatch.delattr("cinn_ray.planning.planner.plan_model")
+    model = cinn_ray.load(RELEASES / "pieces.onnx", RELEASES / "pieces.bundle", on_miss="error")
+    np.testing.assert_array_equal(model.run({"x": [1, 2, 3], "keep": np.array([True, False, True])})["y"], [-1, -3])
 
 
 @pytest.mark.parametrize("upgrade", [run_upgrade, lambda db: Leases(Database(db)).claim([("a", "cpu", "")])])

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench gpu-check pycuda
+.PHONY: run test lint bench gpu-check paddle-check pycuda
 
 # Warm a small transformer block, serve it, and print its time and error.
 run: .venv/installed
@@ -37,6 +37,17 @@ gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/installed-gpu)
 	$(GPU_PYTHON) -m pytest -m gpu
 	$(GPU_PYTHON) benchmarks/workloads/on_gpu.py --work build/gpu --json build/gpu/groups.json
 	$(GPU_PYTHON) benchmarks/workloads/minilm_on_gpu.py --work build/gpu
+
+# Save the tests' models afresh with real Paddle, and one the size of BERT-base, and compare our kernels with it.
+paddle-check: build/paddle-venv/installed .venv/installed-dev
+	rm -rf build/paddle
+	build/paddle-venv/bin/python -W ignore tests/frontends/paddle/save_models.py build/paddle
+	CINN_RAY_TEST_PADDLE_MODELS=build/paddle $(BIN)/python -m pytest tests/frontends/paddle
+
+build/paddle-venv/installed:
+	$(PYTHON) -m venv build/paddle-venv
+	build/paddle-venv/bin/pip install --quiet 'paddlepaddle>=3.3,<4'
+	touch $@
 
 # PyCUDA without a CUDA toolkit. Takes three minutes, once.
 pycuda: build/pycuda/built .venv/installed-dev

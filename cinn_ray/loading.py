@@ -17,11 +17,12 @@ from cinn_ray.frontends.opening import open_model
 from cinn_ray.frontends.source import ModelSource, Question, Source
 from cinn_ray.lookup import Found, look_up, look_up_stored
 from cinn_ray.recording import Recorder
-from cinn_ray.records import StoredKernel
+from cinn_ray.records import CALL_SEED, StoredKernel
 from cinn_ray.runtime.cpu.model import CpuModel
 from cinn_ray.runtime.host import Host, count_threads, find_host
 from cinn_ray.runtime.model import Model, NativeModel, Stats
 from cinn_ray.runtime.plan import Plan, fusion_hashes, kernel_steps
+from cinn_ray.runtime.reseeded import ReseededModel
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database, Location
 from cinn_ray.storage.location import MISSES_VARIABLE
@@ -116,7 +117,7 @@ class _Loader:
         if self.on_miss == "record":
             records = planned.records if planned else dict(read_records(database, fusion_hashes(found.plan)).values())
             loaded.counter = Recorder(database, self.misses_file, entry, records, loaded.target)
-        return loaded
+        return ReseededModel(loaded) if CALL_SEED in loaded.input_names else loaded
 
     def _complete(self, found: Found, entry: PlanEntry, planned: "PlannedModel | None") -> None:
         """Compile what is missing, and store it if the database lets us."""

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 DEFAULT_TRIALS = 24
 UNNAMED = "the ModelProto"  # What a model without a file is called.
+CALL_SEED = "(seed of the call)"  # The hidden input of a model whose random numbers are new on each call.
 
 Status: TypeAlias = Literal["tuned", "inherited", "untuned"]
 Point: TypeAlias = tuple[int, ...]  # A size for each dim of a group.

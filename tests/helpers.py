@@ -18,6 +18,7 @@ from cinn_ray.backends.cuda.target import TARGETS
 from cinn_ray.backends.targets import REVISION
 from cinn_ray.frontends.onnx.importer import import_model
 from cinn_ray.frontends.onnx.outline import Outline
+from cinn_ray.frontends.opening import open_model
 from cinn_ray.graph import reference
 from cinn_ray.graph.node import topological
 from cinn_ray.lowering.gpu.schedule import GpuSchedule
@@ -79,7 +80,7 @@ def graph_of(model):
 
 
 def planned(model):
-    return plan_model(Outline(as_model(model)))
+    return plan_model(open_model(as_model(model)))
 
 
 def only_info(model):
@@ -127,7 +128,7 @@ class _OneSchedule:
 
 def build(model, schedule=DEFAULT, target=HOST, threads=2, has_buckets=True, disabled=()):
     """A GPU schedule needs the `gpu` fixture."""
-    outline = Outline(as_model(model))
+    outline = open_model(as_model(model))
     plan = plan_model(outline)
     is_for_gpu = isinstance(schedule, GpuSchedule)
     target = TARGETS[find_gpus()[0].targets[0]] if is_for_gpu else target
@@ -139,8 +140,8 @@ def build(model, schedule=DEFAULT, target=HOST, threads=2, has_buckets=True, dis
 
 def expected_bounds(model, feeds):
     """The reference's verdict on the whole graph, before any fusion."""
-    outline = Outline(as_model(model))
-    graph = import_model(outline, outline.read)
+    outline = open_model(as_model(model))
+    graph = outline.graph(outline.read)
     inputs = {node: np.asarray(feeds[name]) for name, node in graph.inputs.items()}
     sizes = {dim: size for node, value in inputs.items() for dim, size in zip(node.shape, value.shape, strict=True)}
     for node in topological(graph.outputs.values()):

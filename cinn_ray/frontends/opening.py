@@ -1,13 +1,29 @@
 """Which front end reads a model."""
 
+import os
 from collections.abc import Collection
+from pathlib import Path
 
 from cinn_ray.frontends.onnx.outline import Outline
 from cinn_ray.frontends.source import ModelSource, Source
+
+_PADDLE_SUFFIXES = (".json", ".pdiparams", ".pdmodel", ".pdparams")
 
 
 def open_model(model: ModelSource, fallback: bool = True, denied: Collection[str] = ()) -> Source:
     """`denied` names ONNX ops that go to onnxruntime although we could compile them."""
     if isinstance(model, Source):
         return model
+    if isinstance(model, str | os.PathLike) and (parts := _as_paddle(os.fspath(model))):
+        from cinn_ray.frontends.paddle.saved import SavedModel
+
+        return SavedModel(*parts)
     return Outline(model, fallback, denied)
+
+
+def _as_paddle(path: str) -> tuple[str, str] | None:
+    """The prefix and the suffix of one of Paddle's files. Its users often give the prefix alone."""
+    if (suffix := Path(path).suffix) in _PADDLE_SUFFIXES:
+        return path.removesuffix(suffix), suffix
+    is_prefix = not Path(path).is_file() and any(Path(path + each).is_file() for each in (".json", ".pdmodel"))
+    return (path, "") if is_prefix else None

@@ -1,0 +1,1 @@
+"""Paddle's saved inference models, read without importing paddle."""

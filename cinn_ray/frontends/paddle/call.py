@@ -1,0 +1,89 @@
+"""What a converter sees of one Paddle op."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from cinn_ray.dtypes import Array, DType
+from cinn_ray.errors import ModelError, UnsupportedError
+from cinn_ray.frontends.paddle.program import Op
+from cinn_ray.graph.builder import GraphBuilder
+from cinn_ray.graph.folding import Folder
+from cinn_ray.graph.node import Node
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.dims import Dim
+
+Value: TypeAlias = Node | list[Node]
+
+
+@dataclass(frozen=True)
+class Call:
+    op: Op
+    inputs: Sequence[Value | None]
+    folder: Folder
+    contents: Callable[[Node], Array]  # Of a tensor that decides a shape.
+    random_key: Callable[[int], Node]  # A new one, from the op's seed.
+
+    def __getitem__(self, position: int) -> Node:
+        node = self.optional(position)
+        if node is None:
+            raise ModelError(f"its operand {position} is missing")
+        return node
+
+    def optional(self, position: int) -> Node | None:
+        value = self.inputs[position] if position < len(self.inputs) else None
+        if isinstance(value, list):
+            raise ModelError(f"its operand {position} must be one tensor, but is a list")
+        return value
+
+    def tensors(self, position: int) -> list[Node]:
+        value = self.inputs[position]
+        return value if isinstance(value, list) else [self[position]]
+
+    @property
+    def dtype(self) -> DType:
+        """The type that the program states for its result."""
+        if self.op.type is None:
+            raise UnsupportedError("its result is not a dense tensor of a supported type")
+        return self.op.type.dtype
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.op.attributes.get(name, default)
+
+    def need(self, name: str) -> Any:
+        if name not in self.op.attributes:
+            raise ModelError(f"its attribute {name!r} is missing")
+        return self.op.attributes[name]
+
+    def values(self, position: int) -> list[Dim]:
+        """Sizes and bounds, which come as one tensor or as a list of scalars."""
+        return [value for node in self.tensors(position) for value in self.contents(node).ravel().tolist()]
+
+    def integers(self, position: int) -> list[int]:
+        values = self.values(position)
+        if not all(isinstance(value, int | float) for value in values):
+            raise UnsupportedError(f"its operand {position} depends on a dynamic dim")
+        return list(map(int, values))
+
+    def integer(self, position: int) -> int:
+        (value,) = self.integers(position)
+        return value
+
+    def size(self, position: int) -> Dim:
+        """Paddle writes some counts as floats."""
+        (value,) = self.values(position)
+        return dims.canonical(value)
+
+
+def scalar(g: GraphBuilder, node: Node, dtype: DType) -> Node:
+    """Paddle passes most numbers as tensors of one element, of any type."""
+    return g.cast(g.reshape(node, []), dtype)
+
+
+def number(g: GraphBuilder, value: float, dtype: DType) -> Node:
+    """An attribute's value, converted as a cast converts it."""
+    return g.cast(g.const(value, DType.I64 if isinstance(value, int) else DType.F64), dtype)
+
+
+# It gives the op's first result; those of an op that makes a list are one result.
+Converter: TypeAlias = Callable[[GraphBuilder, Call], Value]

@@ -1,0 +1,196 @@
+"""Paddle's elementwise ops and activations."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+
+from cinn_ray.dtypes import DType
+from cinn_ray.errors import UnsupportedError
+from cinn_ray.frontends.paddle.call import Call, Converter, number, scalar
+from cinn_ray.graph import composites, numpy_like
+from cinn_ray.graph.builder import GraphBuilder, Operand
+from cinn_ray.graph.composites import widen
+from cinn_ray.graph.node import Node
+from cinn_ray.symbolic import dims
+
+_SAME_NAME = (
+    "abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "erf", "exp", "expm1", "log", "log1p",
+    "sin", "sinh", "sqrt", "tan", "tanh",
+)  # fmt: skip
+_BINARY = {
+    "add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", "remainder": "mod", "maximum": "maximum",
+    "minimum": "minimum", "equal": "equal", "less_than": "less", "less_equal": "less_equal", "bitwise_and": "and",
+    "bitwise_or": "or", "bitwise_xor": "xor",
+}  # fmt: skip
+_ON_BOOLS = {"add": "or", "mul": "and"}
+_PLAIN_SOFTPLUS_FROM = 20  # From here on, softplus(x) is x in float32.
+
+Formula = Callable[[GraphBuilder, Node, Call], Node]
+
+
+def _direct(op: str, positions: tuple[int, ...], g: GraphBuilder, call: Call) -> Node:
+    op = _ON_BOOLS.get(op, op) if call[0].dtype is DType.BOOL else op
+    return g.apply(op, *(call[position] for position in positions))
+
+
+def _logical(op: str, g: GraphBuilder, call: Call) -> Node:
+    return g.apply(op, *(g.cast(call[position], DType.BOOL) for position in range(len(call.inputs))))
+
+
+def _widened(formula: Formula) -> Converter:
+    return lambda g, call: g.cast(formula(g, widen(g, call[0]), call), call[0].dtype)
+
+
+def _unless_neutral(g: GraphBuilder, op: str, x: Node, operand: Node, neutral: int) -> Node:
+    """Paddle writes `x * 2` and `x + 2` both as a scale, and they must reach the keys of a lone mul and add."""
+    return x if operand.op == "const" and operand.value == neutral else g.apply(op, x, operand)
+
+
+def _scale(g: GraphBuilder, x: Node, call: Call) -> Node:
+    """For integers, the factor and the bias are cut to integers first."""
+    steps = [("mul", scalar(g, call[1], x.dtype), 1), ("add", number(g, call.need("bias"), x.dtype), 0)]
+    for op, operand, neutral in steps if call.need("bias_after_scale") else reversed(steps):
+        x = _unless_neutral(g, op, x, operand, neutral)
+    return x
+
+
+def _dropout(g: GraphBuilder, x: Node, call: Call) -> Node:
+    if not call.need("is_test"):
+        raise UnsupportedError("it was saved for training; call eval() before saving")
+    if call.need("mode") == "upscale_in_train":
+        return x
+    rate = scalar(g, call[2], x.dtype) if call.optional(2) else number(g, call.need("p"), x.dtype)
+    return g.apply("mul", x, g.apply("sub", 1, rate))
+
+
+def _rounding(op: str, g: GraphBuilder, call: Call) -> Node:
+    if call.get("decimals"):
+        raise UnsupportedError("it rounds to decimals")
+    x = call[0]
+    if not x.dtype.is_float:
+        return x
+    return _below(g, x, 0, g.apply("ceil", x), g.apply("floor", x)) if op == "trunc" else g.apply(op, x)
+
+
+def _is_infinite(g: GraphBuilder, call: Call) -> Node:
+    x = call[0]
+    return g.apply("equal", g.apply("abs", x), math.inf) if x.dtype.is_float else g.const(False, DType.BOOL, x.shape)
+
+
+def _is_finite(g: GraphBuilder, call: Call) -> Node:
+    return g.apply("not", g.apply("or", _is_infinite(g, call), composites.is_nan(g, call[0])))
+
+
+def _below(g: GraphBuilder, x: Node, edge: float, then: Operand, otherwise: Operand) -> Node:
+    return g.apply("select", g.apply("less", x, edge), then, otherwise)
+
+
+def _elu(g: GraphBuilder, x: Node, alpha: float, divisor: float = 1) -> Node:
+    exponent = _unless_neutral(g, "div", x, g.const(divisor, x.dtype), 1)
+    return _below(g, x, 0, g.apply("mul", g.apply("expm1", exponent), alpha), x)
+
+
+def _hard_sigmoid(g: GraphBuilder, x: Node, slope: float, offset: float) -> Node:
+    return composites.clip(g, g.apply("add", g.apply("mul", x, slope), offset), 0, 1)
+
+
+def _silu(g: GraphBuilder, x: Node) -> Node:
+    return g.apply("mul", x, composites.sigmoid(g, x))
+
+
+def _softplus(g: GraphBuilder, x: Node, beta: float, threshold: float) -> Node:
+    factor = g.const(beta, x.dtype)
+    scaled = _unless_neutral(g, "mul", x, factor, 1)
+    smooth = _unless_neutral(g, "div", composites.softplus(g, scaled), factor, 1)
+    if threshold >= _PLAIN_SOFTPLUS_FROM and x.dtype is DType.F32:
+        return smooth
+    return g.apply("select", g.apply("less", threshold, scaled), x, smooth)
+
+
+def _shrink(g: GraphBuilder, x: Node, call: Call) -> Node:
+    edge = call.need("threshold")
+    if call.op.name == "softshrink":
+        return g.apply("sub", x, composites.clip(g, x, -edge, edge))
+    return g.apply("select", g.apply("less_equal", g.apply("abs", x), edge), 0, x)
+
+
+def _prelu(g: GraphBuilder, call: Call) -> Node:
+    x, slope, mode = call[0], call[1], call.need("mode")
+    if mode == "all":
+        slope = g.reshape(slope, [])
+    elif mode == "channel":
+        trailing = x.rank - 2 if call.need("data_format").startswith("NC") else 0
+        slope = numpy_like.reshape(g, slope, [-1, *[1] * trailing])
+    return _below(g, x, 0, g.apply("mul", x, slope), x)
+
+
+def _swiglu(g: GraphBuilder, x: Node, call: Call) -> Node:
+    if call.optional(1):
+        return g.apply("mul", _silu(g, x), widen(g, call[1]))
+    half = dims.floor_divide(x.shape[-1], 2)
+    g.constraints.require("equal", 2 * half, x.shape[-1])
+    return g.apply("mul", _silu(g, g.slice(x, x.rank - 1, 0, half)), g.slice(x, x.rank - 1, half, half))
+
+
+_FORMULAS: dict[str, Formula] = {
+    "celu": lambda g, x, call: _elu(g, x, call.need("alpha"), call.need("alpha")),
+    "dropout": _dropout,
+    "elu": lambda g, x, call: _elu(g, x, call.need("alpha")),
+    "gelu": lambda g, x, call: (composites.gelu_tanh if call.need("approximate") else composites.gelu)(g, x),
+    "hardshrink": _shrink,
+    "hardsigmoid": lambda g, x, call: _hard_sigmoid(g, x, call.need("slope"), call.need("offset")),
+    "hardswish": lambda g, x, _: g.apply("mul", x, _hard_sigmoid(g, x, 1 / 6, 0.5)),
+    "leaky_relu": lambda g, x, call: _below(g, x, 0, g.apply("mul", x, call.need("negative_slope")), x),
+    "log10": lambda g, x, _: g.apply("div", g.apply("log", x), math.log(10)),
+    "log2": lambda g, x, _: g.apply("div", g.apply("log", x), math.log(2)),
+    "logsigmoid": lambda g, x, _: g.apply("neg", composites.softplus(g, g.apply("neg", x))),
+    "mish": lambda g, x, call: g.apply("mul", x, g.apply("tanh", _softplus(g, x, 1, call.need("lambda")))),
+    "pow": lambda g, x, call: composites.power(g, x, number(g, call.need("y"), x.dtype)),
+    "rsqrt": lambda g, x, _: composites.reciprocal(g, g.apply("sqrt", x)),
+    "scale": _scale,
+    "selu": lambda g, x, call: g.apply("mul", _elu(g, x, call.need("alpha")), call.need("scale")),
+    "sigmoid": lambda g, x, _: composites.sigmoid(g, x),
+    "silu": lambda g, x, _: _silu(g, x),
+    "softplus": lambda g, x, call: _softplus(g, x, call.need("beta"), call.need("threshold")),
+    "softshrink": _shrink,
+    "softsign": lambda g, x, _: g.apply("div", x, g.apply("add", g.apply("abs", x), 1)),
+    "swiglu": _swiglu,
+    "swish": lambda g, x, _: _silu(g, x),
+    "tanh_shrink": lambda g, x, _: g.apply("sub", x, g.apply("tanh", x)),
+    "thresholded_relu": lambda g, x, call: g.apply(
+        "select", g.apply("less", call.need("threshold"), x), x, call.get("value", 0)
+    ),
+}
+
+CONVERTERS: dict[str, Converter] = {
+    **{name: partial(_direct, name, (0,)) for name in _SAME_NAME},
+    **{name: partial(_direct, op, (0, 1)) for name, op in _BINARY.items()},
+    **{name: _widened(formula) for name, formula in _FORMULAS.items()},
+    **{name: partial(_rounding, name) for name in ("ceil", "floor", "trunc")},
+    **{f"logical_{op}": partial(_logical, op) for op in ("and", "not", "or", "xor")},
+    "add_n": lambda g, call: reduce(partial(g.apply, "add"), call.tensors(0)),
+    "assign": lambda _, call: call[0],
+    "bitwise_not": partial(_direct, "not", (0,)),
+    "cast": lambda g, call: g.cast(call[0], call.dtype),
+    "clip": lambda g, call: composites.clip(g, call[0], scalar(g, call[1], call.dtype), scalar(g, call[2], call.dtype)),
+    "elementwise_pow": lambda g, call: composites.power(g, call[0], call[1]),
+    "floor_divide": lambda g, call: numpy_like.floor_divide(g, call[0], call[1]),
+    "greater_equal": partial(_direct, "less_equal", (1, 0)),
+    "greater_than": partial(_direct, "less", (1, 0)),
+    "hardtanh": lambda g, call: composites.clip(g, call[0], call.need("t_min"), call.need("t_max")),
+    "isfinite": _is_finite,
+    "isinf": _is_infinite,
+    "isnan": lambda g, call: composites.is_nan(g, call[0]),
+    "lerp": lambda g, call: g.apply("add", call[0], g.apply("mul", call[2], g.apply("sub", call[1], call[0]))),
+    "masked_fill": lambda g, call: g.apply("select", call[1], g.cast(call[2], call.dtype), call[0]),
+    "not_equal": lambda g, call: g.apply("not", g.apply("equal", call[0], call[1])),
+    "prelu": _prelu,
+    "reciprocal": lambda g, call: composites.reciprocal(g, call[0]),
+    "relu": lambda g, call: g.apply("maximum", call[0], 0),
+    "relu6": lambda g, call: composites.clip(g, call[0], 0, 6),
+    "round": partial(_rounding, "rint"),
+    "share_data_": lambda _, call: call[0],
+    "sign": lambda g, call: composites.sign(g, call[0]),
+    "square": lambda g, call: composites.square(g, call[0]),
+    "where": partial(_direct, "select", (0, 1, 2)),
+}

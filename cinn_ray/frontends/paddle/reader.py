@@ -1,0 +1,146 @@
+"""Turning a Paddle program's ops into ours, one at a time."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+from cinn_ray.dtypes import Array, DType
+from cinn_ray.errors import ModelError, UnsupportedError
+from cinn_ray.frontends.paddle import elementwise, making, movement, reductions
+from cinn_ray.frontends.paddle.call import Call, Value
+from cinn_ray.frontends.paddle.program import PARAMETER, Op
+from cinn_ray.frontends.source import Question, ReadWeight, Source
+from cinn_ray.graph import random
+from cinn_ray.graph.builder import GraphBuilder
+from cinn_ray.graph.folding import Folder
+from cinn_ray.graph.node import Graph, Node
+from cinn_ray.records import CALL_SEED
+
+CONVERTERS = {**elementwise.CONVERTERS, **making.CONVERTERS, **movement.CONVERTERS, **reductions.CONVERTERS}
+_STRUCTURE = ("data", "fetch", PARAMETER, "builtin.combine", "builtin.split")
+_MEASURING = ("shape", "shape64", "numel")
+
+
+class Reader:
+    def __init__(self, ops: Sequence[Op], source: Source, read_weight: ReadWeight) -> None:
+        self._ops, self._source, self._read_weight = ops, source, read_weight
+        self._builder = GraphBuilder()
+        self._folder = Folder(self._builder, read_weight)
+        self._values: dict[int, Value | None] = {0: None}
+        self._from_shapes: set[int] = set()
+        self._side_results: dict[int, str] = {}  # Such as a norm's statistics, with the op that gives them.
+        self._outputs: dict[str, Node] = {}
+        self._streams = count()
+
+    def read(self) -> Graph:
+        refused: Counter[tuple[str, str]] = Counter()
+        unread: set[int] = set()
+        for position, op in enumerate(self._ops):
+            try:
+                if op.name not in CONVERTERS and op.name not in _STRUCTURE:
+                    raise UnsupportedError
+                if unread.isdisjoint(op.operands):
+                    self._read_op(op, f"{op.name} op {position}")
+                    continue
+            except UnsupportedError as error:
+                refused[op.name, str(error)] += 1
+            unread.update(op.results)
+        if refused:
+            listing = ", ".join(
+                f"{name} ({n} op{'s' * (n > 1)}{reason and ': ' + reason})"
+                for (name, reason), n in sorted(refused.items())
+            )
+            raise ModelError(
+                f"{self._source.label} has ops that cinn-ray does not compile: {listing}. Save the model without "
+                "them, or convert it with paddle2onnx, so that they can run in onnxruntime."
+            )
+        if not self._outputs:
+            raise ModelError(f"{self._source.label} has no outputs. Save the model with paddle.jit.save.")
+        return self._builder.finish(self._outputs)
+
+    def _read_op(self, op: Op, origin: str) -> None:
+        self._builder.constraints.origin = origin
+        try:
+            call = Call(op, list(map(self._value, op.operands)), self._folder, self._contents, self._random_key)
+            if op.name in _MEASURING or not self._from_shapes.isdisjoint(op.operands):
+                self._from_shapes.update(op.results)
+            results = self._convert(call)
+        except UnsupportedError:
+            raise
+        except ModelError as error:
+            raise ModelError(f"Cannot compile {origin} of {self._source.label}: {error}.") from error
+        except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+            raise ModelError(
+                f"Cannot compile {origin} of {self._source.label}: its operands or attributes are not what the op "
+                f"takes ({error}). Check that Paddle can run the model."
+            ) from error
+        self._values.update(zip(op.results, results, strict=False))
+        self._side_results |= dict.fromkeys(op.results[len(results) :], op.name)
+
+    def _convert(self, call: Call) -> Sequence[Value]:
+        op = call.op
+        if op.name == "data":
+            return [self._input(call)]
+        if op.name == PARAMETER:
+            assert op.type, "opening has checked it"
+            return [self._builder.weight(call.need("name"), op.type.dtype, op.type.shape)]
+        if op.name == "fetch":
+            self._outputs[call.need("name")] = call[0]
+            return []
+        if op.name == "builtin.combine":
+            return [[call[position] for position in range(len(op.operands))]]
+        if op.name == "builtin.split":
+            return call.tensors(0)
+        result = CONVERTERS[op.name](self._builder, call)
+        if isinstance(result, list):
+            return [result]
+        if result.dtype is not call.dtype:
+            raise UnsupportedError(f"its result is {call.dtype} and not {result.dtype}")
+        if op.name == "assign_value_":  # In place, so later ops may read its operand instead.
+            self._values[op.operands[0]] = result
+        # Shape arithmetic is replaced with its result, so that it never runs as a kernel.
+        is_shape = op.results[0] in self._from_shapes and not result.dtype.is_float
+        if not is_shape or (contents := self._folder.contents(result)) is None:
+            self._from_shapes.discard(op.results[0])
+            return [result]
+        return [self._folder.tensor(contents, result.dtype)]
+
+    def _value(self, number: int) -> Value | None:
+        if number in self._side_results:
+            raise UnsupportedError(f"it reads a result of {self._side_results[number]} other than the first")
+        if number not in self._values:
+            raise ModelError(f"no op before it makes value {number}")
+        return self._values[number]
+
+    def _input(self, call: Call) -> Node:
+        name, dtype = call.need("name"), call.dtype
+        if name in self._source.answers:
+            self._from_shapes.update(call.op.results)
+            return self._builder.literal(self._read_weight(name))
+        return self._builder.input(name, dtype, _describe_input(call.op)["shape"])
+
+    def _contents(self, node: Node) -> Array:
+        """Where only the model's inputs are unknown, this asks for their values."""
+        if (contents := self._folder.contents(node)) is not None:
+            return contents
+        unknown = [each.name for each in self._folder.unknown_inputs(node)]
+        if not unknown or CALL_SEED in unknown:
+            raise UnsupportedError("a shape or an axis depends on the values of a tensor")
+        inputs = [_describe_input(op) for op in self._ops if op.name == "data"]
+        outputs = [op.attributes["name"] for op in self._ops if op.name == "fetch"]
+        raise Question(unknown[0], self._builder.constraints.origin, inputs, outputs)
+
+    def _random_key(self, seed: int) -> Node:
+        """A seed of 0 asks for new numbers on each call."""
+        g = self._builder
+        start = g.const(seed % 2**64, DType.U64) if seed else g.input(CALL_SEED, DType.U64, [])
+        return random.derive_key(g, start, next(self._streams))
+
+
+def _describe_input(op: Op) -> dict[str, Any]:
+    name = op.attributes["name"]
+    if op.type is None:
+        raise UnsupportedError(f"input {name!r} has an unsupported type")
+    shape = [size if size >= 0 else f"{name}.{axis}" for axis, size in enumerate(op.type.shape)]
+    return {"name": name, "dtype": op.type.dtype, "shape": shape}

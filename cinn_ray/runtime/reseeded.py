@@ -1,0 +1,33 @@
+"""A model whose random numbers are new on each call."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, cast
+
+import numpy as np
+
+from cinn_ray.records import CALL_SEED
+from cinn_ray.runtime.feeds import order_feeds
+from cinn_ray.runtime.model import Model
+from cinn_ray.runtime.plan import Plan
+from cinn_ray.runtime.profile import Profile
+
+
+class ReseededModel(Model):
+    """Feeds the plan's hidden seed. The system's randomness, unlike a counter, differs between threads and forks."""
+
+    def __init__(self, model: Model) -> None:
+        inputs = [name for name in model.input_names if name != CALL_SEED]
+        super().__init__(inputs, model.output_names, model.target, model.hardware, model.stats)
+        self._model, self.counter = model, model.counter
+        self._visible = cast(Plan, {"inputs": [{"name": name} for name in inputs]})
+
+    def run(self, feeds: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
+        return self._model.run(self._with_seed(feeds), stream)
+
+    def profile(self, feeds: Mapping[str, Any]) -> Profile:
+        return self._model.profile(self._with_seed(feeds))
+
+    def _with_seed(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        order_feeds(self._visible, feeds)  # Here, so that its errors do not list the seed.
+        return {**feeds, CALL_SEED: np.frombuffer(os.urandom(8), np.uint64).reshape(())}

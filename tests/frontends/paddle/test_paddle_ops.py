@@ -1,0 +1,121 @@
+"""Against what real Paddle computed."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import cinn_ray
+from cinn_ray.errors import InputError, ModelError
+from cinn_ray.frontends.opening import open_model
+from cinn_ray.frontends.paddle.reader import CONVERTERS
+from cinn_ray.graph.node import topological
+from cinn_ray.runtime.feeds import compute_sizes
+from tests.helpers import LAYER_NORM, expected_bounds, only_info, planned
+
+IS_FRESH = "CINN_RAY_TEST_PADDLE_MODELS" in os.environ
+OP_MODELS = [
+    "functions",
+    "activations",
+    "pairs",
+    "integers",
+    "reductions",
+    "movement",
+    "making",
+    "weights",
+    "no_weights",
+]
+slow = pytest.mark.skipif(not IS_FRESH, reason="`make paddle-check` runs it")
+
+
+def calls(prefix):
+    """The inputs and the labelled outputs of each."""
+    found = {}
+    with np.load(prefix.with_suffix(".npz")) as arrays:
+        for key, array in arrays.items():
+            number, side, name = key.split(" ", 2)
+            found.setdefault(number, {"in": {}, "out": {}})[side][name] = array
+    return [(call["in"], call["out"]) for call in found.values()]
+
+
+def assert_as_paddle(ours, paddles, label, tolerance=1e-5):
+    assert ours.shape == paddles.shape, label
+    if paddles.dtype.kind == "f":
+        tolerance = tolerance if paddles.dtype == np.float32 else 1e-12
+        assert_allclose(ours, paddles, rtol=tolerance, atol=tolerance, err_msg=label)
+    else:
+        assert_array_equal(ours, paddles, err_msg=label)
+
+
+@pytest.mark.parametrize("name", OP_MODELS)
+def test_ops_mean_what_they_do_in_paddle(saved, name):
+    source = open_model(saved / name)
+    nodes = source.graph(source.read).outputs.values()
+    for feeds, expected in calls(saved / name):
+        bounds = expected_bounds(source, feeds).values()
+        for (label, paddles), node, each in zip(expected.items(), nodes, bounds, strict=True):
+            assert node.dtype.numpy == paddles.dtype, label
+            for end in each.ends:
+                assert_as_paddle(end, paddles, label)
+
+
+@pytest.mark.parametrize(
+    "name", ["encoder", "decoder", *(pytest.param(name, marks=slow) for name in ("base_encoder", *OP_MODELS))]
+)
+def test_kernels_give_paddles_outputs(saved, db, name):
+    model = cinn_ray.load(saved / name, db)
+    for feeds, expected in calls(saved / name):
+        for (label, paddles), ours in zip(expected.items(), model.run(feeds).values(), strict=True):
+            assert_as_paddle(ours, paddles, label, 1e-4 if name == "base_encoder" else 1e-5)
+
+
+def test_every_converter_meets_a_real_file(saved):
+    met = {op.name for name in (*OP_MODELS, "random") for op in open_model(saved / name).ops}
+    met |= {op.name for name in ("encoder", "decoder") for op in open_model(saved / name).ops}
+    assert CONVERTERS.keys() - met == {"assign_value", "batch_norm", "shape"}  # Other names of ops that are met.
+
+
+def test_a_layer_norm_shares_onnxs_kernels(saved):
+    assert only_info(saved / "layer_norm").hash == only_info(LAYER_NORM).hash
+
+
+def test_dims_are_named_by_input_and_axis_and_their_equalities_are_checked(saved):
+    plan = planned(saved / "encoder").plan
+    assert plan["dims"] == ["ids.0", "ids.1", "mask.0", "mask.1"]
+    with pytest.raises(InputError, match=r"add op \d+ needs ids.1 and mask.1 to be equal.* but they are 5 and 3"):
+        compute_sizes(plan, [(1, 5), (1, 3)])
+
+
+def test_shape_arithmetic_runs_no_kernel(saved):
+    source = open_model(saved / "sized")
+    assert {node.op for node in topological(source.graph(source.read).outputs.values())} == {
+        "input", "dim", "cast", "broadcast", "mul",
+    }  # fmt: skip
+
+
+def test_an_input_may_decide_a_shape(saved, db):
+    model, x = cinn_ray.load(saved / "reshaped", db), np.zeros((2, 3, 4), np.float32)
+    assert model.input_names == ("x", "shape")
+    assert model.run({"x": x, "shape": [-1, 8]})["fetch_name_0"].shape == (3, 8)
+    with pytest.raises(InputError, match="reshape op"):
+        model.run({"x": x[:1], "shape": [-1, 8]})
+
+
+def test_unsupported_ops_are_named_at_once(saved, tmp_path):
+    training = (saved / "unsupported.json").read_text().replace('true},"N":"is_test"', 'false},"N":"is_test"')
+    (tmp_path / "training.json").write_text(training)
+    listing = r"argsort \(2 ops\), dropout \(1 op: it was saved for training.*\), nonzero \(1 op\), topk \(1 op\)\."
+    with pytest.raises(ModelError, match=listing):
+        planned(tmp_path / "training")
+
+
+def test_a_side_result_is_refused_by_name(saved, tmp_path):
+    program = json.loads((saved / "layer_norm.json").read_text())
+    *_, norm, fetch = program["program"]["regions"][0]["blocks"][0]["ops"]
+    fetch["I"] = [{"%": norm["O"][1]["%"]}]
+    (tmp_path / "mean.json").write_text(json.dumps(program))
+    (tmp_path / "mean.pdiparams").write_bytes((saved / "layer_norm.pdiparams").read_bytes())
+    with pytest.raises(ModelError, match="a result of layer_norm other than the first"):
+        planned(tmp_path / "mean")

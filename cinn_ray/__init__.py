@@ -6,13 +6,19 @@ from typing import TYPE_CHECKING
 from cinn_ray.errors import CinnRayError
 
 if TYPE_CHECKING:
+    from cinn_ray.frontends.builder.group import Group
     from cinn_ray.loading import load
     from cinn_ray.querying import KernelDatabase
     from cinn_ray.warming import warm
 
-__all__ = ["CinnRayError", "KernelDatabase", "load", "warm"]
+__all__ = ["CinnRayError", "Group", "KernelDatabase", "load", "warm"]
 
-_HOMES = {"KernelDatabase": "cinn_ray.querying", "load": "cinn_ray.loading", "warm": "cinn_ray.warming"}
+_HOMES = {
+    "Group": "cinn_ray.frontends.builder.group",
+    "KernelDatabase": "cinn_ray.querying",
+    "load": "cinn_ray.loading",
+    "warm": "cinn_ray.warming",
+}
 
 
 def __getattr__(name: str) -> object:

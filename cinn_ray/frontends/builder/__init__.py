@@ -1,0 +1,1 @@
+"""Fusion groups written by hand in Python."""

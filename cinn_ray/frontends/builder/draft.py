@@ -1,0 +1,83 @@
+"""The graph that a Group and its tensors add to, and how a user's arguments become its terms."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cinn_ray.dtypes import DType
+from cinn_ray.errors import ModelError, suggest
+from cinn_ray.graph.builder import GraphBuilder
+from cinn_ray.graph.node import Node
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.dims import Dim
+
+Size: TypeAlias = int | str
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+class Draft(GraphBuilder):
+    def __init__(self) -> None:
+        super().__init__()
+        self._spelled: dict[str, Dim] = {}
+
+    @contextmanager
+    def step(self, name: str, *operands: object) -> Iterator[None]:
+        self.constraints.origin = name
+        try:
+            yield
+        except ModelError as error:
+            subject = f" of {' and '.join(map(repr, operands))}" if operands else ""
+            raise ModelError(f"Cannot build {name}{subject}: {error}.") from None
+
+    def spell(self, node: Node) -> tuple[Size, ...]:
+        """Its shape without sympy: a dynamic size is a text that `size` takes back."""
+        shape = self.shape(node)
+        self._spelled |= {str(dim): dim for dim in shape if not dims.is_static(dim)}
+        return tuple(dim if dims.is_static(dim) else str(dim) for dim in shape)
+
+    def size(self, size: object) -> Dim:
+        if not isinstance(size, str):
+            return whole_number(size, "a size is a whole number or the name of a dim")
+        known = {symbol.name: symbol for symbol in self.constraints.symbols} | self._spelled
+        if size not in known:
+            raise ModelError(f"no input has a dim {size!r}.{suggest(size, known)}".removesuffix("."))
+        return self.constraints.resolve(known[size])
+
+    def sizes(self, given: Sequence[object]) -> list[Dim]:
+        return list(map(self.size, unpacked(given)))
+
+    def number(self, value: object, dtype: DType) -> Node:
+        """A Python number takes the tensor's type, if that can hold it."""
+        value = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(value, int | float):
+            raise ModelError(f"a {type(value).__name__} is no tensor or number; pass arrays through Group.weight")
+        if not dtype.is_float and (isinstance(value, float) or not dtype.limits[0] <= value <= dtype.limits[1]):
+            raise ModelError(f"{value} is no {dtype}; convert the tensor with astype")
+        return self.const(value, dtype)
+
+
+def unpacked(arguments: Sequence[Any]) -> Sequence[Any]:
+    """As in numpy, `f(2, 3)` and `f((2, 3))` are the same."""
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], list | tuple) else arguments
+
+
+def whole_number(value: object, rule: str) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise ModelError(f"{rule}, not {value!r}")
+    return int(value)
+
+
+def read_axes(axes: Axes, rank: int) -> list[int]:
+    listed = range(rank) if axes is None else unpacked([axes])
+    return [whole_number(axis, "an axis is a whole number") for axis in listed]
+
+
+def read_dtype(dtype: Any) -> DType:
+    """A name, or one of numpy's types."""
+    try:
+        return DType(dtype if isinstance(dtype, str) else np.dtype(dtype).name)
+    except (TypeError, ValueError):
+        raise ModelError(f"{dtype!r} is none of the types {', '.join(DType)}") from None

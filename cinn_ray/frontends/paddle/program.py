@@ -53,6 +53,8 @@ def _op(entry: dict[str, Any]) -> Op:
     attributes = _attributes(entry["A"])
     if name in ("data", "fetch"):
         attributes["name"] = str(attributes["name"])
+    if name == "fetch":
+        attributes["col"] = int(attributes["col"])
     if name == "data" and _attributes(entry.get("OA", [])).get("persistable") == [True]:
         name = PARAMETER  # Paddle saves its value among the weights.
     operands, results = ([int(value["%"]) for value in entry[side]] for side in "IO")

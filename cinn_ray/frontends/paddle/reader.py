@@ -57,7 +57,11 @@ class Reader:
             )
         if not self._outputs:
             raise ModelError(f"{self._source.label} has no outputs. Save the model with paddle.jit.save.")
-        return self._builder.finish(self._outputs)
+        return self._builder.finish({name: self._outputs[name] for name in self._output_names()})
+
+    def _output_names(self) -> list[str]:
+        fetches = [op.attributes for op in self._ops if op.name == "fetch"]
+        return [fetch["name"] for fetch in sorted(fetches, key=lambda fetch: fetch["col"])]
 
     def _read_op(self, op: Op, origin: str) -> None:
         self._builder.constraints.origin = origin
@@ -128,8 +132,7 @@ class Reader:
         if not unknown or CALL_SEED in unknown:
             raise UnsupportedError("a shape or an axis depends on the values of a tensor")
         inputs = [_describe_input(op) for op in self._ops if op.name == "data"]
-        outputs = [op.attributes["name"] for op in self._ops if op.name == "fetch"]
-        raise Question(unknown[0], self._builder.constraints.origin, inputs, outputs)
+        raise Question(unknown[0], self._builder.constraints.origin, inputs, self._output_names())
 
     def _random_key(self, seed: int) -> Node:
         """A seed of 0 asks for new numbers on each call."""

@@ -23,7 +23,7 @@ def listed(given: Any) -> list[Any]:
 
 
 def is_stored_name(model: "ModelSource") -> bool:
-    return isinstance(model, str | os.PathLike) and not Path(model).is_file()
+    return isinstance(model, str | os.PathLike) and not any(Path(f"{model}{end}").is_file() for end in ("", ".json"))
 
 
 def find_models(database: Database, specs: Sequence["ModelSource"]) -> list[StoredModel]:

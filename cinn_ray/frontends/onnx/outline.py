@@ -7,9 +7,8 @@ Only the few fields that lead to tensor payloads are read here; all others pass 
 import base64
 import hashlib
 import json
-import mmap
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
@@ -21,6 +20,7 @@ from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import ModelError
 from cinn_ray.frontends.onnx.sessions import Session
 from cinn_ray.frontends.source import ModelSource, ReadWeight, RunPiece, Source
+from cinn_ray.frontends.wire import encode_field, map_file, read_fields, read_text, read_varint, read_varints
 from cinn_ray.records import UNNAMED
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Outline(Source):
         if isinstance(source, str | os.PathLike):
             self.label = os.fspath(source)
             self.folder: Path | None = Path(source).parent
-            data = _map_file(Path(source))
+            data = map_file(Path(source))
         elif hasattr(source, "SerializeToString"):
             self.label, self.folder, data = UNNAMED, None, memoryview(source.SerializeToString())
         else:
@@ -104,10 +104,12 @@ class Outline(Source):
         """A piece as a whole model. Protobuf merges a second graph into the first, and takes a tensor's last name."""
         model, weights = json.loads(code)
         tensors = (
-            _message(_GRAPH_INITIALIZER, bytes(self.tensors[name].encoded) + _message(_TENSOR_NAME, alias.encode()))
+            encode_field(
+                _GRAPH_INITIALIZER, bytes(self.tensors[name].encoded) + encode_field(_TENSOR_NAME, alias.encode())
+            )
             for alias, name in weights.items()
         )
-        return base64.b64decode(model) + _message(_MODEL_GRAPH, b"".join(tensors))
+        return base64.b64decode(model) + encode_field(_MODEL_GRAPH, b"".join(tensors))
 
     def read(self, name: str) -> Array:
         """A copy, so that changing the file later cannot change a loaded model. Large external data stays mapped."""
@@ -117,7 +119,7 @@ class Outline(Source):
         data = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
         try:
             if tensor.is_varints:
-                values = np.fromiter(_varints(data), np.uint64).astype(f"u{dtype.size}").view(dtype.numpy)
+                values = np.fromiter(read_varints(data), np.uint64).astype(f"u{dtype.size}").view(dtype.numpy)
             else:
                 values = np.frombuffer(data, dtype.numpy)
                 stays_mapped = tensor.external and values.nbytes >= _SMALLEST_MAPPED and values.flags.aligned
@@ -136,26 +138,26 @@ class Outline(Source):
         if location.is_absolute() or ".." in location.parts:
             raise ModelError(f"Weight {name!r} of {self.label} points outside the model's folder, at {location}.")
         if location not in self._files:  # Each map holds a descriptor.
-            self._files[location] = _map_file(self.folder / location)
+            self._files[location] = map_file(self.folder / location)
         data = self._files[location][int(entries.get("offset", 0)) :]
         return data[: int(entries.get("length", len(data)))]
 
     def _strip_model(self, model: memoryview) -> bytes:
-        fields = list(_fields(model))
+        fields = list(read_fields(model))
         if all(number != _MODEL_GRAPH for number, _, _ in fields):
             raise ValueError("no graph")
         return b"".join(
-            _message(number, self._strip_graph(value)) if number == _MODEL_GRAPH else whole
+            encode_field(number, self._strip_graph(value)) if number == _MODEL_GRAPH else whole
             for number, value, whole in fields
         )
 
     def _strip_graph(self, graph: memoryview) -> bytes:
         parts: list[bytes | memoryview] = []
-        for number, value, whole in _fields(graph):
+        for number, value, whole in read_fields(graph):
             if number == _GRAPH_INITIALIZER:
-                parts.append(_message(number, self._strip_tensor(value, _text(value, _TENSOR_NAME))))
+                parts.append(encode_field(number, self._strip_tensor(value, read_text(value, _TENSOR_NAME))))
             elif number == _GRAPH_NODE and len(value) > _LARGEST_INLINE_CONSTANT:
-                parts.append(_message(number, self._strip_node(value)))
+                parts.append(encode_field(number, self._strip_node(value)))
             else:
                 parts.append(whole)
         return b"".join(parts)
@@ -163,98 +165,37 @@ class Outline(Source):
     def _strip_node(self, node: memoryview) -> bytes:
         def strip_attribute(attribute: memoryview) -> bytes:
             return b"".join(
-                _message(number, self._strip_tensor(value, _text(node, _NODE_OUTPUT)))
+                encode_field(number, self._strip_tensor(value, read_text(node, _NODE_OUTPUT)))
                 if number == _ATTRIBUTE_TENSOR
                 else whole
-                for number, value, whole in _fields(attribute)
+                for number, value, whole in read_fields(attribute)
             )
 
-        if _text(node, _NODE_OP) != "Constant":
+        if read_text(node, _NODE_OP) != "Constant":
             return bytes(node)
         return b"".join(
-            _message(number, strip_attribute(value)) if number == _NODE_ATTRIBUTE else whole
-            for number, value, whole in _fields(node)
+            encode_field(number, strip_attribute(value)) if number == _NODE_ATTRIBUTE else whole
+            for number, value, whole in read_fields(node)
         )
 
     def _strip_tensor(self, data: memoryview, name: str) -> bytes:
         tensor = self.tensors[name] = StoredTensor(data)
         kept = []
-        for number, value, whole in _fields(data):
+        for number, value, whole in read_fields(data):
             if number in _TENSOR_BYTES or number in _TENSOR_VARINTS:
                 tensor.payload.append(value)
                 tensor.is_varints = number in _TENSOR_VARINTS
             elif number == _TENSOR_EXTERNAL:
-                tensor.external[_text(value, 1)] = _text(value, 2)
+                tensor.external[read_text(value, 1)] = read_text(value, 2)
             elif number != _TENSOR_LOCATION:
                 kept.append(whole)
                 if number == _TENSOR_DIMS:
-                    tensor.shape.extend(_varints(value))
+                    tensor.shape.extend(read_varints(value))
                 elif number == _TENSOR_TYPE:
-                    tensor.element_type = _varint(value, 0)[0]
+                    tensor.element_type = read_varint(value, 0)[0]
         return b"".join(kept)
 
 
 def encode_piece(model: bytes, weights: Mapping[str, str]) -> str:
     """`weights` gives the name in the file of each that the piece lacks."""
     return json.dumps([base64.b64encode(model).decode(), weights])
-
-
-def _map_file(path: Path) -> memoryview:
-    try:
-        with path.open("rb") as file:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise ModelError(f"{path} is empty.") from error
-
-
-def _varint(data: memoryview, position: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = data[position]
-        position += 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value, position
-    raise ValueError("varint too long")
-
-
-def _varints(data: memoryview) -> Iterator[int]:
-    position = 0
-    while position < len(data):
-        value, position = _varint(data, position)
-        yield value
-
-
-def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
-    """Each field's number, the bytes of its value, and its whole encoding."""
-    position = 0
-    while position < len(data):
-        tag, start = _varint(data, position)
-        wire_type = tag & 7
-        if wire_type == 0:
-            end = _varint(data, start)[1]
-        elif wire_type == 2:
-            length, start = _varint(data, start)
-            end = start + length
-        elif wire_type in (1, 5):
-            end = start + (8 if wire_type == 1 else 4)
-        else:
-            raise ValueError("unknown wire type")
-        if end > len(data):
-            raise ValueError("field runs past its message")
-        yield tag >> 3, data[start:end], data[position:end]
-        position = end
-
-
-def _text(message: memoryview, wanted: int) -> str:
-    return next((str(value, "utf-8") for number, value, _ in _fields(message) if number == wanted), "")
-
-
-def _message(number: int, body: bytes) -> bytes:
-    header, length = bytearray([number << 3 | 2]), len(body)
-    while length >= 0x80:
-        header.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*header, length]) + body

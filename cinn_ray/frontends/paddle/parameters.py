@@ -5,8 +5,8 @@ from math import prod
 
 from cinn_ray.dtypes import DType
 from cinn_ray.errors import ModelError
-from cinn_ray.frontends.onnx.outline import _fields, _varints
 from cinn_ray.frontends.paddle.program import TensorType
+from cinn_ray.frontends.wire import read_fields, read_varints
 
 _ELEMENT_TYPES = {
     0: DType.BOOL, 1: DType.I16, 2: DType.I32, 3: DType.I64, 4: DType.F16, 5: DType.F32, 6: DType.F64, 20: DType.U8,
@@ -57,7 +57,7 @@ def _read_header(cursor: _Cursor) -> TensorType:
         cursor.take(cursor.number(8))
     cursor.skip_version()
     numbers: dict[int, list[int]] = {_TYPE_FIELD: [], _DIMS_FIELD: []}
-    for field, value, _whole in _fields(cursor.take(cursor.number(4))):
-        numbers[field].extend(_varints(value))
+    for field, value, _whole in read_fields(cursor.take(cursor.number(4))):
+        numbers[field].extend(read_varints(value))
     (code,) = numbers[_TYPE_FIELD]
     return TensorType(_ELEMENT_TYPES[code], tuple(numbers[_DIMS_FIELD]))

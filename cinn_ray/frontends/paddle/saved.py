@@ -8,10 +8,10 @@ import numpy as np
 
 from cinn_ray.dtypes import Array
 from cinn_ray.errors import ModelError
-from cinn_ray.frontends.onnx.outline import _map_file
 from cinn_ray.frontends.paddle.parameters import find_payloads
 from cinn_ray.frontends.paddle.program import PARAMETER, TensorType, parse_program
 from cinn_ray.frontends.source import ReadWeight, Source
+from cinn_ray.frontends.wire import map_file
 
 if TYPE_CHECKING:
     from cinn_ray.graph.node import Graph
@@ -29,7 +29,7 @@ class SavedModel(Source):
             )
         if suffix == ".pdmodel" or (not Path(self.label).exists() and Path(f"{prefix}.pdmodel").exists()):
             raise ModelError(f"{prefix}.pdmodel is in the format of Paddle 2. Save the model again with {_SAVE}.")
-        self._text = bytes(_map_file(Path(self.label)))
+        self._text = bytes(map_file(Path(self.label)))
         self.ops = parse_program(self._text, self.label)
         self._types: dict[str, TensorType] = {}
         for op in self.ops:
@@ -63,7 +63,7 @@ class SavedModel(Source):
         return Reader(self.ops, self, read_weight).read()
 
     def _open_weights(self, path: Path) -> dict[str, memoryview]:
-        data = _map_file(path)
+        data = map_file(path)
         try:
             return find_payloads(data, self._types)
         except ModelError as error:

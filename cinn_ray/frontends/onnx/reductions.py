@@ -10,6 +10,7 @@ from cinn_ray.graph import composites
 from cinn_ray.graph.builder import GraphBuilder, normalize_axis
 from cinn_ray.graph.composites import widen
 from cinn_ray.graph.node import Node
+from cinn_ray.graph.scans import cumsum
 from cinn_ray.symbolic import dims
 
 Reduction = Callable[[GraphBuilder, Node, Sequence[int], bool], Node]
@@ -54,6 +55,16 @@ def _position(op: str, g: GraphBuilder, call: Call) -> Node:
     if not call.get("select_last_index"):
         return g.reduce(op, x, [axis], keepdims)
     return g.apply("sub", g.dim(x.shape[axis] - 1), g.reduce(op, composites.reverse(g, x, axis), [axis], keepdims))
+
+
+def _cumsum(g: GraphBuilder, call: Call) -> Node:
+    (axis,) = call.integers(1) or ()
+    axis = normalize_axis(axis, call[0].rank)
+
+    def turned(x: Node) -> Node:
+        return composites.reverse(g, x, axis) if call.get("reverse") else x
+
+    return turned(cumsum(g, turned(call[0]), axis, bool(call.get("exclusive"))))
 
 
 def _trailing_axes(x: Node, first: int) -> range:
@@ -157,6 +168,7 @@ CONVERTERS: dict[str, Converter] = {
     "ArgMax": partial(_position, "argmax"),
     "ArgMin": partial(_position, "argmin"),
     "BatchNormalization": _batch_norm,
+    "CumSum": _cumsum,
     "Gemm": _gemm,
     "GlobalAveragePool": lambda g, call: composites.mean(g, call[0], range(2, call[0].rank)),
     "GlobalMaxPool": lambda g, call: g.reduce("max", call[0], range(2, call[0].rank), keepdims=True),

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench gpu-check pycuda
+.PHONY: run test lint conformance bench gpu-check pycuda
 
 # Warm a small transformer block, serve it, and print its time and error.
 run: .venv/installed
@@ -17,6 +17,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# All of ONNX's node tests, whose results become the tables of docs/onnx.md.
+conformance: .venv/installed-dev
+	$(BIN)/python -m tests.frontends.conformance
 
 # The figures of docs/performance.md. Takes about an hour, on an otherwise idle machine.
 bench: .venv/installed-dev

@@ -6,17 +6,20 @@ from typing import TYPE_CHECKING
 from cinn_ray.errors import CinnRayError
 
 if TYPE_CHECKING:
+    from cinn_ray import onnx_backend
     from cinn_ray.loading import load
     from cinn_ray.querying import KernelDatabase
     from cinn_ray.warming import warm
 
-__all__ = ["CinnRayError", "KernelDatabase", "load", "warm"]
+__all__ = ["CinnRayError", "KernelDatabase", "load", "onnx_backend", "warm"]
 
 _HOMES = {"KernelDatabase": "cinn_ray.querying", "load": "cinn_ray.loading", "warm": "cinn_ray.warming"}
 
 
 def __getattr__(name: str) -> object:
     """Imported on first use, so that a server does not pay for what only warming needs."""
+    if name == "onnx_backend":
+        return import_module("cinn_ray.onnx_backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'cinn_ray' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

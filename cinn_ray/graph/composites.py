@@ -16,6 +16,16 @@ def widen(g: GraphBuilder, x: Node) -> Node:
     return g.cast(x, x.dtype.compute)
 
 
+def stretch_to(g: GraphBuilder, x: Node, shape: Sequence[Dim]) -> Node:
+    """Broadcasting in one direction: only x may be repeated."""
+    if x.rank > len(shape):
+        raise ModelError(f"a tensor of rank {x.rank} cannot be broadcast to rank {len(shape)}")
+    stretched = g.expand(x, shape)
+    for got, wanted in zip(stretched.shape, shape, strict=True):
+        g.constraints.unify(got, wanted)
+    return stretched
+
+
 def mean(g: GraphBuilder, x: Node, axes: Sequence[int], keepdims: bool = True) -> Node:
     wide = widen(g, x) if x.dtype.is_float or x.dtype.size == 8 else g.cast(x, DType.I64)
     count = dims.product(x.shape[axis] for axis in normalize_axes(axes, x.rank))

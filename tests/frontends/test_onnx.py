@@ -1,5 +1,3 @@
-import random as seeded
-
 import numpy as np
 import onnx
 import pytest
@@ -7,18 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cinn_ray.errors import InputError, ModelError
-from cinn_ray.frontends.onnx.importer import CONVERTERS
-from tests.frontends.onnx_cases import check_case, supported_cases
-from tests.helpers import EXHAUSTIVE, build, graph_of, parse, random
-
-
-@pytest.mark.parametrize("op", sorted(CONVERTERS))
-def test_onnx_node_cases(op):
-    """One seeded case of each op, or all of them with CINN_RAY_TEST_ALL_CASES=1."""
-    cases = [case for case in supported_cases() if case.model.graph.node[-1].op_type == op]
-    assert cases
-    for case in cases if EXHAUSTIVE else seeded.Random(0).sample(cases, 1):
-        check_case(case)
+from tests.helpers import build, graph_of, parse, random
 
 
 @settings(max_examples=25)

@@ -22,7 +22,7 @@ class Call:
     opset: int
     inputs: Sequence[Node | None]
     attributes: dict[str, Any]
-    output_count: int
+    outputs: Sequence[str]  # Empty for one that is left out.
     folder: Folder
     contents: Callable[[Node], Array | None]  # Unlike the folder's, this may ask for the value of an input.
 
@@ -47,8 +47,10 @@ class Call:
             raise ModelError(f"its attribute {name!r} is missing")
         return self.attributes[name]
 
-    def values(self, position: int) -> list[Dim]:
-        """The contents of an input that decides a shape."""
+    def values(self, position: int, attribute: str = "") -> list[Dim]:
+        """The contents of an input that decides a shape, or of the attribute that older opsets have for it."""
+        if attribute in self.attributes:
+            return list(self.attributes[attribute])
         contents = self.contents(self[position])
         if contents is None:
             raise UnsupportedError(f"its input {position} decides a shape, and depends on the values of a tensor")

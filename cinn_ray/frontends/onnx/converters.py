@@ -1,6 +1,6 @@
 """The ONNX ops that become our own kernels."""
 
-from cinn_ray.frontends.onnx import elementwise, movement, reductions
+from cinn_ray.frontends.onnx import attention, elementwise, movement, reductions
 
-CONVERTERS = {**elementwise.CONVERTERS, **movement.CONVERTERS, **reductions.CONVERTERS}
-OLDEST_OPSET = 11  # An op of an older one is read too, if it has not changed since.
+CONVERTERS = {**attention.CONVERTERS, **elementwise.CONVERTERS, **movement.CONVERTERS, **reductions.CONVERTERS}
+OLDEST_OPSET = 7  # An op of an older one is read too, if it has not changed since.

@@ -10,8 +10,9 @@ from cinn_ray.graph import composites
 from cinn_ray.graph.builder import GraphBuilder
 from cinn_ray.graph.node import Node
 
+_LARGEST_FLOAT32 = 3.4028234663852886e38
 _SAME_NAME = (
-    "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Expm1", "Floor",
+    "Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Ceil", "Cos", "Cosh", "Exp", "Expm1", "Floor",
     "Log", "Log1p", "Neg", "Not", "Sin", "Sinh", "Sqrt", "Tan", "Tanh",
 )  # fmt: skip
 _UNARY = {name: name.lower() for name in _SAME_NAME} | {"BitwiseNot": "not", "Round": "rint"}
@@ -57,6 +58,17 @@ def _swish(g: GraphBuilder, x: Node, call: Call) -> Node:
 
 def _gelu(g: GraphBuilder, x: Node, call: Call) -> Node:
     return composites.gelu_tanh(g, x) if call.get("approximate") == b"tanh" else composites.gelu(g, x)
+
+
+def _erf(g: GraphBuilder, call: Call) -> Node:
+    x = call[0]  # Its first version takes integers too.
+    return g.cast(g.apply("erf", g.cast(x, DType.F64) if x.dtype.is_integer else x), x.dtype)
+
+
+def _clip(g: GraphBuilder, call: Call) -> Node:
+    if call.opset < 11:
+        return composites.clip(g, call[0], call.get("min", -_LARGEST_FLOAT32), call.get("max", _LARGEST_FLOAT32))
+    return composites.clip(g, call[0], call.optional(1), call.optional(2))
 
 
 def _shrink(g: GraphBuilder, call: Call) -> Node:
@@ -105,7 +117,8 @@ CONVERTERS: dict[str, Converter] = {
     "BitShift": _bit_shift,
     "Cast": lambda g, call: g.cast(call[0], element_type(call.need("to"))),
     "CastLike": lambda g, call: g.cast(call[0], call[1].dtype),
-    "Clip": lambda g, call: composites.clip(g, call[0], call.optional(1), call.optional(2)),
+    "Clip": _clip,
+    "Erf": _erf,
     "Greater": partial(_direct, "less", (1, 0)),
     "GreaterOrEqual": partial(_direct, "less_equal", (1, 0)),
     "Identity": lambda _, call: call[0],

@@ -26,7 +26,13 @@ def _constant(g: GraphBuilder, call: Call) -> Node:
             return g.literal(numpy_helper.to_array(value))
         if name.startswith(("value_float", "value_int")):
             return g.literal(np.array(value, np.float32 if "float" in name else np.int64))
-    raise UnsupportedError("only dense constants of numbers are supported")
+        if name == "sparse_value" and not (value.values.external_data or value.indices.external_data):
+            dense = np.zeros(tuple(value.dims), element_type(value.values.data_type).numpy)
+            places = numpy_helper.to_array(value.indices)  # Flat positions, or a row of coordinates for each value.
+            flat = places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)
+            dense.put(flat, numpy_helper.to_array(value.values))
+            return g.literal(dense)
+    raise UnsupportedError("only constants of numbers that the model itself holds are supported")
 
 
 def _constant_of_shape(g: GraphBuilder, call: Call) -> Node:
@@ -77,8 +83,8 @@ def _from_start(index: Dim, size: Dim) -> Dim:
 
 
 def _slice(g: GraphBuilder, call: Call) -> Node:
-    result, starts, ends = call[0], call.values(1), call.values(2)
-    axes = call.integers(3) or range(len(starts))
+    result, starts, ends = call[0], call.values(1, "starts"), call.values(2, "ends")
+    axes = call.integers(3, "axes") or range(len(starts))
     for start, end, axis, step in zip(starts, ends, axes, call.integers(4) or [1] * len(starts), strict=True):
         if step == 0:
             raise ModelError("its step is 0")
@@ -98,7 +104,7 @@ def _slice(g: GraphBuilder, call: Call) -> Node:
 
 def _split(g: GraphBuilder, call: Call) -> list[Node]:
     axis = normalize_axis(call.get("axis", 0), call[0].rank)
-    total, count = g.shape(call[0])[axis], call.output_count
+    total, count = g.shape(call[0])[axis], len(call.outputs)
     sizes = call.values(1) if call.optional(1) else call.get("split")
     if not sizes:
         share = dims.exact_quotient(total, count) or dims.floor_divide(total + count - 1, count)
@@ -110,7 +116,9 @@ def _split(g: GraphBuilder, call: Call) -> list[Node]:
 
 
 def _pad(g: GraphBuilder, call: Call) -> Node:
-    result, pads, mode = call[0], call.values(1), call.get("mode", b"constant").decode()
+    result, pads, mode = call[0], call.values(1, "pads"), call.get("mode", b"constant").decode()
+    if mode not in ("constant", "edge", "reflect", "wrap"):
+        raise ModelError(f"its mode must be constant, edge, reflect or wrap, not {mode!r}")
     axes = call.integers(3) or range(result.rank)
     if len(pads) != 2 * len(axes):
         raise ModelError(f"it needs {2 * len(axes)} pads, but has {len(pads)}")
@@ -119,7 +127,7 @@ def _pad(g: GraphBuilder, call: Call) -> Node:
         cuts = dims.maximum(-before, 0), dims.maximum(-after, 0)
         before, after = dims.maximum(before, 0), dims.maximum(after, 0)
         if mode == "constant":
-            fill = g.reshape(call[2], []) if call.optional(2) else g.const(0, result.dtype)
+            fill = g.reshape(call[2], []) if call.optional(2) else g.const(call.get("value", 0), result.dtype)
             edges = [g.expand(fill, (*result.shape[:axis], n, *result.shape[axis + 1 :])) for n in (before, after)]
             result = _crop(g, g.concat([edges[0], result, edges[1]], axis), axis, *cuts)
             continue
@@ -187,7 +195,8 @@ def _one_hot(g: GraphBuilder, call: Call) -> Node:
     depth = int(depth) if isinstance(depth, float) else depth
     axis = normalize_axis(call.get("axis", -1), call[0].rank + 1)
     indices = g.unsqueeze(g.cast(call[0], DType.I64), [axis])
-    indices = g.apply("select", g.apply("less", indices, 0), g.apply("add", indices, g.dim(depth)), indices)
+    if call.opset >= 11:  # Until then a negative index was in no class.
+        indices = g.apply("select", g.apply("less", indices, 0), g.apply("add", indices, g.dim(depth)), indices)
     classes = g.reshape(g.iota(depth), [depth] + [1] * (call[0].rank - axis))
     off, on = (g.slice(call[2], 0, position, 1) for position in range(2))
     return g.apply("select", g.apply("equal", indices, classes), on, off)

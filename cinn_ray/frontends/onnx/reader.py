@@ -108,7 +108,7 @@ class Reader:
             self._check(node)
             inputs = [self.value(name) if name else None for name in node.input]
             attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-            call = Call(node.op_type, self._opset, inputs, attributes, len(node.output), self.folder, self._contents)
+            call = Call(node.op_type, self._opset, inputs, attributes, node.output, self.folder, self._contents)
             made = CONVERTERS[node.op_type](self.builder, call)
             results = [made] if isinstance(made, Node) else made
             if any(node.output[len(results) :]):
@@ -175,8 +175,10 @@ class Reader:
 
     def _check(self, node: onnx.NodeProto) -> None:
         """Against the op's schema, so that converters can trust their attributes' types."""
+        # The checker refuses GroupNormalization 18 as deprecated. Its successor has the same inputs and attributes.
+        opset = 21 if node.op_type == "GroupNormalization" and 18 <= self._opset < 21 else self._opset
         context = onnx.checker.C.CheckerContext()
-        context.ir_version, context.opset_imports = onnx.IR_VERSION, dict.fromkeys(STANDARD_DOMAINS, self._opset)
+        context.ir_version, context.opset_imports = onnx.IR_VERSION, dict.fromkeys(STANDARD_DOMAINS, opset)
         node.domain = ""
         try:
             onnx.checker.check_node(node, context)

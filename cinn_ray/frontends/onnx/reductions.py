@@ -9,6 +9,7 @@ from cinn_ray.frontends.onnx.call import Call, Converter, element_type
 from cinn_ray.graph import composites
 from cinn_ray.graph.builder import GraphBuilder, normalize_axis
 from cinn_ray.graph.composites import widen
+from cinn_ray.graph.einsum import einsum
 from cinn_ray.graph.node import Node
 from cinn_ray.graph.scans import cumsum
 from cinn_ray.symbolic import dims
@@ -58,8 +59,9 @@ def _position(op: str, g: GraphBuilder, call: Call) -> Node:
 
 
 def _cumsum(g: GraphBuilder, call: Call) -> Node:
-    (axis,) = call.integers(1) or ()
-    axis = normalize_axis(axis, call[0].rank)
+    if len(axes := call.integers(1) or []) != 1:
+        raise ModelError(f"it needs one axis, but has {len(axes)}")
+    axis = normalize_axis(axes[0], call[0].rank)
 
     def turned(x: Node) -> Node:
         return composites.reverse(g, x, axis) if call.get("reverse") else x
@@ -92,7 +94,7 @@ def _rms_norm(g: GraphBuilder, call: Call) -> Node:
 
 
 def _along_channels(g: GraphBuilder, vector: Node, rank: int) -> Node:
-    return g.unsqueeze(vector, range(1, rank - 1))
+    return g.unsqueeze(vector, range(vector.rank, rank - 1))
 
 
 def _channel_affine(g: GraphBuilder, normal: Node, call: Call) -> Node:
@@ -118,18 +120,21 @@ def _group_norm(g: GraphBuilder, call: Call) -> Node:
 def _batch_norm(g: GraphBuilder, call: Call) -> list[Node]:
     x = widen(g, call[0])
     stored = [_along_channels(g, g.cast(call[position], x.dtype), x.rank) for position in (3, 4)]
-    if call.get("training_mode"):
-        average, deviation, variance = composites.moments(g, x, [0, *range(2, x.rank)])
+    if call.get("training_mode") or (call.opset < 14 and any(call.outputs[1:])):
+        average, deviation, variance = composites.moments(
+            g, x, [0, *range(2, x.rank)] if call.get("spatial", 1) else [0]
+        )
         momentum = call.get("momentum", 0.9)
         blended = [
             g.apply("add", g.apply("mul", old, momentum), g.apply("mul", new, 1 - momentum))
             for old, new in zip(stored, (average, variance), strict=True)
         ]
-        running = [g.cast(g.reshape(value, call[3].shape), call[3].dtype) for value in blended]
+        # Before opset 14, the batch's own statistics are outputs as well.
+        statistics = [g.cast(g.reshape(value, call[3].shape), call[3].dtype) for value in (*blended, average, variance)]
     else:
-        deviation, variance, running = g.apply("sub", x, stored[0]), stored[1], []
+        deviation, variance, statistics = g.apply("sub", x, stored[0]), stored[1], []
     normal = g.apply("mul", deviation, composites.inverse_root(g, variance, call.get("epsilon", 1e-5)))
-    return [_channel_affine(g, normal, call), *running]
+    return [_channel_affine(g, normal, call), *statistics]
 
 
 def _mean_variance_norm(g: GraphBuilder, call: Call) -> Node:
@@ -169,6 +174,7 @@ CONVERTERS: dict[str, Converter] = {
     "ArgMin": partial(_position, "argmin"),
     "BatchNormalization": _batch_norm,
     "CumSum": _cumsum,
+    "Einsum": lambda g, call: einsum(g, call.need("equation").decode(), call.operands),
     "Gemm": _gemm,
     "GlobalAveragePool": lambda g, call: composites.mean(g, call[0], range(2, call[0].rank)),
     "GlobalMaxPool": lambda g, call: g.reduce("max", call[0], range(2, call[0].rank), keepdims=True),

@@ -1,0 +1,103 @@
+"""Scaled dot-product attention and rotary embeddings, shared by all front ends."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cinn_ray.dtypes import DType
+from cinn_ray.graph import composites
+from cinn_ray.graph.builder import GraphBuilder
+from cinn_ray.graph.composites import stretch_to, widen
+from cinn_ray.graph.node import Node
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.dims import Dim
+
+
+class Attended(NamedTuple):
+    """The stages of attention in order, in the type that they are computed in."""
+
+    scores: Node
+    capped: Node
+    masked: Node
+    weights: Node
+    output: Node
+
+
+def attention(
+    g: GraphBuilder,
+    query: Node,
+    key: Node,
+    value: Node,
+    masks: Sequence[Node] = (),
+    scale: float | None = None,
+    softcap: float = 0,
+    softmax_type: DType = DType.F32,
+) -> Attended:
+    """Operands are [..., heads, length, size]. Each head of the keys serves a run of the queries' heads.
+
+    A bool mask is true where a key counts, and any other is added to the scores. A query with no key gives zeros.
+    The softmax is at least as precise as `softmax_type`.
+    """
+    query = widen(g, query)
+    key, value = g.cast(key, query.dtype), g.cast(value, query.dtype)
+    products = _grouped_product(g, query, g.transpose(key, [*range(key.rank - 2), key.rank - 1, key.rank - 2]))
+    default_scale = composites.reciprocal(g, g.apply("sqrt", g.dim(query.shape[-1], query.dtype)))
+    scores = g.apply("mul", products, default_scale if scale is None else scale)
+    masked = capped = g.apply("mul", g.apply("tanh", g.apply("div", scores, softcap)), softcap) if softcap else scores
+    for mask in masks:
+        masked = _apply_mask(g, masked, mask)
+    weights = _softmax_or_zeros(g, g.cast(masked, DType.F64) if softmax_type is DType.F64 else masked)
+    weights = g.cast(weights, query.dtype)
+    return Attended(scores, capped, masked, weights, _grouped_product(g, weights, value))
+
+
+def window_masks(
+    g: GraphBuilder, queries: Dim, keys: Dim, offset: Node, before: int | None, after: int | None
+) -> list[Node]:
+    """Query i stands at key i + offset, and sees so many keys on each side. Causal attention sees 0 after."""
+    places, positions = g.apply("add", g.unsqueeze(g.iota(queries), [1]), offset), g.iota(keys)
+    masks = [] if before is None else [g.apply("less_equal", g.apply("sub", places, before), positions)]
+    return masks if after is None else [*masks, g.apply("less_equal", positions, g.apply("add", places, after))]
+
+
+def rotate(g: GraphBuilder, x: Node, cos: Node, sin: Node, interleaved: bool = False) -> Node:
+    """Turn one pair of the last axis for each angle: neighbours, or else one from each half. The rest stays."""
+    axis, wide = x.rank - 1, widen(g, x)
+    pairs = g.constraints.unify(cos.shape[-1], sin.shape[-1])
+    g.constraints.require("at_most", 2 * pairs, x.shape[axis])
+    cos, sin = (stretch_to(g, g.cast(each, wide.dtype), (*x.shape[:axis], pairs)) for each in (cos, sin))
+    first, second = (g.slice(wide, axis, start, pairs, 1 + interleaved) for start in (0, 1 if interleaved else pairs))
+    turned = [
+        g.apply("sub", g.apply("mul", first, cos), g.apply("mul", second, sin)),
+        g.apply("add", g.apply("mul", first, sin), g.apply("mul", second, cos)),
+    ]
+    if interleaved:
+        turned = [g.reshape(g.concat([g.unsqueeze(each, [-1]) for each in turned], -1), (*x.shape[:axis], 2 * pairs))]
+    rest = g.slice(wide, axis, 2 * pairs, x.shape[axis] - 2 * pairs)
+    return g.cast(g.concat([*turned, rest], axis), x.dtype)
+
+
+def _grouped_product(g: GraphBuilder, left: Node, right: Node) -> Node:
+    """The heads on the left that share one on the right are one taller matrix, so no key or value is repeated."""
+    (*batch, heads, rows, depth), shared = g.shape(left), g.shape(right)[-3]
+    group = 1 if heads == shared else dims.floor_divide(heads, shared)
+    g.constraints.require("equal", heads, group * shared, "since each head of the keys serves as many of the queries")
+    product = g.contract(g.reshape(left, (*batch, shared, group * rows, depth)), right)
+    return g.reshape(product, (*product.shape[:-3], heads, rows, product.shape[-1]))
+
+
+def _apply_mask(g: GraphBuilder, scores: Node, mask: Node) -> Node:
+    """By selection, so that a hidden key may hold anything, as the unused end of a cache does."""
+    mask = stretch_to(g, mask, scores.shape)
+    if mask.dtype is DType.BOOL:
+        return g.apply("select", mask, scores, -math.inf)
+    bias = g.cast(mask, scores.dtype)
+    return g.apply("select", g.apply("equal", bias, -math.inf), bias, g.apply("add", scores, bias))
+
+
+def _softmax_or_zeros(g: GraphBuilder, x: Node) -> Node:
+    peak = g.reduce("max", x, [-1], keepdims=True)
+    is_empty = g.apply("equal", peak, -math.inf)
+    weights = g.apply("exp", g.apply("sub", x, g.apply("select", is_empty, 0, peak)))
+    total = g.apply("select", is_empty, 1, g.reduce("sum", weights, [-1], keepdims=True))
+    return g.apply("mul", weights, composites.reciprocal(g, total))

@@ -1,0 +1,98 @@
+"""ONNX's backend API. Models run in our kernels and matrix products alone, never in onnxruntime."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend import base
+
+from cinn_ray.backends.cuda.driver import find_gpus
+from cinn_ray.errors import DeviceError, InputError, ModelError, UsageError
+from cinn_ray.frontends.onnx.converters import CONVERTERS
+from cinn_ray.frontends.onnx.wiring import op_name
+from cinn_ray.frontends.opening import open_model
+from cinn_ray.frontends.source import Question
+from cinn_ray.loading import load
+from cinn_ray.runtime.model import Model
+
+_DEVICE = re.compile(r"(CPU|CUDA)(?::(\d+))?")
+_TEST_OPTIONS = ("rtol", "atol")  # BackendTest gives a case's tolerances to the backend as well.
+
+
+class BackendRep(base.BackendRep):
+    def __init__(self, model: Model, output_names: Sequence[str]) -> None:
+        self.model, self._output_names = model, output_names
+        self._outputs: Any = base.namedtupledict("Outputs", output_names)
+
+    def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
+        """Takes arrays by name, in order, or one alone. The outputs can be read by position and by name."""
+        results = self.model.run(_by_name(inputs, self.model.input_names), **options)
+        return self._outputs(*(results[name] for name in self._output_names))  # type: ignore[no-any-return]
+
+
+class Backend(base.Backend):
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
+        """The options are those of `cinn_ray.load`."""
+        if not (match := _DEVICE.fullmatch(device)):
+            raise UsageError(f"device must be 'CPU', 'CUDA' or one such as 'CUDA:1', not {device!r}.")
+        if options.pop("fallback", False):
+            raise UsageError("The ONNX backend has no fallback to onnxruntime. Use cinn_ray.load for that.")
+        options = {"target": match[1].lower()} | {key: options[key] for key in options if key not in _TEST_OPTIONS}
+        loaded = load(model, fallback=False, device=int(match[2] or 0), **options)
+        return BackendRep(loaded, [value.name for value in model.graph.output])
+
+    @classmethod
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: object = None, **options: Any
+    ) -> tuple[Any, ...]:
+        """In `opset_version`, or else the newest. The outputs' types follow from the inputs'."""
+        named = _by_name(inputs, [name for name in node.input if name])
+        feeds = {name: np.asarray(value) for name, value in named.items()}
+        typed = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for name, array in feeds.items()
+        ]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        opset = helper.make_opsetid("", options.pop("opset_version", onnx.defs.onnx_opset_version()))
+        model = helper.make_model(helper.make_graph([node], node.op_type, typed, outputs), opset_imports=[opset])
+        return cls.run_model(model, feeds, device, **options)
+
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
+        """Compiles nothing. Where an input decides a shape or a branch, the ops after it are judged by name."""
+        try:
+            source = open_model(model, fallback=False)
+            source.graph(source.read)
+        except ModelError:
+            return False
+        except Question:
+            known = {*CONVERTERS, "If", *(f"{each.domain}.{each.name}" for each in model.functions)}
+            if not known.issuperset(map(op_name, model.graph.node)):
+                return False
+        return cls.supports_device(device)
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        if not (match := _DEVICE.fullmatch(device)):
+            return False
+        try:
+            return match[1] == "CPU" or int(match[2] or 0) < len(find_gpus())
+        except DeviceError:
+            return False
+
+
+def _by_name(inputs: Any, names: Sequence[str]) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if len(arrays) != len(names):
+        raise InputError(f"The inputs are {list(names)}, so give {len(names)} in that order, not {len(arrays)}.")
+    return dict(zip(names, arrays, strict=True))
+
+
+prepare, run_model, run_node = Backend.prepare, Backend.run_model, Backend.run_node
+is_compatible, supports_device = Backend.is_compatible, Backend.supports_device

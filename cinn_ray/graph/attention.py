@@ -56,8 +56,8 @@ def window_masks(
 ) -> list[Node]:
     """Query i stands at key i + offset, and sees so many keys on each side. Causal attention sees 0 after."""
     places, positions = g.apply("add", g.unsqueeze(g.iota(queries), [1]), offset), g.iota(keys)
-    masks = [] if before is None else [g.apply("less_equal", g.apply("sub", places, before), positions)]
-    return masks if after is None else [*masks, g.apply("less_equal", positions, g.apply("add", places, after))]
+    sides = ((places, positions), before), ((positions, places), after)
+    return [g.apply("less_equal", g.apply("sub", *ends), reach) for ends, reach in sides if reach is not None]
 
 
 def rotate(g: GraphBuilder, x: Node, cos: Node, sin: Node, interleaved: bool = False) -> Node:

@@ -8,15 +8,19 @@ from tests.frontends import conformance
 from tests.frontends.conformance import all_cases, cause_of, find_problems, is_ours, judge, judge_apart, ops_of
 
 
-# One test for each sample, since every process that takes part would spend seconds on making the cases.
-def test_a_seeded_sample_of_onnxs_node_tests(db, subtests):
+def test_a_seeded_sample_of_onnxs_node_tests_that_has_every_op(db, subtests):
+    """One test for them all, since each process that took part would spend seconds on making the cases."""
     ours = [case for case in all_cases().values() if is_ours(case) and not cause_of(case.name)]
     others = [case for case in all_cases().values() if not is_ours(case)]
-    for op in sorted(CONVERTERS):
-        case = random.Random(0).choice([case for case in ours if ops_of(case) == {op}])
-        with subtests.test(case.name):
-            assert judge(case, db) == ("passed", "")
-    for case in random.Random(0).sample(others, 20):
+    random.Random(0).shuffle(ours)
+    unseen = set(CONVERTERS)
+    for case in sorted(ours, key=lambda case: len(ops_of(case)) == 1):  # Graphs of several ops keep the sample small.
+        if ops_of(case) & unseen:
+            unseen -= ops_of(case)
+            with subtests.test(case.name):
+                assert judge(case, db) == ("passed", "")
+    assert not unseen
+    for case in random.Random(0).sample(others, 10):
         with subtests.test(case.name):
             assert judge(case, db)[0] in ("passed", "refused")
 

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 from cinn_ray.errors import CinnRayError
 
 if TYPE_CHECKING:
+    from cinn_ray import onnx_backend
     from cinn_ray.frontends.builder.group import Group
     from cinn_ray.loading import load
     from cinn_ray.querying import KernelDatabase
     from cinn_ray.warming import warm
 
-__all__ = ["CinnRayError", "Group", "KernelDatabase", "load", "warm"]
+__all__ = ["CinnRayError", "Group", "KernelDatabase", "load", "onnx_backend", "warm"]
 
 _HOMES = {
     "Group": "cinn_ray.frontends.builder.group",
@@ -23,6 +24,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> object:
     """Imported on first use, so that a server does not pay for what only warming needs."""
+    if name == "onnx_backend":
+        return import_module("cinn_ray.onnx_backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'cinn_ray' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -20,16 +20,6 @@ def reshape(g: GraphBuilder, x: Node, shape: Sequence[Dim]) -> Node:
     return g.reshape(x, sizes)
 
 
-def broadcast_to(g: GraphBuilder, x: Node, shape: Sequence[Dim]) -> Node:
-    """Unlike in `expand`, only x may stretch."""
-    if len(shape) < x.rank:
-        raise ModelError(f"a tensor of rank {x.rank} cannot be broadcast to rank {len(shape)}")
-    result = g.expand(x, shape)
-    for size, wanted in zip(result.shape, shape, strict=True):
-        g.constraints.unify(size, wanted)
-    return result
-
-
 def slice_axis(g: GraphBuilder, x: Node, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Node:
     """`start:stop:step` along one axis."""
     if step == 0:

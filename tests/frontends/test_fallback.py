@@ -123,6 +123,11 @@ def test_an_op_that_nobody_runs_is_refused_when_warming(db, monkeypatch):
     assert not db.exists()
 
 
+def test_an_output_that_numpy_cannot_hold_is_refused(db):
+    with pytest.raises(ModelError, match=r"output 'y'.*FLOAT8E4M3FN is not supported"):
+        cinn_ray.load(parse("(float[n] x) => (float8e4m3fn[n] y) { y = Cast<to = 17>(x) }"), db)
+
+
 def test_a_denied_op_has_a_plan_of_its_own(tuned, db):
     loaded = check(onnx.load(tuned), db, {"x": random(3, 24), "w": random(24)}, deny_ops=["LayerNormalization"])
     assert (loaded.stats.hits, cinn_ray.load(tuned, db).stats.hits) == (0, 1)

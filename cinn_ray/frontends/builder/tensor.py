@@ -126,7 +126,7 @@ class Tensor:
         return self._derive("reshape", lambda g, x: numpy_like.reshape(g, x, g.sizes(shape)))
 
     def broadcast_to(self, *shape: Size | Sequence[Size]) -> "Tensor":
-        return self._derive("broadcast_to", lambda g, x: numpy_like.broadcast_to(g, x, g.sizes(shape)))
+        return self._derive("broadcast_to", lambda g, x: composites.stretch_to(g, x, g.sizes(shape)))
 
     def transpose(self, *axes: int | Sequence[int]) -> "Tensor":
         def rule(g: Draft, x: Node) -> Node:

@@ -11,6 +11,7 @@ from onnx.helper import make_tensor_type_proto
 
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import ModelError, UnsupportedError
+from cinn_ray.frontends.onnx.call import element_type
 from cinn_ray.frontends.onnx.outline import ELEMENT_TYPES, Outline, encode_piece
 from cinn_ray.frontends.onnx.partition import Role
 from cinn_ray.frontends.onnx.pieces import infer_types, piece_model
@@ -25,6 +26,7 @@ from cinn_ray.symbolic.dims import Dim
 
 _CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
 _COMMON_TYPES = (DType.F32, DType.I64, DType.BOOL)
+_AS_NUMPY_GIVES_THEM = (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING)
 _MOST_EMBEDDED_ELEMENTS = 4096
 
 
@@ -162,6 +164,10 @@ class Handover(Reader):
     def _receive(self, name: str) -> Node | None:
         if name in self._probe.opaque:
             self.opaque[name] = self._probe.opaque[name]
+            element = self.opaque[name].tensor_type.elem_type
+            if element not in _AS_NUMPY_GIVES_THEM and any(value.name == name for value in self.model.graph.output):
+                with self.reading(f"output {name!r}"):
+                    element_type(element)  # onnxruntime would give its bits as other numbers.
             return None
         known, shape, constraints = self._probe.values[name], [], self.builder.constraints
         for axis, dim in enumerate(known.shape):

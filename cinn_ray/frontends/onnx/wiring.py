@@ -45,12 +45,15 @@ def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], label:
 def inline_branch(node: onnx.NodeProto, branch: onnx.GraphProto) -> list[onnx.NodeProto]:
     """The nodes that stand for an If whose branch is known."""
     names = {name: f"{first_output(node)}/{name}" for name in _defined_in(branch)}
+    pairs = [(old.name, new) for old, new in zip(branch.output, node.output, strict=True) if new]
+    names |= {old: new for old, new in pairs if old in names}
     constants = [onnx.helper.make_node("Constant", [], [each.name], value=each) for each in branch.initializer]
     inner = [onnx.NodeProto.FromString(each.SerializeToString()) for each in (*constants, *branch.node)]
     for each in inner:
         _rename(each, names)
-    pairs = zip(branch.output, node.output, strict=True)
-    exits = [onnx.helper.make_node("Identity", [names.get(old.name, old.name)], [new]) for old, new in pairs if new]
+    exits = [
+        onnx.helper.make_node("Identity", [names.get(old, old)], [new]) for old, new in pairs if names.get(old) != new
+    ]
     return needed_nodes(inner + exits, node.output, "its branch")
 
 

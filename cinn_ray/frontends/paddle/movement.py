@@ -52,11 +52,11 @@ def _expand(g: GraphBuilder, call: Call) -> Node:
     shape = call.values(1)
     old = [1] * (len(shape) - call[0].rank) + list(call[0].shape)
     sizes = [kept if size == -1 else size for kept, size in zip(old, shape, strict=True)]
-    return numpy_like.broadcast_to(g, call[0], sizes)
+    return composites.stretch_to(g, call[0], sizes)
 
 
 def _expand_as(g: GraphBuilder, call: Call) -> Node:
-    return numpy_like.broadcast_to(g, call[0], call[1].shape if call.optional(1) else call.need("target_shape"))
+    return composites.stretch_to(g, call[0], call[1].shape if call.optional(1) else call.need("target_shape"))
 
 
 def _tile(g: GraphBuilder, call: Call) -> Node:

@@ -11,6 +11,7 @@ from cinn_ray.graph import composites, numpy_like
 from cinn_ray.graph.builder import GraphBuilder, normalize_axis
 from cinn_ray.graph.composites import widen
 from cinn_ray.graph.node import Node
+from cinn_ray.graph.scans import cumsum
 from cinn_ray.symbolic import dims
 
 
@@ -59,15 +60,11 @@ def _p_norm(g: GraphBuilder, call: Call) -> Node:
 
 
 def _cumsum(g: GraphBuilder, call: Call) -> Node:
-    """A masked sum for each element, so the work is quadratic in the axis. Models use it to number positions."""
     if call.need("exclusive") or call.need("reverse"):
         raise UnsupportedError("it is exclusive or reversed")
     x = g.cast(call[0], call.dtype)
     x = numpy_like.reshape(g, x, [-1]) if call.need("flatten") or not x.rank else x
-    axis = normalize_axis(call.integer(1), x.rank)
-    positions = g.unsqueeze(g.iota(x.shape[axis]), range(1, x.rank - axis))
-    is_counted = g.apply("less_equal", positions, g.unsqueeze(positions, [1]))
-    sums = g.reduce("sum", g.apply("select", is_counted, g.unsqueeze(x, [axis]), 0), [axis + 1])
+    sums = cumsum(g, x, call.integer(1))
     return sums if call[0].rank or call.need("flatten") else g.reshape(sums, [])
 
 

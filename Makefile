@@ -20,7 +20,6 @@ lint: .venv/installed-dev
 
 # The figures of docs/performance.md. Takes about an hour, on an otherwise idle machine.
 bench: .venv/installed-dev
-	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/python benchmarks/workloads/side_by_side.py --work build/bench
 	$(BIN)/python benchmarks/workloads/tuned_against_default.py --work build/bench
 	$(BIN)/python benchmarks/minilm.py
@@ -52,6 +51,7 @@ build/pycuda/built:
 	touch $@
 
 .venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 

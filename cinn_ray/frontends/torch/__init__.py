@@ -1,0 +1,1 @@
+"""PyTorch: the graphs of `torch.compile`, and the files of `torch.export`."""

@@ -1,0 +1,49 @@
+"""One use of an ATen op, as its converter sees it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from cinn_ray.dtypes import DType
+from cinn_ray.errors import UnsupportedError
+from cinn_ray.frontends.torch.sizes import FxNode, TensorType
+from cinn_ray.graph.builder import GraphBuilder
+from cinn_ray.graph.node import Node
+from cinn_ray.symbolic.dims import Shape
+
+
+@dataclass(frozen=True)
+class Call:
+    g: GraphBuilder
+    node: FxNode
+    results: Sequence[TensorType]  # As PyTorch found them.
+
+    @property
+    def dtype(self) -> DType:
+        return self.results[0].dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.results[0].shape
+
+    def tensor(self, value: Any, dtype: DType) -> Node:
+        """Of a tensor, a number or a dim."""
+        if isinstance(value, Node):
+            return self.g.cast(value, dtype)
+        if isinstance(value, complex):
+            raise UnsupportedError("complex numbers are not compiled")
+        if not isinstance(value, int | float):
+            return self.g.dim(value, dtype)
+        try:
+            return self.g.const(value, dtype)
+        except (OverflowError, ValueError) as error:
+            raise UnsupportedError(f"{value} does not fit {dtype}") from error
+
+    def promoted(self, value: Any) -> Node:
+        """With the result's precision, in the type that the result is computed in."""
+        return self.g.cast(self.tensor(value, self.dtype), self.dtype.compute)
+
+
+# It takes a Call and then every argument of the op's schema. What it gives is cast and reshaped to the results' types,
+# so no converter deals with `keepdim`, or with a `dtype` that only the result has.
+Converter: TypeAlias = Callable[..., Node | Sequence[Node]]

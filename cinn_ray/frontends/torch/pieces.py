@@ -1,0 +1,109 @@
+"""The ops of an exported model that PyTorch runs, as JSON that a plan can hold."""
+
+import json
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from cinn_ray.errors import InputError, ModelError, UnsupportedError
+from cinn_ray.frontends.source import RunPiece
+from cinn_ray.frontends.torch.tensors import to_array, to_tensor
+
+_MODULES = {"operator": operator, "math": math, "torch": torch}
+
+
+def value_name(node: Any) -> str:
+    """Unlike that of any input or output."""
+    return f"%{node.name}"
+
+
+def encode_piece(nodes: Sequence[Any], numbers: Sequence[str], outputs: Sequence[Any]) -> str:
+    """`numbers` names the inputs that are Python numbers to PyTorch, and arrays of rank 0 to us."""
+    steps = [
+        [
+            value_name(node),
+            _encode_target(node.target),
+            _encode(node.args),
+            {k: _encode(v) for k, v in node.kwargs.items()},
+        ]
+        for node in nodes
+    ]
+    return json.dumps({"steps": steps, "numbers": numbers, "outputs": list(map(value_name, outputs))})
+
+
+def _encode_target(target: Any) -> str:
+    if isinstance(target, torch._ops.OpOverload):
+        return f"torch.ops.{target}"
+    name = getattr(target, "__name__", "")
+    for label, module in _MODULES.items():
+        if not isinstance(target, torch._ops.OperatorBase) and vars(module).get(name) is target:
+            return f"{label}.{name}"
+    raise UnsupportedError(f"{name or target} is no plain op, and only those can be left to PyTorch")
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, torch.fx.Node):
+        return {"value": value_name(value)}
+    if isinstance(value, tuple | list):
+        return list(map(_encode, value))
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return {"name": str(value)}
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
+    return "cpu" if isinstance(value, torch.device) else value
+
+
+def _decode(value: Any, values: Mapping[str, Any]) -> Any:
+    match value:
+        case {"value": name}:
+            return values[name]
+        case {"name": name}:
+            return _find(name)
+        case {"complex": parts}:
+            return complex(*parts)
+        case list():
+            return [_decode(each, values) for each in value]
+    return value
+
+
+def _find(name: str) -> Any:
+    module, *path = name.split(".")
+    return reduce(getattr, path, _MODULES[module])
+
+
+def open_piece(code: str, label: str) -> RunPiece:
+    piece = json.loads(code)
+    targets: dict[str, Callable[..., Any]] = {}
+    for _, target, _, _ in piece["steps"]:
+        try:
+            targets[target] = _find(target)
+        except AttributeError as error:
+            raise ModelError(f"{label} uses {target}. Import the module that defines it before loading.") from error
+
+    def run(given: Mapping[str, Any]) -> list[Any]:
+        values = {
+            name: array.item() if name in piece["numbers"] else to_tensor(np.require(array, requirements=["C", "W"]))
+            for name, array in given.items()
+        }
+        borrowed = {it.untyped_storage().data_ptr() for it in values.values() if isinstance(it, torch.Tensor)}
+        for name, target, args, kwargs in piece["steps"]:
+            try:
+                keywords = {key: _decode(each, values) for key, each in kwargs.items()}
+                values[name] = targets[target](*_decode(args, values), **keywords)
+            except (RuntimeError, IndexError) as error:
+                raise InputError(f"PyTorch cannot run {target} of {label} on these inputs: {error}") from error
+        results = []
+        for value in map(values.__getitem__, piece["outputs"]):
+            if isinstance(value, torch.Tensor):  # Each result is the caller's own.
+                value = value.contiguous()
+                value = value.clone() if value.untyped_storage().data_ptr() in borrowed else value
+                borrowed.add(value.untyped_storage().data_ptr())
+            results.append(to_array(value))
+        return results
+
+    return run

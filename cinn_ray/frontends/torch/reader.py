@@ -1,0 +1,92 @@
+"""Turning the nodes of an FX graph into ours, one at a time."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from cinn_ray.errors import UnsupportedError
+from cinn_ray.frontends.torch import elementwise, movement, reductions
+from cinn_ray.frontends.torch.call import Call
+from cinn_ray.frontends.torch.sizes import NUMBERS, FxNode, Sizes, TensorType, traced
+from cinn_ray.graph.builder import GraphBuilder
+from cinn_ray.graph.node import Node
+from cinn_ray.symbolic import dims
+
+# By an overload's name, or by an op's where all of its overloads take their arguments in one order.
+CONVERTERS = elementwise.CONVERTERS | movement.CONVERTERS | reductions.CONVERTERS
+
+
+def op_name(node: FxNode) -> str:
+    """As in aten.add, without the overload."""
+    return str(getattr(node.target, "overloadpacket", None) or getattr(node.target, "__name__", node.target))
+
+
+def find_in(table: Collection[str], target: Any) -> str | None:
+    if not isinstance(target, torch._ops.OpOverload):
+        return None
+    names = (str(each).removeprefix("aten.") for each in (target, target.overloadpacket))
+    return next((name for name in names if name in table), None)
+
+
+def is_item(node: FxNode) -> bool:
+    """Whether it picks one of an op's several results."""
+    return node.target is operator.getitem
+
+
+class Reader:
+    def __init__(self, sizes: Sizes) -> None:
+        self.builder, self.sizes = GraphBuilder(), sizes
+        self.values: dict[FxNode, Any] = {}  # A Node, or a list of them.
+        for symbol in sorted(set().union(*map(dims.free_symbols, sizes.meanings.values())), key=str):
+            self.builder.constraints.declare(symbol.name)
+
+    def add_input(self, name: str, kind: TensorType) -> Node:
+        """A plan's inputs have only numbers and names for sizes, so any other size gets a name that must equal it."""
+        shape = [
+            dim if dims.is_static(dim) else dim.name if dims.is_symbol(dim) else f"{name}.{axis}"
+            for axis, dim in enumerate(kind.shape)
+        ]
+        self.builder.constraints.origin = f"input {name!r}"
+        node = self.builder.input(name, kind.dtype, shape)
+        for named, dim in zip(node.shape, kind.shape, strict=True):
+            if dims.free_symbols(named).isdisjoint(dims.free_symbols(dim)):
+                self.builder.constraints.unify(named, dim)
+            else:
+                self.builder.constraints.require("equal", named, dim)
+        return self.builder.reshape(node, kind.shape)
+
+    def convert(self, node: FxNode) -> None:
+        if is_item(node):
+            self.values[node] = self.values[node.args[0]][node.args[1]]
+            return
+        g, value = self.builder, traced(node)
+        if not (name := find_in(CONVERTERS, node.target)):
+            raise UnsupportedError("")
+        has_several = isinstance(value, tuple | list)
+        call = Call(g, node, [self.sizes.type_of(each) for each in (value if has_several else [value])])
+        g.constraints.origin = op_name(node)
+        arguments = [
+            self._argument(node.args[at] if at < len(node.args) else node.kwargs.get(it.name, it.default_value), it)
+            for at, it in enumerate(node.target._schema.arguments)
+        ]
+        made = CONVERTERS[name](call, *arguments)
+        results = [
+            g.cast(g.reshape(result, kind.shape), kind.dtype)
+            for result, kind in zip([made] if isinstance(made, Node) else made, call.results, strict=True)
+        ]
+        self.values[node] = results if has_several else results[0]
+
+    def _argument(self, value: Any, declared: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return [self._argument(each, declared) for each in value]
+        if not isinstance(value, torch.fx.Node):
+            return value
+        if type(traced(value)) in (int, float, bool):
+            return traced(value)
+        if self.sizes.is_dim(value):
+            return self.sizes.dim(traced(value))
+        if type(traced(value)) in NUMBERS and str(declared.type) not in ("Tensor", "number", "Optional[number]"):
+            raise UnsupportedError(f"its {declared.name} does not follow from the sizes of the inputs")
+        return self.values[value]

@@ -1,0 +1,84 @@
+"""PyTorch's symbolic sizes as our dims, and the types of its traced values."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from cinn_ray.dtypes import DType
+from cinn_ray.errors import UnsupportedError
+from cinn_ray.frontends.torch.tensors import DTYPES
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.dims import Dim, Shape
+
+FxNode: TypeAlias = Any
+
+NUMBERS = {torch.SymInt: DType.I64, torch.SymFloat: DType.F64, torch.SymBool: DType.BOOL}
+
+
+def modulo(left: Dim, right: Dim) -> Dim:
+    return left - right * dims.floor_divide(left, right)
+
+
+_FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "Add": lambda left, right: left + right,
+    "Mul": lambda left, right: left * right,
+    "FloorDiv": dims.floor_divide,
+    "CleanDiv": dims.floor_divide,
+    "Mod": modulo,
+    "PythonMod": modulo,
+    "Max": dims.maximum,
+    "Min": dims.minimum,
+}
+
+
+class TensorType(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+
+def traced(node: FxNode) -> Any:
+    """What the node gave while it was traced: a fake tensor, a symbolic number, or several."""
+    return node.meta.get("val")
+
+
+def expression(size: Any) -> Any:
+    """Never compare the size itself: that would make PyTorch guard on the answer."""
+    return size.node.expr if isinstance(size, torch.SymInt) else size
+
+
+class Sizes:
+    def __init__(self) -> None:
+        self.meanings: dict[Any, Dim] = {}  # Of PyTorch's symbols. One that data decides has none.
+
+    def dim(self, size: Any) -> Dim:
+        return dims.canonical(self._translate(expression(size)))
+
+    def type_of(self, value: Any) -> TensorType:
+        """A symbolic number counts as a tensor of rank 0."""
+        if type(value) in NUMBERS:
+            return TensorType(NUMBERS[type(value)], ())
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or value.is_nested:
+            raise UnsupportedError("only dense tensors are compiled")
+        if value.dtype not in DTYPES:
+            raise UnsupportedError(f"{value.dtype} is not compiled")
+        return TensorType(DTYPES[value.dtype], tuple(map(self.dim, value.shape)))
+
+    def is_dim(self, node: FxNode) -> bool:
+        try:
+            return isinstance(traced(node), torch.SymInt) and self.dim(traced(node)) is not None
+        except UnsupportedError:
+            return False
+
+    def _translate(self, term: Any) -> Dim:
+        if isinstance(term, int) or term.is_Integer:
+            return int(term)
+        if term in self.meanings:
+            return self.meanings[term]
+        name = type(term).__name__
+        if name in ("Pow", "PowByNatural") and term.args[1].is_Integer and term.args[1] > 0:
+            return self._translate(term.args[0]) ** int(term.args[1])
+        if name not in _FUNCTIONS:
+            raise UnsupportedError("one of its sizes does not follow from those of the inputs")
+        return reduce(_FUNCTIONS[name], map(self._translate, term.args))

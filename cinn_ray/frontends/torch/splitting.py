@@ -1,0 +1,131 @@
+"""Rewriting a graph from AOTAutograd so that it calls our parts, and runs all else as before."""
+
+import operator
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from cinn_ray.frontends.torch.layouts import find_layout
+from cinn_ray.frontends.torch.movement import VIEWS
+from cinn_ray.frontends.torch.parts import Part
+from cinn_ray.frontends.torch.reader import find_in, is_item, op_name
+from cinn_ray.frontends.torch.reductions import PRODUCTS
+from cinn_ray.frontends.torch.sizes import FxNode, Sizes, expression, traced
+from cinn_ray.frontends.torch.stages import Role, Stages
+from cinn_ray.graph.node import postorder
+from cinn_ray.symbolic import dims
+from cinn_ray.symbolic.dims import Dim
+
+RunPart: TypeAlias = Callable[[Sequence[Any], Sequence[int]], list[Any]]
+
+
+class Splitter:
+    """A part gives only tensors with memory of their own. PyTorch makes the views of them that it needs, so that
+    outputs alias each other and the inputs just as they would without us."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, self._sizes = module, Sizes()
+        self._origins: dict[Dim, tuple[FxNode, int | None]] = {}  # The input, and its axis, that tells each dim.
+        for node in module.graph.find_nodes(op="placeholder"):
+            self._name_dims(node)
+        # Ops may be moved past each other only if none of them writes its arguments.
+        is_pure = not any(_is_op(node) and node.target._schema.is_mutable for node in module.graph.nodes)
+        self._stages = Stages(module.graph, self._sizes, lambda node: is_pure and self._suits(node))
+        self._graph = torch.fx.Graph()
+        self._copies: dict[FxNode, FxNode] = {}
+
+    def count(self, role: Role) -> Counter[str]:
+        """Of the ops that touch data."""
+        nodes = (node for node, own in self._stages.roles.items() if own is role and not is_item(node))
+        return Counter(
+            op_name(node) for node in nodes if _tensors([node]) and not (_is_op(node) and node.target.is_view)
+        )
+
+    def rewrite(self, open_part: Callable[[Part], RunPart]) -> Any:
+        for node, role in self._stages.roles.items():
+            if role is Role.GIVEN:
+                self._copy(node)
+        turns = self._stages.turns()
+        (output,) = self._module.graph.find_nodes(op="output")
+        # The last turn that reads each node, directly or through views and sizes.
+        last_use = {each: at for at, (role, nodes) in enumerate(turns) for each in self._reads(nodes, role)}
+        last_use |= dict.fromkeys(self._reads([output], Role.THEIRS), len(turns))
+        for at, (role, nodes) in enumerate(turns):
+            if role is Role.THEIRS:
+                for node in nodes:
+                    self._copy(node)
+            elif outputs := [node for node in nodes if last_use.get(node, at) > at]:
+                self._call_part(nodes, outputs, open_part)
+        self._copy(output)
+        return torch.fx.GraphModule(self._module, self._graph)
+
+    def _reads(self, nodes: Sequence[FxNode], role: Role) -> list[FxNode]:
+        remade, own = (Role.VIEW,) if role is Role.OURS else (Role.VIEW, Role.SIZE), set(nodes)
+        return postorder(nodes, lambda it: it.all_input_nodes if it in own or self._stages.roles[it] in remade else ())
+
+    def _copy(self, root: FxNode) -> FxNode:
+        for node in postorder([root], lambda node: () if node in self._copies else node.all_input_nodes):
+            if node not in self._copies:
+                self._copies[node] = self._graph.node_copy(node, self._copies.__getitem__)
+        return self._copies[root]
+
+    def _call_part(
+        self, nodes: Sequence[FxNode], outputs: Sequence[FxNode], open_part: Callable[[Part], RunPart]
+    ) -> None:
+        inside = dict.fromkeys(self._stages.with_views(nodes))
+        operands = dict.fromkeys(operand for node in inside for operand in node.all_input_nodes)
+        inputs = [
+            node
+            for node in operands
+            if node not in inside and not self._sizes.is_dim(node) and not isinstance(traced(node), int | float)
+        ]
+        part = Part(self._sizes, list(inside), inputs, outputs)
+        sizes = [
+            self._copies[node] if axis is None else self._graph.call_method("size", (self._copies[node], axis))
+            for node, axis in map(self._origins.__getitem__, part.unseen)
+        ]
+        results = self._graph.call_function(open_part(part), (list(map(self._copy, inputs)), sizes))
+        for at, node in enumerate(outputs):
+            self._copies[node] = self._graph.call_function(operator.getitem, (results, at))
+
+    def _name_dims(self, node: FxNode) -> None:
+        """By their order, since Dynamo names its symbols after the caller's variables."""
+        value = traced(node)
+        is_tensor = isinstance(value, torch.Tensor) and not value.is_nested
+        found: Any = enumerate(value.shape) if is_tensor else [(None, value)]
+        for axis, size in found:
+            if not isinstance(size, torch.SymInt) or not (symbol := expression(size)).is_Symbol:
+                continue
+            environment = size.node.shape_env
+            # No dim is negative. An int argument of a known sign is a dim or its negation; any other is mere data.
+            bounds = environment.bound_sympy(symbol)
+            sign = 1 if is_tensor or bounds.lower >= 0 else -1 if bounds.upper <= 0 else 0
+            if sign and not environment.is_unbacked_symint(symbol) and symbol not in self._sizes.meanings:
+                dim = dims.symbol(f"d{len(self._origins)}")
+                self._sizes.meanings[symbol], self._origins[dim] = sign * dim, (node, axis)
+
+    def _suits(self, node: FxNode) -> bool:
+        results = _tensors([node])
+        if devices := {each.device.type for each in results + _tensors(node.all_input_nodes)} - {"cpu"}:
+            warnings.warn(
+                f"cinn_ray compiles only ops on the CPU, and leaves those on {min(devices)} to PyTorch.", stacklevel=1
+            )
+            return False
+        if find_in(PRODUCTS, node.target) and results[0].dtype.itemsize < 4:
+            return False  # We would widen both operands in every call.
+        if find_in(VIEWS, node.target):
+            return True
+        layouts = (expression(each.storage_offset()) == 0 and find_layout(self._sizes, each) for each in results)
+        return bool(results) and all(layout and layout.is_dense for layout in layouts)
+
+
+def _is_op(node: FxNode) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload)
+
+
+def _tensors(nodes: Sequence[FxNode]) -> list[Any]:
+    return [each for each in tree_leaves(list(map(traced, nodes))) if isinstance(each, torch.Tensor)]

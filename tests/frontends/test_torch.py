@@ -1,0 +1,350 @@
+"""Both ways in from PyTorch. One file, since each process that imports it pays seconds."""
+
+import importlib
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import cinn_ray
+from cinn_ray.errors import InputError, MissError, ModelError
+from cinn_ray.frontends.opening import open_model
+from cinn_ray.graph import reference
+from cinn_ray.planning.planner import plan_model
+from cinn_ray.runtime.feeds import compute_sizes
+from cinn_ray.runtime.model import Stats
+from cinn_ray.symbolic.dims import is_symbol
+from tests.helpers import EXHAUSTIVE, LAYER_NORM, only_info
+
+exhaustive = pytest.mark.skipif(not EXHAUSTIVE, reason="Slow. Set CINN_RAY_TEST_ALL_CASES.")
+CASES = [
+    "promotion",
+    "arithmetic",
+    "special_values",
+    "reductions",
+    "movement",
+    "activations",
+    "norms_and_losses",
+    "half_types",
+]
+
+
+@pytest.fixture
+def torch():
+    """Not imported at the top, which every worker of the suite would pay for."""
+    module = importlib.import_module("torch") if os.environ.get("CI") else pytest.importorskip("torch")
+    module.set_num_threads(1)
+    module.manual_seed(0)
+    module.compiler.reset()
+    return module
+
+
+@pytest.fixture
+def stats(torch):
+    from cinn_ray.torch_backend import stats
+
+    stats.reset()
+    return stats
+
+
+@pytest.fixture(scope="module")
+def shared_db(tmp_path_factory):
+    return tmp_path_factory.mktemp("torch") / "kernels.db"
+
+
+@pytest.fixture
+def compiled(torch, shared_db):
+    return lambda function, dynamic=None, **options: torch.compile(
+        function, backend="cinn_ray", dynamic=dynamic, fullgraph=True, options={"db": shared_db, **options}
+    )
+
+
+@pytest.fixture
+def without_kernels(torch, monkeypatch):
+    """Parts are planned and then evaluated by the reference, which needs no compiler. Gives the arrays they read."""
+    fed = []
+
+    def load(part, **_):
+        graph, plan = part.graph(part.read), plan_model(part).plan
+
+        def run(feeds):
+            fed.extend(feeds.values())
+            compute_sizes(plan, [feeds[name].shape for name in graph.inputs])
+            nodes = reference.topological([*graph.inputs.values(), *graph.outputs.values()])
+            inputs = {node: feeds[node.name] for node in nodes if node.op == "input"}
+            pairs = (pair for node, array in inputs.items() for pair in zip(node.shape, array.shape, strict=True))
+            bounds = reference.evaluate(list(graph.outputs.values()), inputs, {d: n for d, n in pairs if is_symbol(d)})
+            return {
+                name: np.array(
+                    each.low / 2 + each.high / 2 if node.dtype.is_float else each.low, node.dtype.numpy, order="C"
+                )
+                for (name, node), each in zip(graph.outputs.items(), bounds, strict=True)
+            }
+
+        return SimpleNamespace(run=run, stats=Stats())
+
+    monkeypatch.setattr("cinn_ray.torch_backend.load", load)
+    return fed
+
+
+@pytest.fixture
+def export(torch, tmp_path):
+    def save(model, *inputs, shapes=None, name="model.pt2"):
+        if not isinstance(model, torch.nn.Module):
+            model = type("Model", (torch.nn.Module,), {"forward": staticmethod(model)})()
+        torch.export.save(torch.export.export(model, inputs, dynamic_shapes=shapes), tmp_path / name)
+        return tmp_path / name
+
+    return save
+
+
+def with_gradients(torch, function, inputs, leaves):
+    torch.manual_seed(1)
+    outputs = function(*inputs)
+    total = sum((each * torch.randn(each.shape)).sum() for each in outputs)
+    return [*outputs, *torch.autograd.grad(total, leaves, allow_unused=True)]
+
+
+def python(code, *arguments):
+    done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "mode", ["static", pytest.param("dynamic", marks=exhaustive), pytest.param("kernels", marks=exhaustive)]
+)
+@pytest.mark.parametrize("name", CASES)
+def test_ops_mean_what_they_do_in_pytorch(torch, compiled, stats, request, name, mode):
+    from tests.frontends import torch_cases
+
+    if mode != "kernels":
+        request.getfixturevalue("without_kernels")
+    case = getattr(torch_cases, name)
+    ours = compiled(case, dynamic=mode != "static")
+    for shape in [(5, 6)] + [(7, 4)] * (mode != "static"):
+        inputs = torch.randn(shape), torch.randn(shape), torch.randint(-4, 5, shape)
+        if case in torch_cases.DIFFERENTIABLE and EXHAUSTIVE:
+            leaves = [each.requires_grad_() for each in inputs[:2]]
+            got, expected = (with_gradients(torch, each, inputs, leaves) for each in (ours, case))
+        else:
+            got, expected = ours(*inputs), case(*inputs)
+        torch.testing.assert_close(list(got), list(expected), equal_nan=True)
+    assert stats.compiled and not stats.left
+
+
+def test_training_takes_turns_with_pytorch_at_any_size(torch, compiled, stats):
+    weight = torch.randn(6, 6, requires_grad=True)
+
+    def model(x):
+        return [torch.nn.functional.dropout((x @ weight).tanh().sort().values) * torch.rand_like(x)]
+
+    ours = compiled(model, dynamic=True)
+    for rows in (3, 17):
+        x = torch.randn(rows, 6, requires_grad=True)
+        torch.testing.assert_close(*(with_gradients(torch, each, [x], [x, weight]) for each in (ours, model)))
+    assert set(stats.left) == {"aten.sort", "aten.native_dropout", "aten.rand_like", "aten.scatter"}
+    assert stats.compiled["aten.mm"] == 3
+    assert stats.parts == 4
+
+
+def test_strided_inputs_are_read_where_they_lie(torch, compiled, request):
+    base = torch.randn(4, 6, 8)
+    views = [base.permute(2, 0, 1), base[:, 1:4, 2:], base[..., 1::2], base[1, :, :1].expand(3, 6, 5), base[2, 3, 4]]
+
+    def model(views):
+        return [each * 2 for each in views]
+
+    torch.testing.assert_close(compiled(model)(views), model(views), check_stride=True)
+    fed = request.getfixturevalue("without_kernels")
+    torch.compiler.reset()
+    compiled(model)(views)
+    assert all(array.flags.c_contiguous for array in fed)
+    assert sorted(array.ctypes.data for array in fed) == sorted(view.data_ptr() for view in views)
+
+
+def test_aliases_and_mutations_are_as_in_eager(torch, compiled, without_kernels):
+    def model(x, half):
+        x[0].add_(1)
+        doubled = x.T * 2
+        return x[1:], doubled, doubled[0], x.clone(), x.clone(), half.T * 2
+
+    def use(function):
+        x = torch.arange(6.0).reshape(2, 3).clone()
+        outputs = function(x, torch.ones(2, 3, dtype=torch.bfloat16, requires_grad=True))
+        for amount, each in enumerate(outputs, 1):
+            each.add_(amount)
+        return x, *outputs
+
+    torch.testing.assert_close(use(compiled(model)), use(model), check_stride=True)
+
+
+def test_what_we_cannot_match_is_left_to_pytorch(torch, compiled, stats, without_kernels):
+    def model(x, small, offset):
+        return x // 0.1, x[x > 0].exp(), (x * 1j).abs(), small < 300, small + offset
+
+    ours, inputs = compiled(model, dynamic=True), (torch.randn(5), torch.arange(5, dtype=torch.uint8))
+    for offset in (3, -3):
+        torch.testing.assert_close(ours(*inputs, offset), model(*inputs, offset))
+    assert {"aten.index", "aten.exp", "aten.abs", "aten.lt"} < set(stats.left)
+    assert "aten.add" in stats.compiled
+
+
+def test_another_device_is_left_to_pytorch_with_a_warning(torch, compiled, stats):
+    with pytest.warns(UserWarning, match="leaves those on meta to PyTorch"):
+        assert compiled(lambda x: x + 1)(torch.ones(2, device="meta")).is_meta
+    assert stats.left == {"aten.add": 1}
+
+
+def test_a_negative_embedding_index_is_an_error(torch, compiled):
+    with pytest.raises(InputError, match=r"out of bounds in aten\.embedding"):
+        compiled(torch.nn.Embedding(4, 2).requires_grad_(False))(torch.tensor([0, -1]))
+
+
+def test_an_unknown_option_is_named(torch, compiled):
+    with pytest.raises(Exception, match=r"no option 'on_mis'\. Did you mean 'on_miss'"):
+        compiled(lambda x: x + 1, on_mis="error")(torch.ones(2))
+
+
+def test_a_recorded_layer_norm_is_tuned_and_shared_by_all_front_ends(torch, compiled, stats, export, db, without_ray):
+    norm, x = torch.nn.LayerNorm(24, bias=False).requires_grad_(False), torch.randn(5, 24)
+    with pytest.raises(MissError, match="Run the model once with on_miss='compile'"):
+        compiled(norm, dynamic=True, db=db, on_miss="error")(x)
+    compiled(norm, dynamic=True, db=db, on_miss="record")(x)
+    assert cinn_ray.warm(db=db, misses=True, trials=1).failed == 0
+    rows = cinn_ray.KernelDatabase(db).ls()
+    assert {row["fusion_hash"] for row in rows} == {only_info(LAYER_NORM).hash}
+    assert "tuned" in {row["status"] for row in rows}
+    exported = cinn_ray.load(export(norm, x, shapes=[{0: torch.export.Dim("n")}]), db, on_miss="error")
+    exported.run({"input": x.numpy()})
+    assert exported.stats.untuned_calls == 0
+
+
+def test_a_parts_key_ignores_names_and_example_sizes(torch, compiled, monkeypatch, without_kernels):
+    keys, load = [], cinn_ray.torch_backend.load
+    monkeypatch.setattr("cinn_ray.torch_backend.load", lambda part, **_: keys.append(part.key) or load(part))
+    compiled(lambda a, b: (a - b).flatten() * 2, dynamic=True)(torch.ones(3, 4), torch.ones(3, 4))
+    compiled(lambda z, other: (z - other).flatten() * 2, dynamic=True)(torch.ones(9, 5), torch.ones(9, 5))
+    compiled(lambda a, b: (a - b).flatten() * 3, dynamic=True)(torch.ones(3, 4), torch.ones(3, 4))
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_warmed_export_serves_other_weights_without_pytorch(torch, export, db, tmp_path, without_ray):
+    first, second = (torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.ReLU()) for _ in range(2))
+    second[0].bias.data = torch.randn(7)[1::2]
+    first[0].bias.data = torch.randn(7)[1::2]
+    shapes = [{0: torch.export.Dim("batch", min=3, max=9)}]
+    summary = cinn_ray.warm(export(first, torch.ones(4, 4), shapes=shapes), db=db, trials=0)
+    assert summary.failed == 0
+    assert summary.dims == {"input.0": (3, 9)}
+    file = export(second, torch.ones(6, 4), shapes=shapes, name="second.pt2")
+    printed = python(
+        "import sys, cinn_ray\n"
+        "model = cinn_ray.load(*sys.argv[1:], on_miss='error')\n"
+        "print(*model.run({'input': [[1, -2, 3, 4]] * 5})['output_0'].flat)\n"
+        "assert not {'torch', 'sympy'} & set(sys.modules) and not model.stats.generic_calls",
+        file,
+        db,
+    )
+    expected = second(torch.tensor([[1.0, -2, 3, 4]] * 5)).flatten()
+    torch.testing.assert_close(torch.tensor(list(map(float, printed.split()))), expected)
+    with pytest.raises(InputError, match=r"input\.0 to be at most 9"):
+        cinn_ray.load(file, db).run({"input": np.ones((10, 4), np.float32)})
+
+
+def test_an_export_takes_turns_with_pytorch(torch, export, shared_db):
+    def model(x):
+        ordered = (x * 2).T.sort().values
+        return {"scaled": ordered * x.shape[0] ** -0.5, "found": x[x > 0] + 1, "sorted": ordered, "again": ordered}
+
+    file = export(model, torch.randn(5, 3), shapes=[{0: torch.export.Dim("n")}])
+    with pytest.raises(ModelError, match=r"aten\.index \(1 node: .*aten\.sort \(1 node\)"):
+        cinn_ray.load(file, shared_db, fallback=False)
+    x, loaded = torch.randn(9, 3), cinn_ray.load(file, shared_db)
+    outputs = loaded.run({"x": x.numpy()})
+    torch.testing.assert_close({name: torch.from_numpy(each) for name, each in outputs.items()}, model(x))
+    assert not np.shares_memory(outputs["sorted"], outputs["again"])
+
+
+def test_a_derived_dim_is_solved_and_checked(torch, export, shared_db):
+    shapes = [{0: 2 * torch.export.Dim("half", max=10) + 1}]
+    loaded = cinn_ray.load(export(lambda x: x[1:].view(-1, 2).sum(1), torch.ones(7), shapes=shapes), shared_db)
+    assert loaded.run({"x": [9, 1, 2, 3, 4]})["output_0"].tolist() == [3, 7]
+    for size in (6, 23):
+        with pytest.raises(InputError, match=rf"x\.0={size}"):
+            loaded.run({"x": [1] * size})
+
+
+def test_an_export_refuses_sizes_that_would_take_another_branch(torch, export):
+    file = export(lambda x: x + 1 if x.shape[0] % 3 else x, torch.ones(4), shapes=[{0: torch.export.Dim.AUTO}])
+    plan = plan_model(open_model(file)).plan
+    compute_sizes(plan, [(5,)])
+    with pytest.raises(InputError, match="it was exported for"):
+        compute_sizes(plan, [(6,)])
+
+
+def test_files_that_cannot_be_served_say_why(torch, export, tmp_path):
+    with pytest.raises(ModelError, match=r"changes 'running_mean'.* eval\(\)"):
+        cinn_ray.load(export(torch.nn.BatchNorm1d(3), torch.ones(2, 3)))
+    (tmp_path / "text.pt2").write_text("no archive")
+    with pytest.raises(ModelError, match=r"not a file from torch\.export\.save"):
+        cinn_ray.load(tmp_path / "text.pt2")
+
+
+def language_model(name):
+    import transformers
+
+    if name == "bert":
+        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
+        return transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=99, **sizes))
+    config = transformers.GPT2Config(vocab_size=99, n_embd=32, n_layer=2, n_head=4, use_cache=False)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def tokens(torch, batch, length):
+    ids = torch.randint(0, 99, (batch, length))
+    return {"input_ids": ids, "attention_mask": (torch.arange(length) < length - torch.arange(batch)[:, None]).long()}
+
+
+def train_like_eager(name, training, db, on_miss):
+    import torch
+
+    model = language_model(name).train(training)
+    ours = torch.compile(model, backend="cinn_ray", dynamic=True, options={"db": db, "on_miss": on_miss})
+    for shape in [(2, 7), (3, 11)]:
+        inputs, results = tokens(torch, *shape), []
+        for each in (ours, model):
+            torch.manual_seed(1)
+            output = each(**inputs, labels=inputs["input_ids"])
+            results.append([output.logits, output.loss, *torch.autograd.grad(output.loss, list(model.parameters()))])
+        torch.testing.assert_close(*results)
+
+
+@exhaustive
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_language_models_match_eager_here_and_in_a_second_process(stats, shared_db, name, training):
+    train_like_eager(name, training, shared_db, "compile")
+    ours, theirs = (
+        sum(count for op, count in ops.items() if not op.endswith("mm") and "attention" not in op)
+        for ops in (stats.compiled, stats.left)
+    )
+    print(f"{name}, training={training}: {ours} of {ours + theirs} ops in {stats.parts} parts; left {stats.left}")
+    assert ours >= 0.9 * (ours + theirs)
+    python(f"from tests.frontends.test_torch import *; train_like_eager{name, training, str(shared_db), 'error'}")
+
+
+@exhaustive
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_exported_language_models_need_no_fallback(torch, shared_db, tmp_path, name):
+    model, inputs = language_model(name).eval(), tokens(torch, 2, 7)
+    shapes = dict.fromkeys(inputs, (torch.export.Dim("batch", max=8), torch.export.Dim("length", max=64)))
+    torch.export.save(torch.export.export(model, (), inputs, dynamic_shapes=shapes), tmp_path / "model.pt2")
+    loaded = cinn_ray.load(tmp_path / "model.pt2", shared_db, fallback=False)
+    for shape in [(3, 11), (1, 1), (1, 64)]:
+        inputs = tokens(torch, *shape)
+        logits = loaded.run({name: each.numpy() for name, each in inputs.items()})["logits"]
+        torch.testing.assert_close(torch.from_numpy(logits), model(**inputs).logits)

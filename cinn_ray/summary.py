@@ -121,7 +121,8 @@ def _describe_pieces(model: PlannedModel, job: Job) -> str:
     pieces = model.plan["pieces"]
     ops = sum((Counter(piece["ops"]) for piece in pieces), Counter[str]())
     listing = ", ".join(f"{name} x{count}" for name, count in sorted(ops.items()))
-    text = f"{model.label} has {len(pieces)} piece{'s' * (len(pieces) > 1)} for onnxruntime, on the CPU: {listing}."
+    runner = "PyTorch" if model.label.endswith(".pt2") else "onnxruntime"
+    text = f"{model.label} has {len(pieces)} piece{'s' * (len(pieces) > 1)} for {runner}, on the CPU: {listing}."
     if any(map(is_cuda, job.targets)):
         stages = [stage for stage in split_plan(model.plan) if stage]
         up, down = sum(len(stage.reads) for stage in stages), sum(len(stage.plan["outputs"]) for stage in stages)

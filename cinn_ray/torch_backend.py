@@ -50,7 +50,10 @@ def compile_graph(
                 f"The cinn_ray back end has no option {name!r}.{suggest(name, _OPTIONS)} It has {', '.join(_OPTIONS)}."
             )
     compiler = _Compiler(options or {})
-    return aot_autograd(fw_compiler=compiler.compile, decompositions=decompositions())(module, example_inputs)
+    # Ops on a GPU stay with PyTorch, which runs them faster whole.
+    is_on_cpu = all(each.is_cpu for each in example_inputs if isinstance(each, torch.Tensor))
+    rules = decompositions() if is_on_cpu else {}
+    return aot_autograd(fw_compiler=compiler.compile, decompositions=rules)(module, example_inputs)
 
 
 class _Compiler:

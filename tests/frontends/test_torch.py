@@ -295,8 +295,7 @@ def test_files_that_cannot_be_served_say_why(torch, export, tmp_path):
 
 
 def language_model(name):
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     if name == "bert":
         sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
         return transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=99, **sizes))

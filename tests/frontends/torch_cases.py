@@ -49,6 +49,7 @@ def movement(x, y, i):
     rows, columns, cube = i.clamp(-2, 1), i.clamp(0, 2), x[:, :, None] * y[:, None]
     changed = x.clone()
     changed[1:, 1] = y[0, 0]
+    changed[:, 5:] = 1  # Past the end, at some sizes.
     made = (
         x[-1], x[:, -2:], x[:, 1::2], x[-100:100], x[:, 2:1], x[x.shape[0] - 1 :], *x.split([1, x.shape[1] - 1], -1),
         x[None].squeeze(), x[:, :1].expand(2, -1, 3), x.T.reshape(-1), torch.stack([x, y], -1), x.repeat(2, 1, 2),
@@ -56,6 +57,7 @@ def movement(x, y, i):
         x[rows], x[:, rows], x[rows, columns], cube[:, rows, columns], cube[rows, :, columns], x.gather(1, columns),
         x.index_select(1, columns[0]), functional.embedding(columns, x.T), x.scatter(1, columns[:, :1], 9), changed,
         torch.arange(1, x.shape[0] * 2, 2), torch.arange(0.5, 2, 0.25), torch.full_like(i, 2.5), x.new_ones(x.shape),
+        x[:, 5:], x[:, -5:], x[:, :5], x.scatter(1, columns[:2, :1], 9),
     )  # fmt: skip
     return [each + 1 for each in made]  # Or PyTorch would make the views.
 

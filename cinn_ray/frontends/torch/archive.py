@@ -86,5 +86,7 @@ class Archive(Source):
 def _essence(value: Any) -> Any:
     """Without stack traces, which hold paths, and without the sizes of the example inputs."""
     if isinstance(value, dict):
-        return {key: _essence(each) for key, each in value.items() if key not in ("metadata", "hint")}
+        is_node = isinstance(value.get("target"), str) or isinstance(value.get("module_call_graph"), list)
+        dropped = "metadata" if is_node else "hint" if "expr_str" in value else None  # A tensor may have either name.
+        return {key: _essence(each) for key, each in value.items() if key != dropped}
     return list(map(_essence, value)) if isinstance(value, list) else value

@@ -61,9 +61,10 @@ def _from_start(index: Dim, size: Dim) -> Dim:
     return dims.canonical(index + size * dims.is_negative_flag(index))
 
 
-def _start(index: Dim | None, size: Dim) -> Dim:
-    """A start past the end is left alone, since its slice is empty."""
-    return dims.maximum(_from_start(index or 0, size), 0)
+def _start(index: Dim | None, size: Dim, count: Dim) -> Dim:
+    """Of `count` elements. Where they plainly fit it is not clamped to the end, so that a constant stays one."""
+    start = dims.maximum(_from_start(index or 0, size), 0)
+    return start if dims.is_nonnegative(size - start - count) else dims.minimum(start, size)
 
 
 def _take(g: GraphBuilder, x: Node, axis: int, start: Dim, size: Dim, step: int = 1) -> Node:
@@ -78,7 +79,7 @@ def _slice(call: Call, x: Node, axis: int, start: Dim | None, _: object, step: D
     if not dims.is_static(step):
         raise UnsupportedError("its step must be a constant")
     axis = normalize_axis(axis, x.rank)
-    return _take(call.g, x, axis, _start(start, x.shape[axis]), call.shape[axis], step)
+    return _take(call.g, x, axis, _start(start, x.shape[axis], call.shape[axis]), call.shape[axis], step)
 
 
 def _select(call: Call, x: Node, axis: int, index: Dim) -> Node:
@@ -119,7 +120,7 @@ def _replace_slice(call: Call, x: Node, new: Node, axis: int, start: Dim | None,
     if step != 1:
         raise UnsupportedError("only a step of 1 is compiled")
     g, axis = call.g, normalize_axis(axis, x.rank)
-    start = _start(start, x.shape[axis])
+    start = _start(start, x.shape[axis], new.shape[axis])
     end = dims.canonical(start + new.shape[axis])
     around = _take(g, x, axis, 0, start), _take(g, x, axis, end, dims.canonical(x.shape[axis] - end))
     return g.concat([around[0], g.cast(new, x.dtype), around[1]], axis)
@@ -171,10 +172,13 @@ def _index(call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
 
 def _scatter_value(call: Call, x: Node, axis: int, indices: Node, value: Any) -> Node:
     g, axis = call.g, normalize_axis(axis, x.rank)
-    if g.shape(indices) != _with_size(g.shape(x), axis, 1):
+    if indices.rank != x.rank or g.shape(indices)[axis] != 1:
         raise UnsupportedError("only one index for each row is compiled")
     positions = g.iota(x.shape[axis])
     checked = _index_select(call, positions, 0, indices)  # The same indices, or an error.
+    for other in (each for each in range(x.rank) if each != axis):  # Rows that have no index stay as they are.
+        lacking = _with_size(checked.shape, other, dims.canonical(x.shape[other] - checked.shape[other]))
+        checked = g.concat([checked, g.const(-1, DType.I64, lacking)], other)
     is_chosen = g.apply("equal", g.unsqueeze(positions, range(1, x.rank - axis)), checked)
     return g.apply("select", is_chosen, call.tensor(value, x.dtype), x)
 

@@ -10,7 +10,7 @@ COPY pyproject.toml README.md ./
 COPY cinn_ray cinn_ray
 COPY scheduler scheduler
 COPY storage storage
-RUN pip install --no-cache-dir '.[all]'
+RUN pip install --no-cache-dir '.[cluster,fallback,nvrtc,postgres]'
 
 COPY configs configs
 RUN useradd --create-home --uid 1000 ray

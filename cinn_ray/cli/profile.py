@@ -61,7 +61,7 @@ def _code(step: "StepProfile") -> str:
         return step["matmul"]["library"]
     kernel = step["kernel"]
     if not kernel:
-        return "onnxruntime"
+        return "fallback"
     return (GENERIC if kernel["bucket"] == GENERIC else kernel["status"]) + ", pinned" * kernel["pinned"]
 
 

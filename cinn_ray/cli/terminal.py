@@ -27,7 +27,9 @@ DisablePassOption = Annotated[
 DenyOpOption = Annotated[
     list[str] | None, typer.Option("--deny-op", metavar="NAME", help="Send this ONNX op to onnxruntime.")
 ]
-NoFallbackOption = Annotated[bool, typer.Option("--no-fallback", help="Refuse a model that needs onnxruntime.")]
+NoFallbackOption = Annotated[
+    bool, typer.Option("--no-fallback", help="Refuse a model with ops that we do not compile.")
+]
 ValueOption = Annotated[
     list[str] | None, typer.Option("--value", metavar="INPUT=N,N", help="The value of an input that decides a shape.")
 ]

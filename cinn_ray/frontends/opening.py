@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+from cinn_ray.errors import UsageError
 from cinn_ray.frontends.onnx.outline import Outline
 from cinn_ray.frontends.source import ModelSource, Source
 
@@ -12,8 +13,19 @@ _PADDLE_SUFFIXES = (".json", ".pdiparams", ".pdmodel", ".pdparams")
 
 def open_model(model: ModelSource, fallback: bool = True, denied: Collection[str] = ()) -> Source:
     """`denied` names ONNX ops that go to onnxruntime although we could compile them."""
+    source = _open(model, fallback, denied)
+    if denied and not isinstance(source, Outline):
+        raise UsageError(f"Only ops of an ONNX model can be denied, and {source.label} is none.")
+    return source
+
+
+def _open(model: ModelSource, fallback: bool, denied: Collection[str]) -> Source:
     if isinstance(model, Source):
         return model
+    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".pt2":
+        from cinn_ray.frontends.torch.archive import Archive
+
+        return Archive(model, fallback)
     if isinstance(model, str | os.PathLike) and (parts := _as_paddle(os.fspath(model))):
         from cinn_ray.frontends.paddle.saved import SavedModel
 

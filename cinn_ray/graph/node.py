@@ -39,6 +39,7 @@ class Node:
 class Piece:
     """Ops that run elsewhere. Its outputs are `input` nodes, or None where only another piece can use them."""
 
+    library: str
     code: str  # For the front end's `open_piece`.
     ops: Mapping[str, int]
     inputs: Mapping[str, Node | None]

@@ -109,6 +109,7 @@ class _Planner:
             for name, node in piece.outputs.items()
         ]
         return PieceSpec(
+            library=piece.library,
             code=piece.code,
             ops=dict(piece.ops),
             inputs=[handed.get(name, (name, None, [])) for name in piece.inputs],

@@ -58,8 +58,9 @@ Handed = tuple[str, int | None, list[int]]
 
 
 class PieceSpec(TypedDict):
-    """Ops that run in onnxruntime."""
+    """Ops that run in another library."""
 
+    library: str
     code: str
     ops: dict[str, int]
     inputs: list[Handed]

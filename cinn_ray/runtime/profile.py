@@ -38,7 +38,7 @@ class MatmulProfile(TypedDict):
 
 
 class StepProfile(TypedDict):
-    """A matrix product has a `matmul`, a piece for onnxruntime only `ops`, and any other step a `kernel`."""
+    """A matrix product has a `matmul`, a piece only `ops`, and any other step a `kernel`."""
 
     step: int
     time_us: float

@@ -1,4 +1,4 @@
-"""A model that takes turns with onnxruntime."""
+"""A model that takes turns with another library."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, lru_cache
@@ -86,7 +86,7 @@ class StagedModel(Model):
         arrays = dict(zip(self.input_names, read_feeds(plan, feeds), strict=True))
         seen = read_dims(plan["inputs"], [array.shape for array in arrays.values()])
         dims = tuple(seen[name][0] for name in plan["dims"] if name in seen)
-        # By the number of a buffer; or by name, for what is only passed on as onnxruntime gave it.
+        # By the number of a buffer; or by name, for what is only passed on as a piece gave it.
         values: dict[int | str, Any] = {
             at: arrays[it] if isinstance(it, str) else it for at, it in self._sources.items()
         }
@@ -122,8 +122,8 @@ class StagedModel(Model):
         for name, dtype, rows, result in tensors:
             if result.shape != (expected := tuple([sizes[row] for row in rows])) or result.dtype != dtype:
                 raise ModelError(
-                    f"onnxruntime gave {result.dtype}{list(result.shape)} for {name!r}, where the model's types "
-                    f"imply {dtype}{list(expected)}. Check it with onnx.checker.check_model(model, full_check=True)."
+                    f"{piece['library']} gave {result.dtype}{list(result.shape)} for {name!r}, where the model's types "
+                    f"imply {dtype}{list(expected)}. The model is not valid for these inputs."
                 )
         return dims
 

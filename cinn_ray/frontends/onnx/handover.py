@@ -153,7 +153,7 @@ class Handover(Reader):
             raise ModelError(f"{self._problem}, and {error}.") from error
         self.builder.constraints.begin_stage()
         outputs = {name: self._receive(name) for name in wanted}
-        return Piece(code, Counter(op_name(node) for node in nodes), inputs, outputs)
+        return Piece("onnxruntime", code, Counter(op_name(node) for node in nodes), inputs, outputs)
 
     def _constant(self, value: Node) -> Array | None:
         if value.op == "literal":

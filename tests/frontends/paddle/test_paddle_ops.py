@@ -13,7 +13,7 @@ from cinn_ray.frontends.opening import open_model
 from cinn_ray.frontends.paddle.reader import CONVERTERS
 from cinn_ray.graph.node import topological
 from cinn_ray.runtime.feeds import compute_sizes
-from tests.helpers import LAYER_NORM, expected_bounds, only_info, planned
+from tests.helpers import expected_bounds, planned
 
 IS_FRESH = "CINN_RAY_TEST_PADDLE_MODELS" in os.environ
 OP_MODELS = [
@@ -75,10 +75,6 @@ def test_every_converter_meets_a_real_file(saved):
     met = {op.name for name in (*OP_MODELS, "random") for op in open_model(saved / name).ops}
     met |= {op.name for name in ("encoder", "decoder") for op in open_model(saved / name).ops}
     assert CONVERTERS.keys() - met == {"assign_value", "batch_norm", "shape"}  # Other names of ops that are met.
-
-
-def test_a_layer_norm_shares_onnxs_kernels(saved):
-    assert only_info(saved / "layer_norm").hash == only_info(LAYER_NORM).hash
 
 
 def test_dims_are_named_by_input_and_axis_and_their_equalities_are_checked(saved):

@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping
 from numbers import Integral
+from typing import cast
+
+import numpy as np
 
 from cinn_ray.errors import UsageError, suggest
 from cinn_ray.frontends.opening import open_model
@@ -24,7 +27,7 @@ from cinn_ray.symbolic.formulas import evaluate
 def choices_at(database: Database, model: ModelSource, dims: Mapping[str, int], host: Host) -> list[Row]:
     """One row for each kernel that a call runs, in the order of first use."""
     database.require()
-    plans = _plans(database, model)
+    plans = _plans(database, model, dims)
     found = look_up_stored(database, plans, host) or look_up(database, plans[0], host)
     found.report_damage(database)
     sizes = _sizes(found.plan, dims)
@@ -54,7 +57,7 @@ def _describe(kernel: StoredKernel | None) -> Row:
     }
 
 
-def _plans(database: Database, model: ModelSource) -> list[Plan]:
+def _plans(database: Database, model: ModelSource, dims: Mapping[str, int]) -> list[Plan]:
     if is_stored_name(model):
         first, *others = find_models(database, [model])
         if others:
@@ -71,9 +74,16 @@ def _plans(database: Database, model: ModelSource) -> list[Plan]:
     try:
         return [plan_model(source).plan]
     except Question as question:
-        raise UsageError(
-            f"{source.label} has a plan for each answer to {question.name!r}. Give one's id, from `cinn-ray db models`."
-        ) from None
+        if not question.condition:
+            raise UsageError(
+                f"{source.label} has a plan for each value of {question.name!r}. Give an id from `cinn-ray db models`."
+            ) from None
+        names, formulas, row = question.condition
+        holds = _sizes(
+            cast(Plan, {"dims": names, "formulas": formulas, "requirements": []}),
+            {it: dims[it] for it in names if it in dims},
+        )[row]
+        return _plans(database, source.given({**source.answers, question.name: np.array(bool(holds))}), dims)
 
 
 def _sizes(plan: Plan, dims: Mapping[str, int]) -> list[int]:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from cinn_ray.backends.targets import parse_target
 from cinn_ray.errors import UsageError, suggest
-from cinn_ray.records import Status
+from cinn_ray.records import DENIED_DIGITS, Status
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.plans import StoredModel, groups_of, list_models, read_plans
+from cinn_ray.storage.plans import StoredModel, groups_of, list_models, plans_of
 from cinn_ray.storage.queries import Selection, find_group, is_in_any_group
 from cinn_ray.units import parse_time
 
@@ -40,13 +40,16 @@ def find_models(database: Database, specs: Sequence["ModelSource"]) -> list[Stor
             from cinn_ray.frontends.opening import open_model  # Listing is quicker without numpy.
 
             source = open_model(spec)
-            # With its plans for any values of inputs, and for any branches.
-            keys = {
-                entry.key
-                for entry in read_plans(database, graph_hash=source.key)
-                if all(source.digest(name) in (digest, "") for name, digest in entry.constants.items())
-            }
-            matches = [model for model in stored if model.key in keys]
+            # With its plans for any denied ops, values of inputs and branches.
+            matches = [
+                model
+                for model in stored
+                if model.key[0][DENIED_DIGITS:] == source.key[DENIED_DIGITS:]
+                and any(
+                    all(source.digest(name) in (digest, "") for name, digest in entry.constants.items())
+                    for entry in plans_of(database, model.key)
+                )
+            ]
             problem = f"{database} has no plan for {source.label} as it now is. Warm it first."
         if not matches:
             raise UsageError(f"{problem} `cinn-ray db models` lists the models.")

@@ -2,7 +2,9 @@
 
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +24,21 @@ def read_arrays(path: Path) -> dict[str, Array]:
         ) from error
     # The format has no name for bfloat16, so numpy saves it as pairs of raw bytes.
     return {name: array.view(DType.BF16.numpy) if array.dtype == "V2" else array for name, array in arrays.items()}
+
+
+def as_arrays(outputs: Mapping[str, Any]) -> dict[str, Array]:
+    """The fallback can give sequences, whose members become NAME.0 and so on, and strings."""
+    arrays: dict[str, Array] = {}
+    for name, value in outputs.items():
+        if isinstance(value, list):
+            arrays |= as_arrays({f"{name}.{position}": member for position, member in enumerate(value)})
+        elif isinstance(value, np.ndarray):
+            arrays[name] = value.astype(str) if value.dtype == object else value
+        else:
+            raise UsageError(
+                f"Output {name!r} is no tensor, so an .npz file cannot hold it. Run the model from Python."
+            )
+    return arrays
 
 
 def write_arrays(path: Path, arrays: dict[str, Array]) -> None:

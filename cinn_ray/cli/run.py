@@ -38,7 +38,7 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run a model once from the database's kernels."""
-    from cinn_ray.cli.arrays import read_arrays, write_arrays
+    from cinn_ray.cli.arrays import as_arrays, read_arrays, write_arrays
     from cinn_ray.loading import load
 
     feeds = read_arrays(inputs)
@@ -46,7 +46,7 @@ def run(
     start = perf_counter()
     results = loaded.run(feeds)
     milliseconds = (perf_counter() - start) * 1e3
-    write_arrays(outputs, results)
+    write_arrays(outputs, results := as_arrays(results))
     loaded.flush()
     timed = loaded.profile(feeds) if profile else None
     if as_json:

@@ -82,8 +82,11 @@ class Folder:
                 self._known[node] = self._evaluate(node) if self._is_open(node) else None
         return self._known[root]
 
-    def unknown_inputs(self, root: Node) -> list[Node]:
-        """The inputs whose values would make its contents known, if they are like shapes and all that is lacking."""
+    def unknown_inputs(self, root: Node, only_shapes: bool = False) -> list[Node]:
+        """The inputs whose values would make its contents known, if they are small and all that is lacking.
+
+        With `only_shapes`, none that looks like data: such an input would get a new plan on every call.
+        """
 
         def is_small(node: Node) -> bool:
             shape = self._builder.shape(node)
@@ -94,6 +97,11 @@ class Folder:
             return [bare] if is_small(bare) or bare.rank == 1 else []
         nodes = postorder([root], lambda node: node.inputs if is_small(node) else ())
         inputs = [node for node in nodes if node.op == "input"]
+        varying = set(inputs)
+        varying.update(node for node in nodes if not varying.isdisjoint(node.inputs))
+        is_data = any(node.rank > 1 for node in inputs) or any(OPS[it.op].kind is Kind.REDUCTION for it in varying)
+        if only_shapes and is_data:
+            return []
         return inputs if all(map(is_small, nodes)) and not any(node.dtype.is_float for node in inputs) else []
 
     def tensor(self, contents: Array, dtype: DType) -> Node:

@@ -67,7 +67,7 @@ def reachable_buckets(leaves: Sequence[Leaf], constraints: Constraints, ranges: 
         np.arange(low, high + 1) if exhaustive else _spread(low, high)
         for low, high in (limits[symbol] for symbol in symbols)
     ]
-    samples = _sample(leaves, constraints, dict(zip(symbols, _combinations(choices), strict=True)), limits)
+    samples = _sample(leaves, constraints, dict(zip(symbols, combinations(choices), strict=True)), limits)
     if not samples.bytes.size:
         return []
     budget = min(samples.bytes.min() + GROWTH_BUDGET, MEMORY_BUDGET)
@@ -101,7 +101,7 @@ def check_points(leaves: Sequence[Leaf], constraints: Constraints) -> tuple[Poin
             for size, rest in ((131, 3), (520, 2), (1, 5), (0, 3))
         ]
     wanted = np.array(wishes, float).reshape(len(wishes), count).T
-    grid = np.hstack([wanted, *(_combinations([np.array(sizes)] * count) for sizes in ((1, 19), _SMALL_SIZES))])
+    grid = np.hstack([wanted, *(combinations([np.array(sizes)] * count) for sizes in ((1, 19), _SMALL_SIZES))])
     samples = _sample(leaves, constraints, dict(zip(symbols, grid, strict=True)), {})
     filled = samples.elements[(samples.model_dims > 0).all(axis=0)]
     if not filled.size or filled.min() > _MOST_CHECKED_ELEMENTS:
@@ -126,7 +126,7 @@ def _spread(low: int, high: int) -> Array:
     return np.asarray(sizes[(low <= sizes) & (sizes <= high)])
 
 
-def _combinations(choices: Sequence[Array]) -> Array:
+def combinations(choices: Sequence[Array]) -> Array:
     """All combinations as columns, or a seeded sample of them that holds the corners."""
     if prod(map(len, choices)) <= _MOST_SAMPLES:
         return np.array([axis.ravel() for axis in np.meshgrid(*choices)], float).reshape(

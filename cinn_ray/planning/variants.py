@@ -1,39 +1,51 @@
 """The plans of a model whose graph depends on the values of some inputs, or on conditions on its dims."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from cinn_ray.dtypes import Array
 from cinn_ray.errors import ModelError, UsageError
 from cinn_ray.frontends.source import Question, Source
 from cinn_ray.planning.planner import PlannedModel, plan_model
+from cinn_ray.planning.sampling import combinations
 from cinn_ray.runtime.specialised import read_answer
+from cinn_ray.symbolic.formulas import dims_under, evaluate
 
 MOST_VARIANTS = 32
 
 
 def plan_variants(source: Source, values: Mapping[str, Any]) -> list[PlannedModel]:
     """With these values of inputs, for both outcomes of each condition."""
-    found = []
-    for model in _explore(source, values):
-        found.append(model)
-        if len(found) > MOST_VARIANTS:
+    found, errors = [], []
+    for outcome in _explore(source, values, []):
+        if isinstance(outcome, ModelError):  # A branch that no valid call takes. One that does gets this error.
+            errors.append(outcome)
+        else:
+            found.append(outcome)
+        if len(found) + len(errors) > MOST_VARIANTS:
             raise ModelError(
                 f"{source.label} branches on its dims in over {MOST_VARIANTS} ways. Serve it with on_miss='record', "
                 "and warm the ones that occur with --misses."
             )
+    if not found:
+        raise errors[0]
     return found
 
 
-def _explore(source: Source, values: Mapping[str, Any]) -> Iterator[PlannedModel]:
+def _explore(source: Source, values: Mapping[str, Any], asked: list[Question]) -> Iterator[PlannedModel | ModelError]:
     try:
         yield plan_model(source)
+        return
+    except ModelError as error:
+        yield error
         return
     except Question as raised:
         question = raised
     if question.condition:
-        answers = [np.array(False), np.array(True)]
+        asked = [*asked, question]
+        answers = list(map(np.array, _possible_outcomes(asked, source.answers)))
     elif question.name in values:
         answers = [read_answer(question, values[question.name], is_typed=True)]
     else:
@@ -42,4 +54,20 @@ def _explore(source: Source, values: Mapping[str, Any]) -> Iterator[PlannedModel
             f"its value. Give one, as in --value {question.name}=2,3, or serve with on_miss='record' and warm --misses."
         )
     for answer in answers:
-        yield from _explore(source.given({**source.answers, question.name: answer}), values)
+        yield from _explore(source.given({**source.answers, question.name: answer}), values, asked)
+
+
+def _possible_outcomes(asked: Sequence[Question], answers: Mapping[str, Array]) -> list[bool]:
+    """Of the last condition, given the answers to the others. They turn at small sizes or beside their constants."""
+    conditions = [each.condition for each in asked if each.condition]
+    used = sorted({names[at] for names, formulas, row in conditions for at in dims_under(formulas, {row})})
+    numbers = {abs(left) for _, formulas, _ in conditions for kind, left, _ in formulas if kind == "int"}
+    probes = np.unique([*range(18), *(max(number + step, 0) for number in numbers for step in (-1, 0, 1)), 2**20])
+    sizes = dict(zip(used, combinations([probes] * len(used)), strict=True))
+    *earlier, last = (
+        evaluate(formulas, [sizes.get(name, 0) for name in names])[row] != 0 for names, formulas, row in conditions
+    )
+    for question, holds in zip(asked, earlier, strict=False):
+        last = np.where(holds == answers[question.name], last, -1)
+    # With more dims the probes are only a sample, and an outcome that they miss may still occur.
+    return [outcome for outcome in (False, True) if len(used) > 2 or (last == outcome).any()]

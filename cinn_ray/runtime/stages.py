@@ -1,12 +1,12 @@
 """The stretches of a plan between its pieces, each as a plan of its own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
 from cinn_ray.runtime.model import buffers_of
 from cinn_ray.runtime.plan import BufferSpec, InputSpec, Plan, Step, variants
-from cinn_ray.symbolic.formulas import Formula
+from cinn_ray.symbolic.formulas import Formula, dims_under
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def _stage(
         if number in reads or number in writes:
             spec["kind"], spec["key"] = "input" if number in reads else "output", str(number)
     rows = {row for number in touched for row in (buffers[number]["bytes"], *buffers[number]["shape"])}
-    dims = sorted(_dims_under(plan["formulas"], rows.union(*map(_rows_of, steps))))
+    dims = sorted(dims_under(plan["formulas"], rows.union(*map(_rows_of, steps))))
     inputs = [
         InputSpec(
             name=str(n), dtype=buffers[n]["dtype"], shape=[f"#{n}.{at}" for at in range(len(buffers[n]["shape"]))]
@@ -78,10 +78,3 @@ def _rows_of(step: Step) -> set[int]:
             *(side for it in each["conditions"] for side in it),
         )
     }
-
-
-def _dims_under(formulas: Sequence[Formula], rows: set[int]) -> set[int]:
-    for row in reversed(range(len(formulas))):
-        if row in rows and formulas[row][0] not in ("dim", "int"):
-            rows.update(formulas[row][1:])
-    return {formulas[row][1] for row in rows if formulas[row][0] == "dim"}

@@ -39,3 +39,11 @@ def relation_holds(relation: str, left: Any, right: Any) -> Any:
     if relation == "at_most":
         return left <= right
     return (left == right) | (left == 1) | (right == 1)
+
+
+def dims_under(formulas: Sequence[Formula], rows: set[int]) -> set[int]:
+    """The numbers of the dims that these rows depend on."""
+    for row in reversed(range(len(formulas))):
+        if row in rows and formulas[row][0] not in ("dim", "int"):
+            rows.update(formulas[row][1:])
+    return {formulas[row][1] for row in rows if formulas[row][0] == "dim"}

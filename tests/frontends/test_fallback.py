@@ -128,9 +128,65 @@ def test_an_output_that_numpy_cannot_hold_is_refused(db):
         cinn_ray.load(parse("(float[n] x) => (float8e4m3fn[n] y) { y = Cast<to = 17>(x) }"), db)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        'r = Resize<mode = "nearest">(x, , scales)',
+        "r = MaxPool<kernel_shape = [2], strides = [2], pads = [1, 0], ceil_mode = 1>(x)",
+    ],
+)
+def test_sizes_that_onnx_infers_wrongly_are_not_relied_on(db, body):
+    weights = {"scales": np.float32([1, 1, 0.7])}
+    check(
+        parse(f"(float[1, 1, 30] x) => (float[1, 1, m] y) {{ {body}  y = Exp(r) }}", 17, **weights),
+        db,
+        {"x": random(1, 1, 30)},
+    )
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_a_specialised_model_keeps_the_weights_that_it_loaded(db, tmp_path, is_external):
+    """External data lies behind links, as in Hugging Face's cache."""
+    text = "(float[1, 4, 3, 3] x, int64[2] s) => (float[a, b] y) { c = Conv(x, k)  y = Reshape(c, s) }"
+    model, x = parse(text, k=np.ones((4, 4, 3, 3), np.float32)), np.ones((1, 4, 3, 3), np.float32)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=is_external, location="data", size_threshold=0)
+    (tmp_path / "links").mkdir()
+    for name in ("m.onnx", "data"):
+        (tmp_path / "links" / name).symlink_to(tmp_path / name)
+    loaded = cinn_ray.load(tmp_path / "links" / "m.onnx", db)
+    (tmp_path / "m.onnx").write_bytes(b"")
+    (tmp_path / "data").unlink(missing_ok=True)
+    assert_array_equal(loaded.run({"x": x, "s": [2, 2]})["y"], [[36, 36], [36, 36]])
+
+
+def test_external_data_in_constants_and_branches(db, tmp_path):
+    model = parse("""(float[2] x) => (float[2] y) <bool c = {1}> {
+        k = Constant<value = float[2] {1, 2}>()  s = Add(x, k)
+        y = If(c) <then_branch = t () => (float[2] a) { a = Mul(s, w) },
+            else_branch = e () => (float[2] b) { b = Neg(s) }>
+    }""")
+    model.graph.node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(np.float32([1, 2]), "k"))
+    model.graph.node[2].attribute[0].g.initializer.append(onnx.numpy_helper.from_array(np.float32([10, 100]), "w"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0, convert_attribute=True)
+    assert_array_equal(cinn_ray.load(tmp_path / "m.onnx", db).run({"x": [1, 1]})["y"], [20, 300])
+
+
+def test_integers_that_are_reduced_are_data_and_not_specialised_on():
+    text = "(int64[4] mask) => (int64[n] y) <int64[1] zero = {0}> { n = ReduceSum(mask)  y = Slice(mask, zero, n) }"
+    assert pieces(text) == [{"Slice": 1}]
+
+
+def test_run_saves_the_members_of_a_sequence_of_strings(program, tmp_path):
+    save(tmp_path, "(int64[n] x) => (seq(string[1]) y) { s = Cast<to = 8>(x)  y = SplitToSequence(s) }")
+    np.savez("in.npz", x=[7, 8])
+    program("run", "model.onnx", "--inputs", "in.npz", "--outputs", "out.npz")
+    assert {name: array.tolist() for name, array in np.load("out.npz").items()} == {"y.0": ["7"], "y.1": ["8"]}
+
+
 def test_a_denied_op_has_a_plan_of_its_own(tuned, db):
     loaded = check(onnx.load(tuned), db, {"x": random(3, 24), "w": random(24)}, deny_ops=["LayerNormalization"])
     assert (loaded.stats.hits, cinn_ray.load(tuned, db).stats.hits) == (0, 1)
+    assert KernelDatabase(db).export(db.with_name("bundle.db"), model=tuned)["models"] == 2
     with pytest.raises(MissError, match="--deny-op Relu"):
         cinn_ray.load(tuned, db.with_name("other.db"), on_miss="error", deny_ops="Relu")
     with pytest.raises(UsageError, match="Did you mean 'LayerNormalization'"):

@@ -9,6 +9,7 @@ import cinn_ray
 from cinn_ray.errors import InputError, MissError, UsageError
 from cinn_ray.frontends.onnx.outline import Outline
 from cinn_ray.planning.ranges import ranges_of
+from cinn_ray.planning.variants import plan_variants
 from tests.helpers import build, parse, planned, random, save
 
 RESHAPE = "(float[n] x, int64[2] shape, int64 axis) => (float[a] y) <int64[1] zero = {0}> {" \
@@ -55,9 +56,29 @@ def test_values_are_warmed_by_name_and_a_miss_gives_them(without_ray, program, d
 
 def test_both_branches_of_a_condition_on_dims_are_warmed(without_ray, db):
     assert cinn_ray.warm(parse(SQUEEZE), {"n": (1, 4)}, db=db, trials=0, fallback=False).groups == 2
+    assert [cinn_ray.KernelDatabase(db).lookup(parse(SQUEEZE), {"n": n})[0]["ops"][:3] for n in (1, 2)] == [
+        "mul",
+        "neg",
+    ]
     model = cinn_ray.load(parse(SQUEEZE), db, on_miss="error")
     assert_array_equal(model.run({"x": [[1, 2, 3]]})["y"], np.float32([5, 10, 15]), strict=True)
     assert_array_equal(model.run({"x": X.reshape(2, 3)})["y"], -X.reshape(2, 3))
+
+
+def test_only_outcomes_that_are_possible_and_valid_are_planned():
+    def plans(*sizes, otherwise):
+        steps = "".join(
+            f"c{at} = Greater(s, k{at})  x{at + 1} = If(c{at}) "
+            f"<then_branch = t () => (float[n] a) {{ a = Neg(x{at}) }},"
+            f"else_branch = e () => (float[n] b) {{ b = {otherwise}(x{at}) }}>"
+            for at in range(len(sizes))
+        )
+        limits = {f"k{at}": np.array([size]) for at, size in enumerate(sizes)}
+        model = parse(f"(float[n] x0) => (float[n] x{len(sizes)}) {{ s = Shape(x0)  {steps} }}", **limits)
+        return len(plan_variants(Outline(model), {}))
+
+    assert plans(1, 8, 100, 77, 5000, 30, otherwise="Abs") == 7
+    assert plans(8, otherwise="Not") == 1
 
 
 def test_a_condition_that_is_known_needs_one_plan_and_drops_the_other_branch():

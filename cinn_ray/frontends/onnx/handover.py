@@ -148,11 +148,14 @@ class Handover(Reader):
         types = {name: _type_of(self, name) for name in inputs}
         code = encode_piece(piece_model(self.model, nodes, types, constants, wanted).SerializeToString(), weights)
         try:
-            start_session(self.outline.with_weights(code), self.outline.folder, optimizes=False)
+            start_session(self.outline.with_weights(code), optimizes=False)
         except ModelError as error:
             raise ModelError(f"{self._problem}, and {error}.") from error
         self.builder.constraints.begin_stage()
         outputs = {name: self._receive(name) for name in wanted}
+        for name, node in (inputs | outputs).items():
+            if node and node.dtype is DType.BF16:
+                raise ModelError(f"{self._problem}, and onnxruntime cannot exchange {name!r}, which is bfloat16.")
         return Piece("onnxruntime", code, Counter(op_name(node) for node in nodes), inputs, outputs)
 
     def _constant(self, value: Node) -> Array | None:

@@ -21,7 +21,7 @@ _NO_LIMIT = 2**62  # Exporters write "to the end" as a number near the limits of
 
 def _constant(g: GraphBuilder, call: Call) -> Node:
     for name, value in call.attributes.items():
-        if name == "value" and not value.external_data:
+        if name == "value":
             element_type(value.data_type)
             return g.literal(numpy_helper.to_array(value))
         if name.startswith(("value_float", "value_int")):

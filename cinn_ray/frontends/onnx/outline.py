@@ -10,6 +10,7 @@ import json
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,10 +19,10 @@ import numpy as np
 
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import ModelError
-from cinn_ray.frontends.onnx.sessions import Session
+from cinn_ray.frontends.onnx.sessions import Session, WholePiece
 from cinn_ray.frontends.source import ModelSource, ReadWeight, RunPiece, Source
 from cinn_ray.frontends.wire import encode_field, map_file, read_fields, read_text, read_varint, read_varints
-from cinn_ray.records import UNNAMED
+from cinn_ray.records import DENIED_DIGITS, UNNAMED
 
 if TYPE_CHECKING:
     from cinn_ray.graph.node import Graph
@@ -40,6 +41,7 @@ _TENSOR_DIMS, _TENSOR_TYPE, _TENSOR_NAME, _TENSOR_EXTERNAL, _TENSOR_LOCATION = 1
 _TENSOR_BYTES, _TENSOR_VARINTS = (4, 9, 10), (5, 7, 11)
 
 _LARGEST_INLINE_CONSTANT = 1024  # Bytes. A larger Constant node counts as a weight.
+_LOCATION_KEY = b"\n\x08location\x12"  # In a Constant, only external data is encoded so.
 _SMALLEST_MAPPED = 1 << 20
 
 
@@ -62,7 +64,7 @@ class Outline(Source):
         self._files: dict[Path, memoryview] = {}
         if isinstance(source, str | os.PathLike):
             self.label = os.fspath(source)
-            self.folder: Path | None = Path(source).parent
+            self.folder: Path | None = Path(source).absolute().parent
             data = map_file(Path(source))
         elif hasattr(source, "SerializeToString"):
             self.label, self.folder, data = UNNAMED, None, memoryview(source.SerializeToString())
@@ -77,7 +79,8 @@ class Outline(Source):
 
     @property
     def key(self) -> str:
-        return hashlib.sha256(self.graph_bytes + " ".join(self.denied).encode()).hexdigest()
+        key, denied = (hashlib.sha256(data).hexdigest() for data in (self.graph_bytes, " ".join(self.denied).encode()))
+        return denied[:DENIED_DIGITS] + key[DENIED_DIGITS:] if self.denied else key
 
     def digest(self, name: str) -> str:
         """A stored plan may be that for an input's value, or a branch, which this model has not been given."""
@@ -90,17 +93,19 @@ class Outline(Source):
 
     def share_weights(self) -> None:
         super().share_weights()
-        for name, tensor in self.tensors.items():  # Now, while the file is still the one that was opened.
-            if tensor.element_type in ELEMENT_TYPES:
-                self.read(name)
+        self.open_piece = cache(self.open_piece)  # type: ignore[method-assign]
+        for name, tensor in list(self.tensors.items()):  # Now, while the files are still those that were opened.
+            self._strip_tensor(memoryview(bytes(tensor.encoded)), name)
+            if tensor.external:
+                self._external_file(name)
 
     def open_piece(self, code: str, threads: int) -> RunPiece:
         try:
-            return Session(self.with_weights(code), self.folder, threads)
+            return Session(self.with_weights(code), threads)
         except ModelError as error:
             raise ModelError(f"{self.label} has ops that cinn-ray does not compile, and {error}.") from error
 
-    def with_weights(self, code: str) -> bytes:
+    def with_weights(self, code: str) -> WholePiece:
         """A piece as a whole model. Protobuf merges a second graph into the first, and takes a tensor's last name."""
         model, weights = json.loads(code)
         tensors = (
@@ -109,7 +114,9 @@ class Outline(Source):
             )
             for alias, name in weights.items()
         )
-        return base64.b64decode(model) + encode_field(_MODEL_GRAPH, b"".join(tensors))
+        outside = (name for name in weights.values() if self.tensors[name].external)
+        files = {self.tensors[name].external["location"]: self._external_file(name) for name in outside}
+        return WholePiece(base64.b64decode(model) + encode_field(_MODEL_GRAPH, b"".join(tensors)), files, self.folder)
 
     def read(self, name: str) -> Array:
         """A copy, so that changing the file later cannot change a loaded model. Large external data stays mapped."""
@@ -132,15 +139,18 @@ class Outline(Source):
             ) from error
 
     def _read_external(self, name: str, entries: dict[str, str]) -> memoryview:
+        data = self._external_file(name)[int(entries.get("offset", 0)) :]
+        return data[: int(entries.get("length", len(data)))]
+
+    def _external_file(self, name: str) -> memoryview:
         if self.folder is None:
             raise ModelError(f"Weight {name!r} is stored outside {self.label}. Pass the model's path instead.")
-        location = Path(entries.get("location", ""))
+        location = Path(self.tensors[name].external.get("location", ""))
         if location.is_absolute() or ".." in location.parts:
             raise ModelError(f"Weight {name!r} of {self.label} points outside the model's folder, at {location}.")
         if location not in self._files:  # Each map holds a descriptor.
             self._files[location] = map_file(self.folder / location)
-        data = self._files[location][int(entries.get("offset", 0)) :]
-        return data[: int(entries.get("length", len(data)))]
+        return self._files[location]
 
     def _strip_model(self, model: memoryview) -> bytes:
         fields = list(read_fields(model))
@@ -156,7 +166,7 @@ class Outline(Source):
         for number, value, whole in read_fields(graph):
             if number == _GRAPH_INITIALIZER:
                 parts.append(encode_field(number, self._strip_tensor(value, read_text(value, _TENSOR_NAME))))
-            elif number == _GRAPH_NODE and len(value) > _LARGEST_INLINE_CONSTANT:
+            elif number == _GRAPH_NODE and (len(value) > _LARGEST_INLINE_CONSTANT or _LOCATION_KEY in bytes(value)):
                 parts.append(encode_field(number, self._strip_node(value)))
             else:
                 parts.append(whole)

@@ -105,6 +105,8 @@ class Reader:
         if op_name(node) not in CONVERTERS or node.op_type in self.outline.denied:
             raise UnreadNodeError(node, "denied" * (node.op_type in self.outline.denied))
         with self.reading_node(node):
+            if any(attribute.t.external_data for attribute in node.attribute):
+                raise UnsupportedError("it is part of a branch, and has external data")
             self._check(node)
             inputs = [self.value(name) if name else None for name in node.input]
             attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
@@ -147,7 +149,9 @@ class Reader:
     def _contents(self, node: Node) -> Array | None:
         """Of a tensor that decides a shape. Where only the model's inputs are unknown, this asks for their values."""
         contents = self.folder.contents(node)
-        unknown = [] if contents is not None else self.folder.unknown_inputs(node)
+        unknown = (
+            [] if contents is not None else self.folder.unknown_inputs(node, only_shapes=self.outline.allows_fallback)
+        )
         if unknown and all(each.name in self.input_names for each in unknown):
             raise self._question(unknown[0].name)
         return contents

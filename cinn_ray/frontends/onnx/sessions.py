@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from cinn_ray.errors import InputError, ModelError
 
@@ -11,7 +14,14 @@ _ABANDONED: list[Any] = []
 _FATAL_ONLY = 4
 
 
-def start_session(model: bytes, folder: Path | None = None, threads: int = 1, optimizes: bool = True) -> Any:
+@dataclass(frozen=True)
+class WholePiece:
+    model: bytes
+    files: Mapping[str, memoryview] = field(default_factory=dict)  # Our own maps of its external data, by location.
+    folder: Path | None = None  # For external data that only its inner graphs name.
+
+
+def start_session(piece: WholePiece, threads: int = 1, optimizes: bool = True) -> Any:
     try:
         import onnxruntime
     except ImportError as error:
@@ -20,19 +30,22 @@ def start_session(model: bytes, folder: Path | None = None, threads: int = 1, op
     options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
     # Its threads would otherwise go on spinning while ours need the cores.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if folder:
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    if piece.folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(piece.folder))
+    if files := piece.files:
+        maps = [np.frombuffer(data, np.uint8) for data in files.values()]
+        options.add_external_initializers_from_files_in_memory(list(files), maps, list(map(len, maps)))
     if not optimizes:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+        return onnxruntime.InferenceSession(piece.model, options, ["CPUExecutionProvider"], enable_fallback=False)
     except Exception as error:  # Its errors have no other base.
         raise ModelError(f"onnxruntime refuses them too ({_cause(error)})") from error
 
 
 class Session:
-    def __init__(self, model: bytes, folder: Path | None, threads: int) -> None:
-        self._settings = model, folder, threads
+    def __init__(self, piece: WholePiece, threads: int) -> None:
+        self._settings = piece, threads
         self._session, self._process = start_session(*self._settings), os.getpid()
 
     def __call__(self, feeds: Mapping[str, Any]) -> list[Any]:

@@ -12,7 +12,8 @@ def promotion(x, y, i):
         i + 0.5, i / 2, small * 100, small + i.sum(), x * scalar, i * scalar, (x > 0) + 1, (x > 0) * (y > 0),
         (x > 0) + (y > 0), i == 2.5, i < x, small >= 1, torch.where(x > 0, i, 0.25), i.sin(), i.sqrt(), 2**x, i**3,
         torch.cat([i, x]), (x > 0).sum(1), (x * 100).to(torch.int8), x.bool(), x + x.shape[0],
-        x / math.sqrt(x.shape[1]),
+        x / math.sqrt(x.shape[1]), (x * 200).sum(1, dtype=torch.int8), small.slice_scatter(x[:2] * 200, 0, 0, 2),
+        x.to(torch.uint32).long(),
     )  # fmt: skip
 
 

@@ -26,10 +26,15 @@ class Call:
     def shape(self) -> Shape:
         return self.results[0].shape
 
+    def cast(self, x: Node, dtype: DType) -> Node:
+        """A float that a narrow integer cannot hold wraps in PyTorch, where our cast would saturate."""
+        wraps = x.dtype.is_float and dtype.is_integer and (dtype.size < 4 or dtype is DType.U32)
+        return self.g.cast(self.g.cast(x, DType.I64) if wraps else x, dtype)
+
     def tensor(self, value: Any, dtype: DType) -> Node:
         """Of a tensor, a number or a dim."""
         if isinstance(value, Node):
-            return self.g.cast(value, dtype)
+            return self.cast(value, dtype)
         if isinstance(value, complex):
             raise UnsupportedError("complex numbers are not compiled")
         if not isinstance(value, int | float):

@@ -18,8 +18,7 @@ def _same(_: Call, x: Node, *__: object) -> Node:
 
 
 def _convert(call: Call, x: Node, *_: object) -> Node:
-    """A float that a narrow integer cannot hold wraps in PyTorch, where our cast would saturate."""
-    return call.g.cast(x, DType.I64) if x.dtype.is_float and call.dtype.is_integer and call.dtype.size < 4 else x
+    return call.cast(x, call.dtype)
 
 
 def _fill(call: Call, value: Any) -> Node:
@@ -123,7 +122,7 @@ def _replace_slice(call: Call, x: Node, new: Node, axis: int, start: Dim | None,
     start = _start(start, x.shape[axis], new.shape[axis])
     end = dims.canonical(start + new.shape[axis])
     around = _take(g, x, axis, 0, start), _take(g, x, axis, end, dims.canonical(x.shape[axis] - end))
-    return g.concat([around[0], g.cast(new, x.dtype), around[1]], axis)
+    return g.concat([around[0], call.cast(new, x.dtype), around[1]], axis)
 
 
 def _replace_row(call: Call, x: Node, new: Node, axis: int, index: Dim) -> Node:

@@ -184,12 +184,12 @@ def test_aliases_and_mutations_are_as_in_eager(torch, compiled, without_kernels)
 
 def test_what_we_cannot_match_is_left_to_pytorch(torch, compiled, stats, without_kernels):
     def model(x, small, offset):
-        return x // 0.1, x[x > 0].exp(), (x * 1j).abs(), small < 300, small + offset
+        return x // 0.1, x[x > 0].exp(), (x * 1j).abs(), small < 300, small + offset, x.addmv(x.diag() / 0, x, alpha=0)
 
     ours, inputs = compiled(model, dynamic=True), (torch.randn(5), torch.arange(5, dtype=torch.uint8))
     for offset in (3, -3):
         torch.testing.assert_close(ours(*inputs, offset), model(*inputs, offset))
-    assert {"aten.index", "aten.exp", "aten.abs", "aten.lt"} < set(stats.left)
+    assert {"aten.index", "aten.exp", "aten.abs", "aten.lt", "aten.addmv"} < set(stats.left)
     assert "aten.add" in stats.compiled
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from cinn_ray.dtypes import DType
+from cinn_ray.errors import UnsupportedError
 from cinn_ray.frontends.torch.call import Call, Converter
 from cinn_ray.graph import composites, scans
 from cinn_ray.graph.builder import GraphBuilder, normalize_axes
@@ -80,6 +81,8 @@ def _add_product(call: Call, bias: Node, left: Node, right: Node, beta: Any, alp
     def scaled(x: Node, factor: Any) -> Node:
         return x if factor == 1 else call.g.apply("mul", x, call.tensor(factor, x.dtype))
 
+    if alpha == 0:
+        raise UnsupportedError("with alpha=0, it is up to BLAS whether a NaN in the product counts")
     product = scaled(_product(call, left, right), alpha)
     return product if beta == 0 else call.g.apply("add", product, scaled(widen(call.g, bias), beta))
 

@@ -166,6 +166,18 @@ def test_strided_inputs_are_read_where_they_lie(torch, compiled, request):
     assert sorted(array.ctypes.data for array in fed) == sorted(view.data_ptr() for view in views)
 
 
+def test_a_tensor_is_read_whatever_its_flags_and_can_still_grow(torch):
+    from cinn_ray.frontends.torch.tensors import to_array
+
+    for dtype in (torch.float32, torch.bfloat16):
+        x = torch.ones(2, dtype=dtype)
+        assert to_array(x).ctypes.data == x.data_ptr()
+        assert to_array(torch._neg_view(x)).tolist() == [-1, -1]
+        assert to_array(torch._efficientzerotensor(2, dtype=dtype)).tolist() == [0, 0]
+        assert to_array(x[:0]).shape == (0,)
+        x.resize_(100)
+
+
 def test_aliases_and_mutations_are_as_in_eager(torch, compiled, without_kernels):
     def model(x, half):
         x[0].add_(1)

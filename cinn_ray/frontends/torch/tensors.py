@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from cinn_ray.dtypes import Array, DType
 
@@ -14,10 +15,14 @@ def to_array(value: Any) -> Array:
     """A Python number becomes an array of rank 0."""
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
-    if value.dtype is torch.bfloat16:
-        return to_array(value.detach().view(torch.int16)).view(DType.BF16.numpy)
-    array: Array = value.numpy(force=True)
-    return array
+    if value.is_neg() or value.is_conj() or value._is_zerotensor():  # Its memory does not hold its values.
+        value = value.clone()
+    elif not value.requires_grad and value.untyped_storage().resizable():
+        # `numpy` fixes a storage's size for good, so it gets a stand-in. Parameters refuse `resize_` in any case.
+        value = from_dlpack(to_dlpack(value))
+    is_bfloat = value.dtype is torch.bfloat16
+    array: Array = (value.detach().view(torch.int16) if is_bfloat else value).numpy(force=True)
+    return array.view(DType.BF16.numpy) if is_bfloat else array
 
 
 def to_tensor(array: Array) -> Any:

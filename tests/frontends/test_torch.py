@@ -166,6 +166,18 @@ def test_strided_inputs_are_read_where_they_lie(torch, compiled, request):
     assert sorted(array.ctypes.data for array in fed) == sorted(view.data_ptr() for view in views)
 
 
+def test_a_tensor_is_read_whatever_its_flags_and_can_still_grow(torch):
+    from cinn_ray.frontends.torch.tensors import to_array
+
+    for dtype in (torch.float32, torch.bfloat16):
+        x = torch.ones(2, dtype=dtype)
+        assert to_array(x).ctypes.data == x.data_ptr()
+        assert to_array(torch._neg_view(x)).tolist() == [-1, -1]
+        assert to_array(torch._efficientzerotensor(2, dtype=dtype)).tolist() == [0, 0]
+        assert to_array(x[:0]).shape == (0,)
+        x.resize_(100)
+
+
 def test_aliases_and_mutations_are_as_in_eager(torch, compiled, without_kernels):
     def model(x, half):
         x[0].add_(1)
@@ -184,12 +196,12 @@ def test_aliases_and_mutations_are_as_in_eager(torch, compiled, without_kernels)
 
 def test_what_we_cannot_match_is_left_to_pytorch(torch, compiled, stats, without_kernels):
     def model(x, small, offset):
-        return x // 0.1, x[x > 0].exp(), (x * 1j).abs(), small < 300, small + offset
+        return x // 0.1, x[x > 0].exp(), (x * 1j).abs(), small < 300, small + offset, x.addmv(x.diag() / 0, x, alpha=0)
 
     ours, inputs = compiled(model, dynamic=True), (torch.randn(5), torch.arange(5, dtype=torch.uint8))
     for offset in (3, -3):
         torch.testing.assert_close(ours(*inputs, offset), model(*inputs, offset))
-    assert {"aten.index", "aten.exp", "aten.abs", "aten.lt"} < set(stats.left)
+    assert {"aten.index", "aten.exp", "aten.abs", "aten.lt", "aten.addmv"} < set(stats.left)
     assert "aten.add" in stats.compiled
 
 

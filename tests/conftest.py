@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,6 +18,9 @@ pytest_plugins = ["tests.postgres"]
 
 HAS_GPU = Path("/dev/nvidiactl").exists()
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+# A shell's background job ignores Ctrl-C, and so would every process that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -81,7 +81,7 @@ def test_db_ls_and_show(folder):
 @pytest.mark.parametrize(
     ("line", "code", "message"),
     [
-        ("warm det.onnx", 2, "cannot compile: Det (1 node)"),
+        ("warm det.onnx --no-fallback", 2, "does not compile: Det (1 node)"),
         ("warm model.onnx --dim nn=1..4", 2, "has no dim 'nn'. Did you mean 'n'?"),
         ("warm model.onnx --dim [bold]", 2, "not '[bold]'"),
         ("warm model.onnx --target cpu:x86-64-v33", 2, "Did you mean 'cpu:x86-64-v3'?"),
@@ -96,10 +96,10 @@ def test_db_ls_and_show(folder):
         ("db show 0123456789 --db k.db", 2, "No group"),
     ],
 )
-def test_a_mistake_gets_one_line_and_changes_nothing(folder, line, code, message):
+def test_a_mistake_gets_one_line_and_changes_nothing(folder, program, monkeypatch, line, code, message):
+    monkeypatch.chdir(folder)
     before = {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
-    done = cli(folder, line, code)
-    (complaint,) = done.stderr.splitlines()
+    (complaint,) = program(*line.split(), code=code).err.splitlines()
     assert complaint.startswith("error: ")
     assert message in complaint
     assert {path: path.read_bytes() for path in folder.iterdir() if path.is_file()} == before

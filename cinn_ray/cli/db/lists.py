@@ -101,9 +101,8 @@ def stats(db: DbOption = None, as_json: JsonOption = False, as_csv: CsvOption = 
         print_json(found)
         return
     if not as_csv:
-        counts = ", ".join(
-            f"{found[name]} {name}" for name in ("models", "groups", "kernels", "binaries", "trials", "misses")
-        )
+        names = "models", "groups", "kernels", "binaries", "trials", "misses"
+        counts = ", ".join(f"{name}: {found[name]}" for name in names)
         console().print(f"{found['database']}: schema {found['schema']}, {format_size(found['bytes'])}\n{counts}\n")
     print_rows(found["targets"], columns, TARGET_FIELDS, as_json, as_csv)
 

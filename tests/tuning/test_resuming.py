@@ -1,12 +1,13 @@
 """Jobs that go on from what earlier ones stored."""
 
-from dataclasses import replace
+import math
 
 import pytest
 
 import cinn_ray
 from cinn_ray import KernelDatabase
 from cinn_ray.records import Timing
+from cinn_ray.tuning import search
 from cinn_ray.tuning.builder import Builder, Rejected
 from cinn_ray.tuning.runner import Runner
 from tests.helpers import LAYER_NORM, parse
@@ -81,10 +82,10 @@ def test_a_new_revision_without_tuning_takes_the_old_winners_and_a_later_job_rac
 
 
 def test_a_search_that_time_cut_short_counts_only_the_trials_that_it_had(tuned, db, monkeypatch):
-    honest = InProcessJob.send
-    monkeypatch.setattr(InProcessJob, "send", lambda job, number, task: honest(job, number, replace(task, seconds=0)))
-    cinn_ray.warm(tuned, RANGES, db=db, trials=9)
-    assert [row["trial_budget"] for row in tuned_rows(db)] == [2, 2]
+    """Time ends with the first round, which has half of the seven new trials."""
+    monkeypatch.setattr(search._Search, "_deadline", lambda _, share: math.inf if share <= search._ROUNDS[0][2] else 0)
+    assert cinn_ray.warm(tuned, RANGES, db=db, trials=9).trials == 4
+    assert max(row["trial_budget"] for row in tuned_rows(db)) == 2 + 4
 
 
 def test_a_stored_kernel_that_fails_its_later_check_is_served_no_more(db, monkeypatch):

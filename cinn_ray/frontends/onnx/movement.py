@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from cinn_ray.dtypes import DType
 from cinn_ray.errors import ModelError, UnsupportedError
 from cinn_ray.frontends.onnx.call import Call, Converter, element_type
-from cinn_ray.graph import composites
+from cinn_ray.graph import composites, numpy_like
 from cinn_ray.graph.builder import GraphBuilder, normalize_axes, normalize_axis
 from cinn_ray.graph.node import Node
 from cinn_ray.symbolic import dims
@@ -51,10 +51,7 @@ def _reshape(g: GraphBuilder, call: Call) -> Node:
         if 0 in shape[len(old) :]:
             raise ModelError(f"its shape {shape} copies an axis that its input of rank {len(old)} does not have")
         shape = [old[axis] if size == 0 else size for axis, size in enumerate(shape)]
-    if -1 in shape:
-        others = g.constraints.resolve(dims.product(size for size in shape if size != -1))
-        shape[shape.index(-1)] = dims.floor_divide(dims.product(old), others)
-    return g.reshape(call[0], shape)
+    return numpy_like.reshape(g, call[0], shape)
 
 
 def _flatten(g: GraphBuilder, call: Call) -> Node:

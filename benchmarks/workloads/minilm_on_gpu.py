@@ -68,9 +68,7 @@ def compare(work: Path, trials: int | None) -> on_gpu.Table:
         module, example, path, input_names=list(INPUTS), dynamic_axes=axes, opset_version=17, dynamo=False
     )
     summary = cinn_ray.warm(path, {"batch": (1, 32), "seq": (1, POSITIONS)}, "cuda", work / "kernels.db", trials)
-    print(
-        f"MiniLM: {summary.compiled} kernels in {summary.seconds:.0f} s", *summary.failures, *summary.notes, sep="\n  "
-    )
+    on_gpu.report_job("MiniLM", summary)
     ours = cinn_ray.load(path, work / "kernels.db", "cuda", on_miss="error")
     module.to(on_gpu.DEVICE)
     exact, compiled, table = copy.deepcopy(module).double(), on_gpu.dynamic(module, INPUTS), {}

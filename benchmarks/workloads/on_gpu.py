@@ -13,25 +13,28 @@ import json
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import onnx
 import torch
-from groups import GROUPS, Group
+from groups import GROUPS
 
 import cinn_ray
 from cinn_ray.backends.registry import backend_for
+from cinn_ray.backends.targets import REVISION
 from cinn_ray.frontends.onnx.outline import Outline
 from cinn_ray.planning.demand import collect_demands
 from cinn_ray.planning.planner import plan_model
-from cinn_ray.records import Binary, KernelRecord
+from cinn_ray.records import Binary, StoredKernel
 from cinn_ray.runtime.cuda.model import CudaModel
 from cinn_ray.runtime.cuda.queue import Queue
 from cinn_ray.runtime.model import Model, Stats
+from cinn_ray.summary import Summary
 
 DEVICE = "cuda"
 Tensors = dict[str, torch.Tensor]
@@ -63,16 +66,16 @@ def in_dtype(name: str, dtype: str) -> onnx.ModelProto:
     return model
 
 
-def with_cinns_table(model: onnx.ModelProto, group: Group, target: str) -> Model:
+def with_cinns_table(model: onnx.ModelProto, point: dict[str, int], target: str) -> Model:
     outline, backend = Outline(model), backend_for(target)
     planned = plan_model(outline)
-    compiled = cache(lambda info, schedule: Binary(backend.compile(backend.generate(info, schedule), may_spill=True)))
     kernels = {}
-    for demand in collect_demands([planned], group.ranges):
+    for demand in collect_demands([planned], {dim: (size, size) for dim, size in point.items()}):
         for label, request in demand.buckets.items():
             (schedule,) = backend.baselines(backend.measure(demand.info, request.points[-1]))
-            record = KernelRecord(label, "untuned", asdict(schedule), compiled(demand.info, schedule))
-            kernels[demand.info.hash, label] = record
+            binary = Binary(backend.compile(backend.generate(demand.info, schedule), may_spill=True))
+            origin = {"fusion_hash": demand.info.hash, "target": target, "revision": REVISION}
+            kernels[demand.info.hash, label] = StoredKernel(label, "untuned", asdict(schedule), binary, **origin)
     return CudaModel(planned.plan, outline.read, kernels, 0, target, Stats())
 
 
@@ -142,19 +145,25 @@ def check(calls: dict[str, Call], want: torch.Tensor, tolerance: float) -> None:
         torch.testing.assert_close(got, want, rtol=tolerance, atol=slack, msg=lambda text, name=name: f"{name}: {text}")
 
 
-def time_group(
-    name: str, dtype: str, db: Path, trials: int | None
-) -> Iterator[tuple[str, dict[str, dict[str, float]]]]:
-    group, model = GROUPS[name], in_dtype(name, dtype)
-    summary = cinn_ray.warm(model, group.ranges, "cuda", db, trials)
+def warm(names: list[str], dtypes: list[str], db: Path, trials: int | None) -> None:
+    """Groups with the same ranges share a job."""
+    jobs: dict[object, list[str]] = defaultdict(list)
+    for name in names:
+        jobs[*GROUPS[name].ranges.items()].append(name)
+    for some in jobs.values():
+        models = [in_dtype(name, dtype) for name in some for dtype in dtypes]
+        report_job(", ".join(some), cinn_ray.warm(models, GROUPS[some[0]].ranges, "cuda", db, trials))
+
+
+def report_job(label: str, summary: Summary) -> None:
     print(
-        f"{name} {dtype}: {summary.compiled} kernels in {summary.seconds:.0f} s",
-        *summary.failures,
-        *summary.notes,
-        sep="\n  ",
+        f"{label}: {summary.compiled} kernels in {summary.seconds:.0f} s", *summary.failures, *summary.notes, sep="\n  "
     )
+
+
+def time_group(name: str, dtype: str, db: Path) -> Iterator[tuple[str, dict[str, dict[str, float]]]]:
+    group, model = GROUPS[name], in_dtype(name, dtype)
     ours = cinn_ray.load(model, db, "cuda", on_miss="error")
-    table = with_cinns_table(model, group, ours.target)
     torch.compiler.reset()
     compiled = dynamic(group.fn, group.inputs)
     # The odd shape goes first. torch.compile tunes for the first that it sees, and would fix a dim that is 1 there.
@@ -168,7 +177,7 @@ def time_group(
             "cinn-ray": serve(ours, tensors),
             "compile": compiled(tensors),
             "eager": partial(group.fn, *tensors.values()),
-            "CINN table": serve(table, tensors),
+            "CINN table": serve(with_cinns_table(model, point, ours.target), tensors),
         }
         want = group.fn(*(each.double() if each.is_floating_point() else each for each in tensors.values()))
         check(calls, want, TOLERANCES[dtype])
@@ -210,9 +219,11 @@ def main() -> None:
     start(parser)
     table: Table = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for dtype in args.dtypes.split(","):
-            for name in args.groups.split(","):
-                table.update(time_group(name, dtype, Path(args.work or scratch, "kernels.db"), args.trials))
+        names, dtypes, db = args.groups.split(","), args.dtypes.split(","), Path(args.work or scratch, "kernels.db")
+        warm(names, dtypes, db, args.trials)
+        for dtype in dtypes:
+            for name in names:
+                table.update(time_group(name, dtype, db))
                 if args.json:
                     args.json.write_text(json.dumps(table, indent=1))
     report(table)

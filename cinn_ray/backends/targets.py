@@ -13,7 +13,7 @@ from cinn_ray.errors import BuildError, DeviceError, UsageError, suggest
 
 KERNEL_ABI = 1  # Of cpu/native/abi.h and cuda/manifest.py. A row with another number cannot run.
 RUNNER_ABI = 1  # Of the programs that cpu/launcher.py writes for runner.c.
-REVISION = 2  # Of the code that makes kernels. It ranks rows and never rules one out.
+REVISION = 3  # Of the code that makes kernels. It ranks rows and never rules one out.
 
 
 def parse_target(text: str) -> str:

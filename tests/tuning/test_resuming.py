@@ -6,6 +6,7 @@ import pytest
 
 import cinn_ray
 from cinn_ray import KernelDatabase
+from cinn_ray.backends.targets import REVISION
 from cinn_ray.records import Timing
 from cinn_ray.tuning import search
 from cinn_ray.tuning.builder import Builder, Rejected
@@ -67,7 +68,7 @@ def test_a_pin_is_neither_searched_again_nor_replaced_nor_outranked(tuned, db):
     assert database.ls(pinned=True) == [pinned]
     execute(db, "UPDATE kernels SET revision = 1")
     cinn_ray.warm(tuned, RANGES, db=db, trials=0, cache=False)
-    assert [database.lookup(tuned, {"n": n})[0]["revision"] for n in (9, 30)] == [1, 2]
+    assert [database.lookup(tuned, {"n": n})[0]["revision"] for n in (9, 30)] == [1, REVISION]
 
 
 def test_a_new_revision_without_tuning_takes_the_old_winners_and_a_later_job_races_them(tuned, db):
@@ -75,7 +76,12 @@ def test_a_new_revision_without_tuning_takes_the_old_winners_and_a_later_job_rac
     assert cinn_ray.warm(tuned, RANGES, db=db, check=True, require="tuned").left == 0
     cinn_ray.warm(tuned, RANGES, db=db, trials=0)
     (row,) = KernelDatabase(db).lookup(tuned, {"n": 9})
-    assert (row["revision"], row["status"], row["schedule"]["grain"], row["time_us"]) == (2, "inherited", 777, None)
+    assert (row["revision"], row["status"], row["schedule"]["grain"], row["time_us"]) == (
+        REVISION,
+        "inherited",
+        777,
+        None,
+    )
     summary = cinn_ray.warm(tuned, RANGES, db=db)
     assert (summary.compiled, summary.trials) == (2, 0)
     assert KernelDatabase(db).gc()["kernels"] == 3

@@ -18,6 +18,7 @@ from cinn_ray.passes.entail_loop_conditions import entail_loop_conditions
 from cinn_ray.passes.flatten_blocks import flatten_blocks
 from cinn_ray.passes.fold_ifs import fold_ifs
 from cinn_ray.passes.fuse_ifs import fuse_ifs
+from cinn_ray.passes.invert_divisors import invert_divisors
 from cinn_ray.passes.localize_indices import localize_indices
 from cinn_ray.passes.lower_reductions import lower_reductions
 from cinn_ray.passes.narrow_indices import narrow_indices
@@ -83,7 +84,8 @@ PIPELINE = (
     # Until now no variable changes, which is what lets values be reused.
     Step(lower_reductions, On.ALL, is_optional=False),
     Step(contract_sums, On.ALL),
-    Step(narrow_indices, On.GPU),  # Last, since every other pass builds 64-bit indices.
+    Step(narrow_indices, On.GPU),  # Late, since the passes before it build 64-bit indices.
+    Step(invert_divisors, On.GPU),
 )
 
 

@@ -111,6 +111,10 @@ def store_widths(kernel):
     return {store.value.lanes for store in all_statements(kernel, Store)}
 
 
+def divisions_by_sizes(kernel):
+    return len({op for op in ("digit", "quotient") for each in ops(kernel, op) if each.args[1].op == "var"})
+
+
 def accumulations(kernel):
     return number_of(Reduce | Accumulate)(kernel) > 0, number_of(Assign)(kernel) > 0
 
@@ -170,6 +174,9 @@ GPU_EFFECTS = [
     Effect("lower_reductions", HELD, accumulations, (True, False), (False, True)),
     Effect("contract_sums", TWO_WARPS, uses("fma"), 0, 1),
     Effect("narrow_indices", HELD, lambda k: {each.args[0].dtype for each in ops(k, "load")}, {DType.I64}, {DType.I32}),
+    Effect(
+        "invert_divisors", TILED, lambda k: (divisions_by_sizes(k), count_ops(k, "scaled") > 0), (2, False), (0, True)
+    ),
 ]
 CPU_EFFECTS = [
     Effect("eliminate_dead_stores", CPU_ARGMAX, number_of(Store), 2, 1),

@@ -92,6 +92,10 @@ class _CudaPrinter(CPrinter):
                 return f"packed({', '.join(f'({name}){arg}' for arg in args)})"
             case "digit" | "quotient":
                 return f"(({name})(({unsigned}){args[0]} {'%' if expr.op == 'digit' else '/'} ({unsigned}){args[1]}))"
+            case "scaled":
+                return f"scaled({', '.join(args)})"
+            case "maximum" | "minimum" if expr.dtype is DType.F32:
+                return f"{expr.op}({args[0]}, {args[1]})"
             case "floordiv":
                 return f"floordiv<{name}>({args[0]}, {args[1]})"
             case "checked_index":

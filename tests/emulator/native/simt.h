@@ -67,6 +67,11 @@ namespace simt {
 
 constexpr unsigned short NARROW_NAN = 0x7fff;
 
+inline float max_NaN_f32(float a, float b) {
+    if (a != a || b != b) return __builtin_nanf("");
+    return a > b || (a == b && __builtin_signbit(b)) ? a : b;
+}
+
 inline float cvt_f32_f16(unsigned short x) { return __builtin_bit_cast(_Float16, x); }
 
 inline unsigned short cvt_rn_f16_f32(float x) {

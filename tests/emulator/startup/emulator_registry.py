@@ -7,7 +7,8 @@ import zlib
 from pathlib import Path
 
 KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+)[^)]*\) (\w+)\(([^)]*)\)')
-INLINE_PTX = re.compile(r'asm\("([\w.]+) %0, %1;" : "=\w"\((\w+)\) : "\w"\((\w+)\)\);')
+INLINE_PTX = re.compile(r'asm\("([\w.]+) [%\d, ]+;" : "=\w"\((\w+)\) : (.*)\);')
+CONSTRAINT = re.compile(r'"\w"')
 
 
 def register(source: str, cubin: bytes) -> None:
@@ -20,7 +21,9 @@ def register(source: str, cubin: bytes) -> None:
 
 def host_source(source: str) -> str:
     rows = "".join(_kernel_row(*kernel.groups()) for kernel in KERNEL.finditer(source))
-    source = INLINE_PTX.sub(lambda ptx: f"{ptx[2]} = simt::{ptx[1].replace('.', '_')}({ptx[3]});", source)
+    source = INLINE_PTX.sub(
+        lambda ptx: f"{ptx[2]} = simt::{ptx[1].replace('.', '_')}({CONSTRAINT.sub('', ptx[3])});", source
+    )
     return (
         f"{source.replace('static __shared__', '__shared__')}\n"
         f"static const simt::Kernel simt_kernels[] = {{\n{rows}    {{}}}};\n"

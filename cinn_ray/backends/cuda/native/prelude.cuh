@@ -9,12 +9,28 @@ template <class T> INLINE T floordiv(T a, T b) {
     return a / b - (a % b < 0);
 }
 
+/* n times a factor of two words, over 2^62. */
+INLINE i32 scaled(u32 n, u32 high, u32 low) { return ((u64)n * high + ((u64)n * low >> 32)) >> 30; }
+
 template <class T> INLINE T checked_index(i64 index, T extent, b8 active, i32 *status) {
     index += index < 0 ? extent : 0;
     if ((u64)index < (u64)extent) return (T)index;
     if (active) *status = 1;
     return 0;
 }
+
+/* fmaxf and fminf would drop a NaN. */
+INLINE f32 maximum(f32 a, f32 b) {
+#if __CUDA_ARCH__ >= 800
+    f32 y;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+    return y;
+#else
+    return a > b || a != a ? a : b;
+#endif
+}
+
+INLINE f32 minimum(f32 a, f32 b) { return -maximum(-a, -b); }
 
 INLINE f32 from_bf16(bf16 x) { return __uint_as_float((u32)x << 16); }
 

@@ -100,20 +100,32 @@ def test_pytorch_shares_tensors_both_ways():
         assert torch.equal(torch.from_dlpack(model.run({"x": x.T})["y"]), -x.T)
 
 
-def test_a_plain_pytorch_tensor_is_read_behind_pytorchs_current_stream(emulator, monkeypatch):
-    source = OnGpu(random(3, 4), stream=new_stream())
+class Tensor:
+    """As much of PyTorch's as is read directly."""
 
-    class Tensor:
-        is_cuda, requires_grad, dtype, shape = True, False, "torch.float32", (3, 4)
-        is_contiguous, is_neg, get_device = (lambda _: True), (lambda _: False), (lambda _: 0)
+    is_cuda, requires_grad = True, False
+    is_contiguous, is_neg, get_device = (lambda _: True), (lambda _: False), (lambda _: 0)
 
-        def data_ptr(self):
-            return source.address
+    def __init__(self, source):
+        self.source, self.shape, self.dtype = source, source.view.shape, f"torch.{source.view.dtype}"
 
-    cuda = SimpleNamespace(current_stream=lambda device: SimpleNamespace(cuda_stream=source.stream))
-    model = on_gpu(NEGATE)
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, cuda=cuda))
-    assert_array_equal(model.run({"x": Tensor()})["y"].numpy(), -random(3, 4))
+    def data_ptr(self):
+        return self.source.address
+
+
+def test_plain_pytorch_tensors_are_read_where_they_now_lie_behind_pytorchs_current_stream(emulator, monkeypatch):
+    model, stream = on_gpu(NEGATE), new_stream()
+    native = SimpleNamespace(_cuda_getCurrentRawStream=lambda device: stream)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, _C=native))
+    tensors = []
+    for seed, offset in enumerate([0, 0, 1, 1, 0]):  # One element on, 128-bit loads would fault.
+        source = OnGpu(random(13, seed=seed), lambda x, at=offset: x[at : at + 12].reshape(3, 4), stream)
+        tensors.append(Tensor(source))
+        assert_array_equal(model.run({"x": tensors[-1]})["y"].numpy(), -source.view)
+    with pytest.raises(InputError, match="must be float32, but is int32"):
+        model.run({"x": Tensor(OnGpu(np.zeros((3, 4), np.int32)))})
+    with pytest.raises(InputError, match="no input 'z'"):
+        model.run({"x": tensors[0], "z": tensors[0]})
 
 
 def test_work_goes_on_the_callers_stream_and_is_not_waited_for(emulator):

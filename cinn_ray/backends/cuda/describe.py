@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from cinn_ray.backends.cuda.dialect import STATUS, parameters
-from cinn_ray.backends.cuda.manifest import Manifest, Parameter, StageSpec, VariantSpec
+from cinn_ray.backends.cuda.manifest import WIDEST_ACCESS, Manifest, Parameter, StageSpec, VariantSpec
 from cinn_ray.ir import index
 from cinn_ray.ir.accesses import accesses
 from cinn_ray.ir.expr import Buffer, Expr, Scope, walk
 from cinn_ray.ir.stmt import Kernel, Stage
 from cinn_ray.symbolic.formulas import Formula
 
-_WIDEST_ACCESS = 16  # Bytes.
 _FORMULA_NAMES = {"minimum": "min", "maximum": "max", "floordiv": "floordiv", "quotient": "floordiv"}
 
 
@@ -27,7 +26,7 @@ def alignments(kernel: Kernel) -> list[tuple[int, int]]:
     for buffer, offset in accesses(tuple(stage.tasks for stage in kernel.stages)):
         if offset.lanes > 1 and buffer.scope in (Scope.INPUT, Scope.OUTPUT):
             number = kernel.buffers.index(buffer)
-            widths[number] = max(widths.get(number, 0), min(offset.lanes * buffer.dtype.size, _WIDEST_ACCESS))
+            widths[number] = max(widths.get(number, 0), min(offset.lanes * buffer.dtype.size, WIDEST_ACCESS))
     return sorted(widths.items())
 
 
@@ -75,8 +74,8 @@ def _variant(kernel: Kernel, names: Sequence[str], formulas: _Formulas) -> Varia
     for buffer in kernel.buffers:
         if buffer.scope in ends:
             offsets[buffer] = ends[buffer.scope]
-            words = index.ceildiv(index.mul(buffer.size, buffer.dtype.size), _WIDEST_ACCESS)
-            ends[buffer.scope] = index.add(offsets[buffer], index.mul(words, _WIDEST_ACCESS))
+            words = index.ceildiv(index.mul(buffer.size, buffer.dtype.size), WIDEST_ACCESS)
+            ends[buffer.scope] = index.add(offsets[buffer], index.mul(words, WIDEST_ACCESS))
 
     def parameter(each: Buffer | Expr) -> Parameter:
         if isinstance(each, Expr):

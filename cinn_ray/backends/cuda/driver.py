@@ -7,8 +7,8 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NoReturn
 
 from cinn_ray.backends.cuda.manifest import Launch, read_manifest
 from cinn_ray.backends.cuda.target import Gpu, has_bindings
@@ -35,11 +35,15 @@ def bindings() -> Any:
 def call(function: str, *arguments: object) -> Any:
     """A driver function's result, if it has one."""
     status, *results = getattr(bindings(), function)(*arguments)
+    if status:
+        _fail(function, status)
+    return results[0] if results else None
+
+
+def _fail(function: str, status: Any) -> NoReturn:
     if status == _OUT_OF_MEMORY:
         raise OutOfMemoryError("The GPU is out of memory. Use smaller batches, or free what else is on it.")
-    if status:
-        raise DeviceError(f"The GPU failed in {function}: {status.name}.")
-    return results[0] if results else None
+    raise DeviceError(f"The GPU failed in {function}: {status.name}.")
 
 
 def find_gpus() -> list[Gpu]:
@@ -160,9 +164,20 @@ class Module:
         names = [stage["name"] for variant in self.manifest["variants"] for stage in variant["stages"]]
         self._functions = {name: call("cuModuleGetFunction", handle, name.encode()) for name in names}
 
-    def launch(self, launch: Launch, stream: int) -> None:
-        words = array("q", launch.parameters)
-        start = words.buffer_info()[0]
-        pointers = array("q", range(start, start + len(launch.parameters), 8))
-        sizes = *launch.grid, 1, launch.threads, 1, 1
-        call("cuLaunchKernel", self._functions[launch.name], *sizes, 0, stream, pointers.buffer_info()[0], 0)
+    def bind(self, launch: Launch) -> "BoundLaunch":
+        return BoundLaunch(self._functions[launch.name], launch)
+
+
+class BoundLaunch:
+    """A launch as the driver takes it. Its `words`, one for each parameter, may be changed between calls."""
+
+    def __init__(self, function: object, launch: Launch) -> None:
+        self.words = array("q", launch.parameters)
+        start = self.words.buffer_info()[0]
+        self._pointers = array("q", range(start, start + len(launch.parameters), 8))
+        self._launch = partial(bindings().cuLaunchKernel, function, *launch.grid, 1, launch.threads, 1, 1, 0)
+        self._address = self._pointers.buffer_info()[0]
+
+    def __call__(self, stream: object) -> None:
+        if status := self._launch(stream, self._address, 0)[0]:
+            _fail("cuLaunchKernel", status)

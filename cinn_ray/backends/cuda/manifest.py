@@ -14,6 +14,7 @@ from cinn_ray.errors import InputError
 from cinn_ray.symbolic.formulas import Formula, evaluate
 
 MARKER = "cinn-ray manifest:"
+WIDEST_ACCESS = 16  # Bytes. No variant asks more of an address.
 _MOST_BLOCKS = 2**31 - 1
 
 # The number of one of the group's buffers, a byte offset into scratch or counters, a size, or the status word.
@@ -72,6 +73,7 @@ class Launch:
     grid: tuple[int, int]
     threads: int
     parameters: bytes
+    buffers: Sequence[tuple[int, int]]  # The number of each parameter that is one of the group's buffers, and which.
 
 
 class SizedKernel:
@@ -108,5 +110,6 @@ class SizedKernel:
                     for kind, at in stage["parameters"]
                 ]
                 grid = sizes[stage["blocks"]], sizes[stage["parts"]]
-                found.append(Launch(stage["name"], grid, stage["threads"], array("q", words).tobytes()))
+                used = [(number, at) for number, (kind, at) in enumerate(stage["parameters"]) if kind == "buffer"]
+                found.append(Launch(stage["name"], grid, stage["threads"], array("q", words).tobytes(), used))
         return found

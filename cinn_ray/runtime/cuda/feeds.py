@@ -1,12 +1,13 @@
 """A caller's inputs and stream, whichever library they come from."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from cinn_ray.backends.cuda.driver import LEGACY_STREAM, bindings, call
+from cinn_ray.backends.cuda.manifest import WIDEST_ACCESS
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import InputError, UsageError
 from cinn_ray.runtime.cuda.arrays import Stream, download, order_streams
@@ -21,9 +22,10 @@ _SIZES = {dtype.value: dtype.size for dtype in DType}
 def read_stream(stream: Any) -> Stream:
     if stream is None:
         return Stream(LEGACY_STREAM, None)
-    handle = stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else stream
-    for name in ("cuda_stream", "ptr", "handle"):  # PyTorch's, CuPy's and PyCUDA's.
-        handle = getattr(handle, name, handle)
+    handle = getattr(stream, "cuda_stream", None)  # PyTorch's.
+    if handle is None:
+        handle = stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else stream
+        handle = getattr(handle, "ptr", getattr(handle, "handle", handle))  # CuPy's and PyCUDA's.
     if type(handle) is not int or handle < 0:
         raise UsageError(f"stream must be a CUDA stream or its handle as an integer, not {stream!r}.")
     if handle == _PER_THREAD_STREAM:
@@ -54,9 +56,28 @@ def read_device_feeds(plan: Plan, feeds: Mapping[str, object], ordinal: int, str
         if isinstance(shared, View) and shared.dtype != spec["dtype"]:
             raise InputError(f"Input {name!r} must be {spec['dtype']}, but is {shared.dtype}. Convert it first.")
         found.append(shared if isinstance(shared, View) else as_array(spec, shared))
-    if torch and is_from_torch:
-        order_streams(torch.cuda.current_stream(ordinal).cuda_stream or LEGACY_STREAM, stream)
+    if is_from_torch:
+        follow_pytorch(ordinal, stream)
     return found
+
+
+def glance_at_tensors(names: Sequence[str], feeds: Mapping[str, Any]) -> tuple[Hashable, list[int]]:
+    """For feeds that are all PyTorch's plain tensors, all that checking them depends on, and their addresses."""
+    torch, traits, addresses = sys.modules.get("torch"), [], []
+    if not torch or type(feeds) is not dict or len(feeds) != len(names):
+        return None, []
+    for name in names:
+        tensor: Any = feeds.get(name)
+        if not _is_plain_tensor(torch, tensor):
+            return None, []
+        addresses.append(address := tensor.data_ptr())
+        traits.append((tensor.shape, tensor.dtype, tensor.get_device(), address % WIDEST_ACCESS))
+    return tuple(traits) or None, addresses
+
+
+def follow_pytorch(ordinal: int, stream: int) -> None:
+    """Have the stream wait for PyTorch's current one. Asking for that in public takes as long as a small kernel."""
+    order_streams(sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal) or LEGACY_STREAM, stream)
 
 
 def _is_plain_tensor(torch: Any, value: Any) -> bool:

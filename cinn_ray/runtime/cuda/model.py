@@ -2,15 +2,23 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from cinn_ray.backends.cuda.driver import LEGACY_STREAM, Allocation, OutOfMemoryError, call, find_gpus, primary_context
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.runtime.cuda.arrays import DeviceArray, Stream, upload
 from cinn_ray.runtime.cuda.dlpack import View
-from cinn_ray.runtime.cuda.feeds import gather_on_host, is_dense, read_device_feeds, read_stream
+from cinn_ray.runtime.cuda.feeds import (
+    follow_pytorch,
+    gather_on_host,
+    glance_at_tensors,
+    is_dense,
+    read_device_feeds,
+    read_stream,
+)
 from cinn_ray.runtime.cuda.profile import TimingQueue
 from cinn_ray.runtime.cuda.programs import FIXED, Dispatcher, Place, Program
 from cinn_ray.runtime.cuda.queue import Queue
@@ -31,6 +39,8 @@ from cinn_ray.symbolic.formulas import evaluate
 
 _MOST_STREAMS = 32
 _Outputs = list[tuple[tuple[int, ...], DType]]
+_Bound = tuple[Program, _Outputs]
+_Inputs = Sequence[Array | View | int]  # A number is the address of a dense array.
 
 
 class CudaModel(NativeModel):
@@ -46,7 +56,7 @@ class CudaModel(NativeModel):
         super().__init__(plan, kernels, target, find_gpus()[ordinal].model, stats)
         self._context = primary_context(ordinal)
         self._dispatcher = Dispatcher(plan, kernels, self._context)
-        self._calls: dict[object, tuple[Program, _Outputs]] = {}
+        self._calls: dict[Hashable, _Bound] = {}  # By shapes, and by the traits of PyTorch's tensors.
         self._queues: OrderedDict[int, Queue] = OrderedDict()
         self._queues_lock = threading.Lock()
         with self._context:
@@ -57,54 +67,65 @@ class CudaModel(NativeModel):
     def run(self, feeds: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
         stream = read_stream(stream)
         with self._context:
-            inputs = read_device_feeds(self._plan, feeds, self._context.ordinal, stream.handle)
-            program, shapes = self._bind(tuple(each.shape for each in inputs))
-            queue, outputs = self._queue(stream.handle), None
+            inputs: _Inputs
+            traits, inputs = glance_at_tensors(self.input_names, feeds)
+            if bound := self._calls.get(traits):
+                follow_pytorch(self._context.ordinal, stream.handle)
+            else:
+                inputs = read_device_feeds(self._plan, feeds, self._context.ordinal, stream.handle)
+                bound = self._bind(tuple(each.shape for each in inputs))
+                if traits and all(isinstance(each, View) and is_dense(each) for each in inputs):
+                    self._remember(traits, bound)
+            (program, shapes), queue, outputs = bound, self._queue(stream.handle), None
             with queue.lock:
-                with suppress(OutOfMemoryError):
+                try:  # noqa: SIM105 (`suppress` costs a tenth of a small call)
                     outputs = self._execute(queue, program, inputs, shapes, stream)
+                except OutOfMemoryError:
+                    pass
                 if outputs is None:  # Once more, without the memory that is only kept for reuse.
                     for each in list(self._queues.values()):
                         each.pool.clear()
                     outputs = self._execute(queue, program, inputs, shapes, stream)
         if not program.is_tuned:
             self._count_untuned_call(program.is_generic, program.dims)
-        return dict(zip(self.output_names, outputs, strict=True))
+        return dict(zip(self.output_names, outputs))  # noqa: B905 (the keyword costs as much)
 
     def _execute(
-        self, queue: Queue, program: Program, inputs: Sequence[Array | View], shapes: _Outputs, stream: Stream
+        self, queue: Queue, program: Program, inputs: _Inputs, shapes: _Outputs, stream: Stream
     ) -> Sequence[Array | DeviceArray]:
-        def allocate(shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-            return DeviceArray(shape, dtype, self._context, queue.pool, stream)
-
-        waits = stream.owner is None
-        placed: list[View | DeviceArray] = []
-        for spec, each in zip(self._plan["inputs"], inputs, strict=True):
-            if isinstance(each, View) and is_dense(each):
-                placed.append(each)
-                continue
-            array = gather_on_host(each, stream.handle) if isinstance(each, View) else each
-            placed.append(allocate(array.shape, DType(spec["dtype"])))
-            upload(array, placed[-1].address, stream.handle)
-            waits = True  # The caller may change a pinned array as soon as we return.
-        outputs = [allocate(*shape) for shape in shapes]
-        queue.enqueue(program, [each.address for each in (*placed, *outputs)])
-        results: Sequence[Array | DeviceArray] = outputs
-        if not any(isinstance(each, View) for each in inputs):
-            results, waits = [output.numpy() for output in outputs], True
-        if (waits or program.can_fail) and (failed := queue.wait()) is not None:
+        addresses, uploads, is_from_gpu = [], [], False
+        for each in inputs:
+            if isinstance(each, int):
+                addresses.append(each)
+            elif isinstance(each, View) and is_dense(each):
+                addresses.append(each.address)
+            else:
+                array = gather_on_host(each, stream.handle) if isinstance(each, View) else each
+                uploads.append(DeviceArray(array.shape, DType(array.dtype.name), self._context, queue.pool, stream))
+                upload(array, uploads[-1].address, stream.handle)
+                addresses.append(uploads[-1].address)
+            is_from_gpu = is_from_gpu or not isinstance(each, np.ndarray)
+        outputs = [DeviceArray(shape, dtype, self._context, queue.pool, stream) for shape, dtype in shapes]
+        queue.enqueue(program, addresses + [each.address for each in outputs])
+        results = outputs if is_from_gpu else [output.numpy() for output in outputs]
+        # The caller may change a pinned array that we upload as soon as we return.
+        waits = stream.owner is None or uploads or not is_from_gpu or program.can_fail
+        if waits and (failed := queue.wait()) is not None:
             raise index_error(self._plan["steps"][failed])
         return results
 
-    def _bind(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[Program, _Outputs]:
+    def _bind(self, shapes: tuple[tuple[int, ...], ...]) -> _Bound:
         if bound := self._calls.get(shapes):
             return bound
         sizes = compute_sizes(self._plan, shapes)
         specs = [self._plan["buffers"][number] for number in self._plan["outputs"]]
         program = self._dispatcher.program(self._plan["steps"], sizes, self._places)
+        return self._remember(shapes, (program, [(shape_of(spec, sizes), DType(spec["dtype"])) for spec in specs]))
+
+    def _remember(self, key: Hashable, bound: _Bound) -> _Bound:
         if len(self._calls) >= MOST_BOUND_SHAPES:
             self._calls.clear()
-        bound = self._calls[shapes] = program, [(shape_of(spec, sizes), DType(spec["dtype"])) for spec in specs]
+        self._calls[key] = bound
         return bound
 
     def _queue(self, stream: int) -> Queue:

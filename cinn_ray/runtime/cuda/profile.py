@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from cinn_ray.backends.cuda.cublas import Product
 from cinn_ray.backends.cuda.driver import LEGACY_STREAM, Context, bindings, call
-from cinn_ray.runtime.cuda.programs import FIXED, IN_ARENA, Program, Stretch
+from cinn_ray.runtime.cuda.programs import Program, Stretch
 from cinn_ray.runtime.cuda.queue import Queue
 from cinn_ray.runtime.guards import Launched
 from cinn_ray.runtime.plan import Step
@@ -24,9 +24,8 @@ class TimingQueue(Queue):
     def enqueue(self, program: Program, addresses: Sequence[int]) -> None:
         super().enqueue(program, addresses)  # Reserves memory and loads cuBLAS's kernels, as a capture may not.
         self.times_us = self._time(program, addresses)
-        bases = {FIXED: 0, IN_ARENA: self._arena.address, **dict(enumerate(addresses))}
         self.launched = {
-            step.number: Launched(step.work[0].manifest, [bases[where] + offset for where, offset in step.buffers])
+            step.number: Launched(step.work[0].manifest, self._buffers(step, addresses))
             for step in program.whole.steps
             if not isinstance(step.work, Product)
         }

@@ -3,24 +3,28 @@
 import ctypes
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
 from cinn_ray.backends.cuda.cublas import Cublas, Product
 from cinn_ray.backends.cuda.driver import Allocation, Context, Graph, bindings, call
-from cinn_ray.backends.cuda.manifest import WorkingMemory
+from cinn_ray.backends.cuda.manifest import WIDEST_ACCESS, WorkingMemory
 from cinn_ray.errors import DeviceError
-from cinn_ray.runtime.cuda.programs import FIXED, IN_ARENA, Program, Stretch
+from cinn_ray.runtime.cuda.programs import FIXED, IN_ARENA, Program, SizedStep, Stretch
 from cinn_ray.runtime.memory import BlockPool, with_headroom
 
 _MOST_IDLE_BLOCKS = 256
 _MOST_IDLE_BYTES = 2 << 30
 _MOST_STRETCHES = 2048
 _MOST_GRAPHS = 4  # For one stretch. Capturing costs several calls, so a caller whose arrays keep moving gets no more.
+
+# What to call with a stream, the words that it reads, and for some of those the caller's array whose address they hold.
+_Call: TypeAlias = tuple[Callable[[int], None], MutableSequence[int], list[tuple[int, int]]]
 
 
 @dataclass
@@ -40,6 +44,7 @@ class Queue:
         self._context, self._stream = context, stream
         self._arena = self._counters = Allocation(context, 0)
         self._histories: OrderedDict[Stretch, _History] = OrderedDict()
+        self._calls: dict[object, list[_Call]] = {}
         self._cublas = Cublas(context) if multiplies else None
         # Kernels write their status straight to the host, so reading it needs no copy.
         host = call("cuMemHostAlloc", 4 * (step_count + 1), bindings().CU_MEMHOSTALLOC_DEVICEMAP)
@@ -50,7 +55,9 @@ class Queue:
 
     def enqueue(self, program: Program, addresses: Sequence[int]) -> None:
         self._reserve(program)
-        if not self._replay(program, program.whole, addresses):
+        if program.whole.launch_count < 2:
+            self._launch(program, program.whole, addresses, self._stream)
+        elif not self._replay(program, program.whole, addresses):
             for piece in program.pieces:
                 if len(program.pieces) == 1 or not self._replay(program, piece, addresses):
                     self._launch(program, piece, addresses, self._stream)
@@ -66,11 +73,11 @@ class Queue:
 
     def _reserve(self, program: Program) -> None:
         if program.arena_bytes > self._arena.capacity:
-            self._histories.clear()  # Graphs hold the old addresses.
+            self._forget_addresses()
             self._arena = Allocation(self._context, 0)
             self._arena = Allocation(self._context, with_headroom(program.arena_bytes))
         if program.counter_bytes > self._counters.capacity:
-            self._histories.clear()
+            self._forget_addresses()
             counters = Allocation(self._context, with_headroom(program.counter_bytes))
             call("cuMemsetD8Async", counters.address, 0, counters.capacity, self._stream)
             self._counters = counters
@@ -98,14 +105,34 @@ class Queue:
         return True
 
     def _launch(self, program: Program, stretch: Stretch, addresses: Sequence[int], stream: int) -> None:
+        # A variant is chosen by its buffers' alignment, so other arrays that are aligned alike can take their place.
+        key = stretch, *[address % WIDEST_ACCESS for address in addresses]
+        if (calls := self._calls.get(key)) is None:
+            if len(self._calls) >= _MOST_STRETCHES:
+                self._calls.clear()
+            calls = self._calls[key] = [each for step in stretch.steps for each in self._bind(program, step, addresses)]
+        for launch, words, moving in calls:
+            for word, position in moving:
+                words[word] = addresses[position]
+            launch(stream)
+
+    def _bind(self, program: Program, step: SizedStep, addresses: Sequence[int]) -> Iterator[_Call]:
+        buffers = self._buffers(step, addresses)
+        moving = {at: position for at, (position, _) in enumerate(step.buffers) if position >= 0}
+        if isinstance(step.work, Product):
+            assert self._cublas
+            yield partial(self._cublas.multiply, step.work, buffers), buffers, list(moving.items())
+            return
+        module, kernel = step.work
+        scratch, status = self._arena.address + program.scratch_offset, self._status_address + 4 * step.number
+        for launch in kernel.launches(buffers, WorkingMemory(scratch, self._counters.address, status)):
+            bound = module.bind(launch)
+            yield bound, bound.words, [(word, moving[at]) for word, at in launch.buffers if at in moving]
+
+    def _buffers(self, step: SizedStep, addresses: Sequence[int]) -> list[int]:
         bases = {FIXED: 0, IN_ARENA: self._arena.address}
-        for step in stretch.steps:
-            buffers = [addresses[where] if where >= 0 else bases[where] + offset for where, offset in step.buffers]
-            if isinstance(step.work, Product):
-                assert self._cublas
-                self._cublas.multiply(step.work, buffers, stream)
-                continue
-            module, kernel = step.work
-            scratch, status = self._arena.address + program.scratch_offset, self._status_address + 4 * step.number
-            for launch in kernel.launches(buffers, WorkingMemory(scratch, self._counters.address, status)):
-                module.launch(launch, stream)
+        return [addresses[where] if where >= 0 else bases[where] + offset for where, offset in step.buffers]
+
+    def _forget_addresses(self) -> None:
+        self._histories.clear()
+        self._calls.clear()

@@ -50,6 +50,7 @@ class Expr:
     digit, quotient      (value, extent): value % extent; (value, divisor, extent): value / divisor, which is below
                          extent wherever it is used. No operand is negative and no divisor 0
     fma                  a * b + c, rounded once
+    reciprocal, divide   1 / b, or NaN if b is extreme; (a, b, reciprocal of b): a / b, correctly rounded
     exchange             the operand of the thread in this warp whose number differs by xor attr
     arrive               (offset, count): whether this is the last of count arrivals at counter attr[offset]
     """

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from cinn_ray.ir.expr import TRUE, Buffer, Expr, walk
-from cinn_ray.ir.stmt import Accumulate, Assign, Block, For, If, Kernel, Let, Reduce, Stmt, Store, body_of
+from cinn_ray.ir.stmt import Accumulate, Assign, Block, For, If, Kernel, Let, Prefetch, Reduce, Stmt, Store, body_of
 
 
 def format_kernel(kernel: Kernel) -> str:
@@ -64,6 +64,8 @@ def _heading(stmt: Stmt) -> str:
         case Store(buffer, offset, value, count, streaming):
             notes = (f" first {format_expr(count)}" if count else "") + " streaming" * streaming
             return f"{buffer.name}[{format_expr(offset)}] = {format_expr(value)}{notes}"
+        case Prefetch(buffer, offset):
+            return f"prefetch {buffer.name}[{format_expr(offset)}]"
         case For(variable, start, stop, _, kind, step, unroll, axis):
             notes = f" step {step}" * (step > 1) + f" unroll {unroll}" * (unroll > 1) + f" axis {axis}" * (axis > 0)
             return f"{kind} {variable.attr} in {format_expr(start)}..{format_expr(stop)}{notes}:"

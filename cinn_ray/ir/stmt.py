@@ -45,6 +45,14 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """Asks a CPU for a cache line. The offset may lie outside the buffer."""
+
+    buffer: Buffer
+    offset: Expr
+
+
+@dataclass(frozen=True)
 class For:
     variable: Expr
     start: Expr
@@ -87,7 +95,7 @@ class Barrier:
     """Waits for every thread of a GPU block."""
 
 
-Stmt: TypeAlias = Let | Assign | Store | For | If | Reduce | Accumulate | Barrier
+Stmt: TypeAlias = Let | Assign | Store | Prefetch | For | If | Reduce | Accumulate | Barrier
 Block: TypeAlias = tuple[Stmt, ...]
 
 
@@ -172,6 +180,8 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
             return replace(
                 stmt, offset=change(stmt.offset), value=change(stmt.value), count=stmt.count and change(stmt.count)
             )
+        case Prefetch():
+            return replace(stmt, offset=change(stmt.offset))
         case For():
             return replace(stmt, start=change(stmt.start), stop=change(stmt.stop))
         case If():

@@ -60,34 +60,38 @@ INLINE vf32 vceil(vf32 x) { return -vfloor(-x); }
 #define LN2_HIGH 0.693359375f
 #define LN2_LOW -2.12194440e-4f
 
-/* exp(x - n ln 2) - 1, for the integer n nearest x / ln 2. */
-INLINE vf32 reduced_expm1(vf32 x, vf32 n) {
-    vf32 r = vfma(n, S(-LN2_LOW), vfma(n, S(-LN2_HIGH), x));
-    vf32 p = vfma(r, S(0.00138825213f), S(0.00836651865f));
-    p = vfma(p, r, S(0.0416672006f));
-    p = vfma(p, r, S(0.166665435f));
-    p = vfma(p, r, S(0.49999997f));
-    return vfma(p, r * r, r);
+/* (exp(r) - 1 - r) / r^2 for r = scale * x, times scale^2, where |r| <= ln 2 / 2. The scale is a power of two. */
+INLINE vf32 exp_curve(vf32 x, f32 scale) {
+    f32 square = scale * scale;
+    vf32 p = vfma(x, S(0.00138825213f * square * square * square), S(0.00836651865f * square * square * scale));
+    p = vfma(p, x, S(0.0416672006f * square * square));
+    p = vfma(p, x, S(0.166665435f * square * scale));
+    return vfma(p, x, S(0.49999997f * square));
 }
 
-/* 2^n as two factors, so that results may be denormal or overflow. `biased` holds n + 254 in its low bits. */
-INLINE vf32 first_half(vf32 biased) { return (vf32)((vu32)biased >> 1 << 23); }
-INLINE vf32 second_half(vf32 biased) { return (vf32)(((vu32)biased << 23) - (vu32)first_half(biased)); }
+/* x - n ln 2. */
+INLINE vf32 reduced(vf32 x, vf32 n) { return vfma(n, S(-LN2_LOW), vfma(n, S(-LN2_HIGH), x)); }
 
+/* 2^n, where `biased` holds n + 127 in its low bits. */
+INLINE vf32 power_of_two(vu32 biased) { return (vf32)(biased << 23); }
+
+/* Most vectors need neither a clamp nor a second factor. Both paths give a lane the same bits. */
 INLINE vf32 vexp(vf32 x) {
-    vf32 inside = smaller(S(89), larger(S(-104), x));
-    vf32 biased = vfma(inside, S(1.44269504f), S(ROUNDER + 254));
-    vf32 scale = first_half(biased);
-    /* A product that underflows is very slow on some CPUs, and masked softmax rows are full of them. */
-    vf32 last = (vf32)((vi32)second_half(biased) & (x > -104));
-    return vfma(reduced_expm1(inside, biased - (ROUNDER + 254)), scale, scale) * last;
+    vf32 biased = vfma(x, S(1.44269504f), S(ROUNDER + 127));
+    vf32 r = reduced(x, biased - (ROUNDER + 127));
+    vf32 y = vfma(vfma(exp_curve(r, 1), r, S(1)), r, S(1));
+    if (__builtin_expect(!any_sign(vfma(-x, x, S(87 * 87))), 1)) return y * power_of_two((vu32)biased);
+    /* Exactly 0 far below, since a product that underflows is very slow on some CPUs and masked rows are full of them. */
+    y = blend_32(vabs(x) >= 104, larger(x, S(0)), y);
+    vu32 twice = (vu32)smaller(S(ROUNDER + 127 + 150), larger(S(ROUNDER + 127 - 150), biased)) + 127;
+    return y * power_of_two(twice >> 1) * power_of_two(twice - (twice >> 1));
 }
 
 /* For -18 <= x <= 88. */
 INLINE vf32 moderate_expm1(vf32 x) {
     vf32 biased = vfma(x, S(1.44269504f), S(ROUNDER + 127));
-    vf32 scale = (vf32)((vu32)biased << 23);
-    return vfma(reduced_expm1(x, biased - (ROUNDER + 127)), scale, scale - 1);
+    vf32 r = reduced(x, biased - (ROUNDER + 127)), scale = power_of_two((vu32)biased);
+    return vfma(vfma(exp_curve(r, 1), r * r, r), scale, scale - 1);
 }
 
 INLINE vf32 vexpm1(vf32 x) {
@@ -95,21 +99,24 @@ INLINE vf32 vexpm1(vf32 x) {
     return __builtin_expect(any_lane(x > 88), 0) ? blend_32(x > 88, vexp(x), result) : result;
 }
 
+/* From expm1(2 |x|). One part of ln 2 is enough: where its error grows, tanh has stopped depending on it. */
 INLINE vf32 vtanh(vf32 x) {
     vf32 size = smaller(S(10), vabs(x));
-    vf32 grown = moderate_expm1(size + size);
+    vf32 biased = vfma(size, S(2 * 1.44269504f), S(ROUNDER + 127)), scale = power_of_two((vu32)biased);
+    vf32 half = vfma(biased - (ROUNDER + 127), S(-0.346573590f), size);
+    vf32 grown = vfma(vfma(exp_curve(half, 2), half, S(2)) * half, scale, scale - 1);
     return with_sign_of(grown / (grown + 2), x);
 }
 
+/* The quotient passes 1 by the clamp, so the tails are exactly 1, or GELU would not be 0 far below zero. */
 INLINE vf32 verf(vf32 x) {
-    vf32 size = smaller(S(3.92f), vabs(x)), s = size * size;
+    vf32 inside = smaller(S(4.25f), larger(S(-4.25f), x)), s = inside * inside;
     vf32 p = vfma(s, S(2.05008678e-06f), S(0.000284883572f)), q = vfma(s, S(3.80917554e-05f), S(0.00116254203f));
     p = vfma(p, s, S(0.00376564148f)), q = vfma(q, s, S(0.0149692651f));
     p = vfma(p, s, S(0.0527487993f)), q = vfma(q, s, S(0.114109337f));
     p = vfma(p, s, S(0.190407008f)), q = vfma(q, s, S(0.502076566f));
     p = vfma(p, s, S(1.12837911f)), q = vfma(q, s, S(1));
-    /* Exactly 1 in the tails, or GELU would not be 0 far below zero. */
-    return with_sign_of(blend_32(size >= 3.92f, S(1), smaller(S(1), size * p / q)), x);
+    return smaller(S(1), larger(S(-1), inside * p / q));
 }
 
 INLINE vf32 vlog(vf32 x) {
@@ -157,6 +164,20 @@ INLINE vf32 vsin(vf32 x) {
 INLINE vf32 vcos(vf32 x) {
     vf32 moderate = moderate_sin(x, 1);
     return WITH_LIBM_WHEN_HUGE(cosf, x, moderate);
+}
+
+/* 1 / b, or NaN where b is so far from 1 that `vdivide` could meet the ends of the range. */
+INLINE vf32 vreciprocal(vf32 b) { return (vf32)((vi32)(1 / b) | (vabs(b) < 0x1p-30f) | (vabs(b) > 0x1p30f)); }
+
+/* a / b, correctly rounded: the product with the reciprocal, corrected once by its remainder. That holds while nothing
+   overflows or underflows, so a vector with a quotient outside 2^-63 to 2^65 is divided after all. */
+INLINE vf32 vdivide(vf32 a, vf32 b, vf32 reciprocal) {
+#if defined(__FMA__) && (defined(ZMM) || defined(YMM) || defined(XMM))
+    vf32 q = a * reciprocal;
+    b8 is_extreme = any_sign((vf32)(((vu32)q << 1) - (64u << 24)));
+    if (__builtin_expect(!is_extreme, 1)) return vfma(vfma(-q, b, a), reciprocal, q);
+#endif
+    return a / b;
 }
 
 #undef S

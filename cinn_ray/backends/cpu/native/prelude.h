@@ -24,4 +24,6 @@ INLINE i64 checked_index(i64 index, i64 extent, b8 active, i32 *status) {
     return 0;
 }
 
+INLINE void prefetch(const void *p) { __builtin_prefetch(p, 0, 3); }
+
 INLINE i64 aligned_size(i64 bytes) { return (bytes + 63) & -64; }

@@ -42,17 +42,20 @@ INLINE vb8 lanes_below(i64 count) {
     return (vi32){EACH_LANE(LANE_NUMBER, 0)} < (i32)(count < 0 ? 0 : count > LANES ? LANES : count);
 }
 
-INLINE b8 any_lane(vb8 mask) {
+INLINE b8 any_sign(vf32 x) {
 #if defined(ZMM)
-    return __builtin_ia32_cvtd2mask512(mask) != 0;
+    return __builtin_ia32_cvtd2mask512((vi32)x) != 0;
 #elif defined(YMM)
-    return __builtin_ia32_movmskps256((vf32)mask) != 0;
+    return __builtin_ia32_movmskps256(x) != 0;
+#elif defined(XMM)
+    return __builtin_ia32_movmskps(x) != 0;
 #else
     i32 found = 0;
-    for_lanes found |= mask[lane];
-    return found != 0;
+    for_lanes found |= ((vi32)x)[lane];
+    return found < 0;
 #endif
 }
+INLINE b8 any_lane(vb8 mask) { return any_sign((vf32)mask); }
 
 /* Masked-off lanes read as 0 and touch no memory. */
 INLINE vf32 load_masked_32(const f32 *p, vb8 mask) {
@@ -108,6 +111,11 @@ INLINE vf32 blend_32(vb8 mask, vf32 a, vf32 b) {
 #define APART static __attribute__((noinline, unused)) /* Slow anyway, and inlining it doubles the time to compile. */
 #define IS_32(T) (sizeof(T) == 4)
 #define AS(T, v) ({ union { __typeof__(v) from; T to; } both; both.from = v; both.to; })
+#define PAGE 4096
+#define MASK_i8(mask) (vi8)narrow_8(mask)
+#define MASK_i16(mask) (vi16)narrow_16(mask)
+#define MASK_i32(mask) (mask)
+#define MASK_i64(mask) convert(mask, vi64)
 #define VECTOR_HELPERS(T, BITS)                                                           \
     INLINE v##T select_##T(vb8 mask, v##T a, v##T b) {                                    \
         vf32 blended = blend_32(mask, AS(vf32, a), AS(vf32, b));                          \
@@ -128,7 +136,15 @@ INLINE vf32 blend_32(vb8 mask, vf32 a, vf32 b) {
     }                                                                                     \
     INLINE v##T load_masked_##T(const T *p, i64 stride, vb8 mask) {                       \
         if (IS_32(T) && stride == 1) return AS(v##T, load_masked_32((const f32 *)p, mask)); \
+        /* If one lane may be read, so may the rest of its page. */                       \
+        if (stride == 1 && any_lane(mask) && (u64)p % PAGE <= PAGE - sizeof(v##T))        \
+            return (v##T)((v##BITS)load_##T(p, 1) & MASK_##BITS(mask));                   \
         return load_lanes_##T(p, stride, mask);                                           \
+    }                                                                                     \
+    INLINE void store_part_##T(T *p, v##T v, i64 count) {                                 \
+        const T *from = (const T *)&v;                                                    \
+        _Pragma("GCC unroll 4") for (int piece = LANES / 2; piece; piece /= 2)            \
+            if (count & piece) __builtin_memcpy(p, from, piece * sizeof(T)), p += piece, from += piece; \
     }                                                                                     \
     APART void store_lanes_##T(T *p, i64 stride, v##T v, i64 count) {                     \
         for (int lane = 0; lane < count && lane < LANES; lane++) p[lane * stride] = v[lane]; \
@@ -136,6 +152,7 @@ INLINE vf32 blend_32(vb8 mask, vf32 a, vf32 b) {
     INLINE void store_##T(T *p, i64 stride, v##T v, i64 count) {                          \
         if (count >= LANES && stride == 1) *(unaligned_##T *)p = v;                       \
         else if (IS_32(T) && stride == 1) store_part_32((f32 *)p, AS(vf32, v), count);    \
+        else if (stride == 1) store_part_##T(p, v, count);                                \
         else if (__builtin_constant_p(count) && count >= LANES) EACH_LANE(LANE_STORE, p, stride, v); \
         else store_lanes_##T(p, stride, v, count);                                        \
     }                                                                                     \

@@ -37,9 +37,11 @@ DEFAULT = Schedule()
 # One of each family, with tiles and tasks so small that small tensors cross their edges.
 FAMILIES = {
     "default": DEFAULT,
-    "tiled-rows": Schedule(keep="all", rows=4, unroll=4, grain=64, tile=32, block=4, stream=True),
-    "across": Schedule(vector="across", keep="all", unroll=1, tile=16, block=4, grain=64, order="input"),
-    "split": Schedule(fuse_rows=False, split=4, keep="none", grain=64, unroll=1, block=8),
+    "tiled-rows": Schedule(keep="all", rows=4, unroll=4, grain=64, tile=32, block=4, stream=True, prefetch="inputs"),
+    "across": Schedule(
+        vector="across", keep="all", unroll=1, tile=16, block=4, grain=64, order="input", reciprocals=True
+    ),
+    "split": Schedule(fuse_rows=False, split=4, keep="none", grain=64, unroll=1, block=8, online=True, prefetch="all"),
 }
 GPU_FAMILIES = {
     "gpu-generic": GpuSchedule(),

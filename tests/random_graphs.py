@@ -26,6 +26,9 @@ def random_schedule(rng):
         threads=rng.random() < 0.8,
         grain=rng.choice([16, 300, 16384]),
         stream=rng.random() < 0.3,
+        prefetch=rng.choice(["none", "inputs", "all"]),
+        reciprocals=rng.random() < 0.5,
+        online=rng.random() < 0.7,
     )
 
 

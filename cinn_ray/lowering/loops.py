@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cinn_ray.dtypes import DType
 from cinn_ray.ir import index
 from cinn_ray.ir.combiners import combine, identity
-from cinn_ray.ir.expr import Buffer, Expr, cast, load
+from cinn_ray.ir.expr import Buffer, Expr, cast, load, walk
 from cinn_ray.ir.stmt import Accumulate, Accumulator, Block, For, LoopKind, Reduce, Store
 from cinn_ray.lowering.nests import Nest, Result
 from cinn_ray.lowering.schedule import Schedule
@@ -28,14 +28,22 @@ class NestEmitter:
     """`ranges` holds the loops to emit, outermost first. The vector loop goes innermost."""
 
     def __init__(
-        self, nest: Nest, ranges: Mapping[Expr, Range], vector: Expr | None, schedule: Schedule, workspace: Workspace
+        self,
+        nest: Nest,
+        ranges: Mapping[Expr, Range],
+        vector: Expr | None,
+        schedule: Schedule,
+        workspace: Workspace,
+        prefetches: Block = (),
     ) -> None:
+        if schedule.reciprocals and vector is not None:
+            nest = with_reciprocals(nest, vector)
         self._ranges, self._vector, self._schedule, self._workspace = ranges, vector, schedule, workspace
         self._spatial = [loop for loop in ranges if loop in nest.spatial and loop is not vector]
         self._reduced = [loop for loop in ranges if loop in nest.reduced and loop is not vector]
         self._along_reduction = vector in nest.reduced
         self._reductions = [result for result in nest.results if result.combiner]
-        self._stores = tuple(
+        self._stores = prefetches + tuple(
             store for result in nest.results if not result.combiner for store in self._store(result, result.values)
         )
         self._reduced_size = index.as_int(index.mul(*(ranges[loop].most for loop in nest.reduced)))
@@ -142,6 +150,21 @@ def in_blocks(whole: Range, size: int, body: Callable[[Range], Block], workspace
     # A small block's buffers get a fixed size, which puts them on the stack; a large one's must not outgrow the data.
     bound = index.add(size) if size <= _SMALL_BLOCK else index.minimum(size, whole.most)
     return (For(start, whole.start, whole.stop, body(Range(start, stop, bound)), step=size),)
+
+
+def with_reciprocals(nest: Nest, vector: Expr) -> Nest:
+    """Where the loop does not change a divisor, name its reciprocal, which is then hoisted like any other value."""
+
+    def change(value: Expr) -> Expr:
+        done: dict[Expr, Expr] = {}
+        for expr in walk([value], lambda part: vector in part.variables):
+            args = [done.get(arg, arg) for arg in expr.args]
+            done[expr] = index.rebuild(expr, args)
+            if expr.op == "div" and expr.dtype is DType.F32 and vector in expr.variables - args[1].variables:
+                done[expr] = Expr("divide", DType.F32, (*args, Expr("reciprocal", DType.F32, args[1:])))
+        return done[value]
+
+    return nest.map(change)
 
 
 def _stores(buffers: Sequence[Buffer], offset: Expr, values: Sequence[Expr], streaming: bool = False) -> Block:

@@ -21,7 +21,7 @@ def lower(info: FusionInfo, schedule: Schedule, lanes: int) -> Kernel:
     if schedule.fuse_rows and schedule.split == 1 and rows:
         stages = [builder.stage(program.nests, rows)]
     else:
-        stages = [stage for nest in program.nests for stage in builder.split_stages(nest)]
+        stages = builder.separate_stages(program.nests)
     return workspace.kernel(info, program, stages, lanes)
 
 

@@ -29,3 +29,9 @@ class Schedule:
     grain: int = 16384
     # Write outputs past the cache.
     stream: bool = False
+    # Which buffers are asked for before they are needed: the next row's while this one is computed, say.
+    prefetch: Literal["none", "inputs", "all"] = "none"
+    # Divide by what a vector loop does not change through its reciprocal. The quotients have the same bits.
+    reciprocals: bool = False
+    # Where reductions are split, take a softmax's sum with its maximum, and a variance with its mean, part by part.
+    online: bool = False

@@ -1,6 +1,6 @@
 """Nests into stages: which loops are shared and cut into tasks, and where intermediate values live."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from cinn_ray.ir import index
@@ -10,6 +10,8 @@ from cinn_ray.ir.stmt import Block, For, LoopKind, Stage
 from cinn_ray.lowering import layout
 from cinn_ray.lowering.loops import NestEmitter, Range, in_blocks
 from cinn_ray.lowering.nests import Nest, Result
+from cinn_ray.lowering.online import Follower, find_follower
+from cinn_ray.lowering.prefetching import plan_prefetches
 from cinn_ray.lowering.schedule import Schedule
 from cinn_ray.lowering.values import flat_offset
 from cinn_ray.lowering.workspace import Workspace
@@ -30,11 +32,24 @@ class StageBuilder:
     def __init__(self, extents: Extents, schedule: Schedule, lanes: int, workspace: Workspace) -> None:
         self._extents = dict(extents)
         self._schedule, self._lanes, self._workspace = schedule, lanes, workspace
+        self._parts: set[Expr] = set()  # Loops over the parts of split reductions.
+        self._partials: set[Buffer] = set()  # Their results, which later stages read.
 
-    def split_stages(self, nest: Nest) -> list[Stage]:
-        """A nest by itself; if the schedule says so, as partial reductions and then a stage that combines them."""
-        if self._schedule.split == 1 or not nest.reduced:
-            return [self.stage([nest], nest.spatial)]
+    def separate_stages(self, nests: Sequence[Nest]) -> list[Stage]:
+        """Each nest over whole tensors. If the schedule says so, a reduction becomes partial ones and their merge."""
+        stages, waiting = [], list(nests)
+        while waiting:
+            nest = waiting.pop(0)
+            if self._schedule.split > 1 and nest.reduced and self._parts.isdisjoint(nest.reduced):
+                follower = find_follower(nest, waiting) if self._schedule.online else None
+                parts, merges = self._split(nest, follower)
+                stages.append(parts)
+                nest, *waiting = (merges.get(each, each) for each in (nest, *waiting))
+            stages.append(self.stage([nest], nest.spatial))
+        return stages
+
+    def _split(self, nest: Nest, follower: Follower | None) -> tuple[Stage, dict[Nest, Nest]]:
+        """The stage that reduces parts, and for each nest that it serves, the one that merges them."""
         ordered = self._sorted(nest.reduced, nest)
         cut = next((loop for loop in ordered if index.typical(self._extents[loop]) >= _VECTOR_CHUNK), ordered[0])
         extent, part = self._extents[cut], self._workspace.fresh("part")
@@ -45,25 +60,40 @@ class StageBuilder:
         loops = (part, *nest.spatial)
         offset = flat_offset(loops, [self._extents[loop] for loop in loops])
         size = index.mul(*(self._extents[loop] for loop in loops))
-        partial_results, final_results = [], []
-        for result in nest.results:
-            if not result.combiner:
-                partial_results.append(result)
-                continue
-            partials = tuple(
-                replace(buffer, name=f"{buffer.name}_parts", size=size, scope=Scope.GLOBAL) for buffer in result.buffers
-            )
-            values = (
-                cast(load(buffer, offset), value.dtype) for buffer, value in zip(partials, result.values, strict=True)
-            )
-            partial_results.append(replace(result, buffers=partials, offset=offset))
-            final_results.append(replace(result, values=tuple(values)))
         start = index.mul(part, length)
         window = {cut: Range(start, index.minimum(index.add(start, length), extent), length)}
-        return [
-            self.stage([Nest(loops, nest.reduced, tuple(partial_results))], loops, window),
-            self.stage([Nest(nest.spatial, (part,), tuple(final_results))], nest.spatial),
-        ]
+        self._parts.add(part)
+
+        def in_parts(result: Result, suffix: str = "") -> tuple[Result, tuple[Expr, ...]]:
+            """The result for each part, and its values as later nests read them."""
+            buffers = tuple(
+                Buffer(f"{old.name}_parts{suffix}", old.dtype, size, Scope.GLOBAL) for old in result.buffers
+            )
+            self._partials.update(buffers)
+            pairs = zip(buffers, result.values, strict=True)
+            values = tuple(cast(load(buffer, offset), value.dtype) for buffer, value in pairs)
+            return replace(result, buffers=buffers, offset=offset), values
+
+        def merging(results: Iterable[Result]) -> Nest:
+            return Nest(nest.spatial, (part,), tuple(results))
+
+        split = {result: in_parts(result) for result in nest.results if result.combiner}
+        partial = [Nest(loops, nest.reduced, tuple(split[each][0] if each in split else each for each in nest.results))]
+        merges = {nest: merging(replace(result, values=values) for result, (_, values) in split.items())}
+        if follower:
+            (second,), sums = follower.nest.results, list[Result]()
+
+            def part_sum(term: Expr) -> Expr:
+                result, (value,) = in_parts(replace(second, values=(term,)), str(len(sums)))
+                sums.append(result)
+                return value
+
+            others = (self._extents[loop] for loop in nest.reduced if loop is not cut)
+            count = index.mul(index.sub(window[cut].stop, start), *others)
+            share = follower.share(split[nest.results[0]][1][0], count, part_sum)
+            partial.append(Nest(loops, nest.reduced, tuple(sums)))
+            merges[follower.nest] = merging([replace(second, values=(share,))])
+        return self.stage(partial, loops, window), merges
 
     def stage(self, nests: Sequence[Nest], rows: Sequence[Expr], windows: Mapping[Expr, Range] | None = None) -> Stage:
         """Nests that share the loops `rows`. `windows` narrows inner loops to ranges that depend on those."""
@@ -91,16 +121,20 @@ class StageBuilder:
         task = self._workspace.fresh("task")
         task_count, chunks = self._cut_into_tasks(task, rows, work, multiples, caps)
         outer_rows = rows if tile == 1 else rows[:-1]
+        hints = plan_prefetches(nests, main, rows, vector, schedule)
 
         def emit(tile_range: Range | None = None) -> Block:
             inner = {loop: span for loop, span in ranges.items() if loop not in rows}
             inner |= {rows[-1]: tile_range} if tile_range else {}
             body: Block = ()
-            for nest in self._localize(nests, inner, vector) if len(nests) > 1 else nests:
+            local = self._localize(nests, inner, vector) if len(nests) > 1 else nests
+            for nest, early in zip(local, hints, strict=True):
                 loops = self._sorted([loop for loop in nest.loops if loop in inner], nest)
                 follows_main = vector in loops and (len(nests) == 1 or vector in rows)
-                own = vector if follows_main else next(iter(self._ranked(loops, nest)), None)
-                body += NestEmitter(nest, {loop: inner[loop] for loop in loops}, own, schedule, self._workspace).emit()
+                free = [loop for loop in loops if loop not in pinned]
+                own = vector if follows_main else next(iter(self._ranked(free, nest)), None)
+                spans = {loop: inner[loop] for loop in loops}
+                body += NestEmitter(nest, spans, own, schedule, self._workspace, early).emit()
             return body
 
         if tile == 1:
@@ -165,7 +199,7 @@ class StageBuilder:
                 loops.sort(key=lambda loop: (loop is vector, -layout.step_size(result.offset, loop)))
                 sizes = [inner[loop].most for loop in loops]
                 offset = flat_offset([index.sub(loop, inner[loop].start) for loop in loops], sizes)
-                if all(buffer.scope is Scope.GLOBAL for buffer in result.buffers):
+                if all(buffer.scope is Scope.GLOBAL and buffer not in self._partials for buffer in result.buffers):
                     moved |= {
                         old: (self._workspace.local(old.dtype, index.mul(*sizes)), offset) for old in result.buffers
                     }

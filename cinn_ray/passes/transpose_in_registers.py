@@ -6,7 +6,7 @@ from functools import partial
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import TRUE, Expr, load, splat
 from cinn_ray.ir.manager import statement_pass
-from cinn_ray.ir.stmt import Block, For, Stmt, Store, all_expressions, map_expressions, stored_buffers
+from cinn_ray.ir.stmt import Block, For, Prefetch, Stmt, Store, all_expressions, map_expressions, stored_buffers
 
 _MOST_EXPRESSIONS = 2000  # The body is repeated once for each lane.
 
@@ -16,11 +16,15 @@ def transpose_in_registers(stmt: Stmt) -> Block:
     """Where a loop walks the contiguous axis of a load that its vector loops stride through, take as many of its
     iterations at once as there are lanes, load whole vectors and shuffle them.
 
-    Iterations are reordered, so the body may hold only stores, and may read nothing that it writes.
+    Iterations are reordered, so the body may hold only stores and prefetches, and may read nothing that it writes.
     """
     if not isinstance(stmt, For) or stmt.step != 1:
         return (stmt,)
-    inner = [loop for loop in stmt.body if isinstance(loop, For) and all(isinstance(each, Store) for each in loop.body)]
+    inner = [
+        loop
+        for loop in stmt.body
+        if isinstance(loop, For) and all(isinstance(each, Store | Prefetch) for each in loop.body)
+    ]
     if len(inner) < len(stmt.body) or any(
         stmt.variable in loop.start.variables | loop.stop.variables for loop in inner
     ):
@@ -36,12 +40,13 @@ def transpose_in_registers(stmt: Stmt) -> Block:
         known = {expr: _transposed(expr)[row] for expr in strided} | {stmt.variable: index.add(stmt.variable, row)}
         return index.rewrite(value, known.get, lambda part: stmt.variable in part.variables)
 
+    def copy(each: Stmt, row: int, loop: For) -> Stmt:
+        if isinstance(each, Prefetch):  # The rows of a tile are the vector's lanes, so each copy asks for one of those.
+            return replace(each, offset=index.substitute(each.offset, {loop.variable: index.add(loop.variable, row)}))
+        return map_expressions(each, partial(iteration, row))
+
     tiled = tuple(
-        replace(
-            loop,
-            body=tuple(map_expressions(store, partial(iteration, row)) for row in range(lanes) for store in loop.body),
-        )
-        for loop in inner
+        replace(loop, body=tuple(copy(each, row, loop) for row in range(lanes) for each in loop.body)) for loop in inner
     )
     whole = index.floordiv(index.maximum(index.sub(stmt.stop, stmt.start), 0), lanes)
     border = index.add(stmt.start, index.mul(whole, lanes))

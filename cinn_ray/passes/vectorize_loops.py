@@ -18,6 +18,7 @@ from cinn_ray.ir.stmt import (
     Kernel,
     Let,
     LoopKind,
+    Prefetch,
     Reduce,
     Stmt,
     Store,
@@ -28,6 +29,7 @@ from cinn_ray.ir.stmt import (
 )
 
 _MOST_UNROLLED_EXPRESSIONS = 400  # A longer body fills the pipeline by itself, and is slow to compile.
+_CACHE_LINE = 64  # Bytes.
 
 Copies = Mapping[Accumulator, Sequence[Accumulator]]
 
@@ -103,7 +105,7 @@ def _fold_lanes(accumulator: Accumulator, copies: Sequence[Accumulator], lanes: 
 
 def _vector_loop(loop: For, copies: Copies, lanes: int) -> Block:
     def part(start: Expr, stop: Expr, unroll: int, masked: bool) -> Block:
-        count = index.sub(loop.stop, loop.variable) if masked else None
+        count = index.sub(stop, loop.variable) if masked else None
         vectors = [_Vector(loop.variable, copy, lanes, count, {}) for copy in range(unroll)]
         return (
             ()
@@ -111,15 +113,32 @@ def _vector_loop(loop: For, copies: Copies, lanes: int) -> Block:
             else (For(loop.variable, start, stop, _jam(loop.body, vectors, copies), step=lanes * unroll),)
         )
 
-    unroll = _unroll(loop, lanes)
-    length = index.maximum(index.sub(loop.stop, loop.start), 0)
-    unrolled_end = index.add(loop.start, index.mul(index.floordiv(length, lanes * unroll), lanes * unroll))
-    whole_end = index.add(loop.start, length.attr // lanes * lanes) if length.op == "const" else unrolled_end
+    unroll, start = _unroll(loop, lanes), _aligned_start(loop)
+    length = index.maximum(index.sub(loop.stop, start), 0)
+    unrolled_end = index.add(start, index.mul(index.floordiv(length, lanes * unroll), lanes * unroll))
+    whole_end = index.add(start, length.attr // lanes * lanes) if length.op == "const" else unrolled_end
     return (
-        *part(loop.start, unrolled_end, unroll, False),
+        *part(loop.start, start, 1, True),
+        *part(start, unrolled_end, unroll, False),
         *part(unrolled_end, whole_end, 1, False),
         *part(whole_end, loop.stop, 1, True),
     )
+
+
+def _aligned_start(loop: For) -> Expr:
+    """The first iteration at which a streaming store starts a cache line, as only whole lines go past the cache."""
+    store = next((stmt for stmt in loop.body if isinstance(stmt, Store) and stmt.streaming), None)
+    if store is None or index.stride(store.offset, loop.variable) is not index.ONE:
+        return loop.start
+    if any(isinstance(stmt, Accumulate) for stmt in loop.body):
+        return loop.start  # Equal rows must be summed in the same order.
+    offsets = (expr.args[0] for expr in all_expressions(loop.body) if expr.op == "load")
+    if any(index.stride(offset, loop.variable) not in (index.ZERO, index.ONE, None) for offset in offsets):
+        return loop.start  # The rows of a transposed tile must start together.
+    line = _CACHE_LINE // store.buffer.dtype.size
+    first = index.substitute(store.offset, {loop.variable: loop.start})
+    gap = index.sub(index.mul(index.ceildiv(first, line), line), first)
+    return loop.start if gap is index.ZERO else index.minimum(index.add(loop.start, gap), loop.stop)
 
 
 @dataclass(frozen=True)
@@ -195,6 +214,10 @@ def _jam(block: Block, vectors: Sequence[_Vector], copies: Copies) -> Block:
                     replace(stmt, offset=each.address(stmt.offset), value=each.widen(stmt.value), count=each.count)
                     for each in vectors
                 ]
+            case Prefetch(buffer, offset):
+                is_dense = index.stride(offset, vectors[0].variable) is index.ONE
+                per_line = max(_CACHE_LINE // (vectors[0].lanes * buffer.dtype.size), 1) if is_dense else 1
+                result += [Prefetch(buffer, each.address(offset).args[0]) for each in vectors[::per_line]]
             case Accumulate(accumulator):
                 result += [Accumulate(copies[accumulator][each.copy], _terms(stmt, each)) for each in vectors]
             case Reduce(accumulators, body):

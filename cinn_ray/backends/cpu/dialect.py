@@ -6,14 +6,14 @@ from cinn_ray.backends.c_printer import CPrinter, short_name
 from cinn_ray.dtypes import DType
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import TRUE, Buffer, Expr, Scope, var
-from cinn_ray.ir.stmt import Kernel, LoopKind, Stage, Stmt, Store, all_expressions, statements
+from cinn_ray.ir.stmt import Kernel, LoopKind, Prefetch, Stage, Stmt, Store, all_expressions, statements
 
 _LARGEST_STACK_BUFFER = 16384  # Bytes.
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"equal": "==", "less": "<", "less_equal": "<="}
-# float32 functions of math.h. Those that approximate serve scalars too.
-_APPROXIMATE = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "fma")
-_EXACT = ("sqrt", "abs", "floor", "ceil", "rint", "maximum", "minimum")
+# float32 functions of math.h. Our own serve scalars too.
+_OWN_MATH = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "fma", "reciprocal", "divide")
+_VECTOR_ONLY = ("sqrt", "abs", "floor", "ceil", "rint", "maximum", "minimum")
 
 
 def print_kernel(kernel: Kernel) -> str:
@@ -100,6 +100,8 @@ class _CpuPrinter(CPrinter):
         return "v" * (value.lanes > 1) + short_name(value.dtype)
 
     def statement(self, stmt: Stmt) -> str:
+        if isinstance(stmt, Prefetch):
+            return f"prefetch({stmt.buffer.name} + {self.expr(stmt.offset)})"
         if not isinstance(stmt, Store) or stmt.value.lanes == 1:
             return super().statement(stmt)
         assert stmt.offset.op == "ramp", "stores are affine in their loops"
@@ -119,7 +121,7 @@ class _CpuPrinter(CPrinter):
         if expr.lanes > 1:
             return self._vector(expr, args) or self._lane_by_lane(expr, args)
         converts_half = expr.op == "cast" and (expr.dtype.is_half or expr.args[0].dtype.is_half)
-        if converts_half or (expr.op in _APPROXIMATE and expr.dtype is DType.F32):
+        if converts_half or (expr.op in _OWN_MATH and expr.dtype is DType.F32):
             return f"{self._vector(expr, [f'splat_{short_name(expr.args[0].dtype)}({arg})' for arg in args])}[0]"
         return super().operation(expr, args)
 
@@ -151,7 +153,7 @@ class _CpuPrinter(CPrinter):
             return f"({args[0]} {_OPERATORS.get(op, '/')} {args[1]})"
         if op in ("neg", "not"):
             return f"({'-' if op == 'neg' else '~'}{args[0]})"
-        if operand is DType.F32 and op in _APPROXIMATE + _EXACT:
+        if operand is DType.F32 and op in _OWN_MATH + _VECTOR_ONLY:
             return f"v{op}({', '.join(args)})"
         if operand is DType.BOOL:
             return f"({args[0]} {'|' if op == 'maximum' else '&'} {args[1]})" if op in ("maximum", "minimum") else None

@@ -9,13 +9,19 @@ from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import Expr, const, var
 from cinn_ray.lowering import layout
+from cinn_ray.lowering.loops import with_reciprocals
 from cinn_ray.lowering.lower import program_of
+from cinn_ray.lowering.online import find_follower
 from cinn_ray.lowering.schedule import Schedule
 from cinn_ray.lowering.stages import shared_rows
 from cinn_ray.records import Point
 
 GENERIC_SCHEDULE = Schedule()
+_PAST_OWN_CACHE_BYTES = 256 << 10
 _PAST_CACHE_BYTES = 12 << 20
+_PAST_ANY_CACHE_BYTES = 64 << 20
+_SHORT_ROW = 32  # Beyond this, gathering a row's elements into lanes costs more than folding lanes saves.
+_STREAMED: dict[str, Any] = {"stream": True, "prefetch": "inputs"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class Workload:
     reduces: bool
     is_columnar: bool  # Lanes hold different results of a reduction.
     is_transposed: bool
+    divides: bool  # By a value that is the same along the contiguous loop.
+    has_follower: bool  # A reduction that can go online with an earlier one.
 
     @property
     def is_short_of_rows(self) -> bool:
@@ -47,7 +55,7 @@ def measure_workload(info: FusionInfo, point: Point, lanes: int) -> Workload:
 
     main = max(program.nests, key=lambda nest: (layout.size_of(nest.loops, program.extents), len(nest.reduced)))
     vector = layout.rank_vector_loops(main.loops, main, program.extents, lanes)[:1]
-    rows = shared_rows(program.nests)
+    rows, bare = shared_rows(program.nests), program_of(info, "none").nests
     tiles = -(-count([loop for loop in rows if loop in vector]) // GENERIC_SCHEDULE.tile)
     return Workload(
         lanes=lanes,
@@ -60,24 +68,39 @@ def measure_workload(info: FusionInfo, point: Point, lanes: int) -> Workload:
         reduces=bool(main.reduced),
         is_columnar=bool(main.reduced) and any(loop in main.spatial for loop in vector),
         is_transposed=any(layout.strided_offsets(nest, loop) for nest in program.nests for loop in vector),
+        divides=any(with_reciprocals(nest, loop) != nest for nest in program.nests for loop in vector),
+        has_follower=any(find_follower(nest, bare[at + 1 :]) for at, nest in enumerate(bare) if nest.reduced),
     )
 
 
 def default_schedule(work: Workload) -> Schedule:
+    """Each distinct default is one more compile for a job that does not tune, so they are few."""
     schedule = GENERIC_SCHEDULE
-    if work.reduces and not work.is_columnar and work.width < work.lanes <= work.rows:
+    is_short = work.width <= min(3 * work.lanes, _SHORT_ROW) if work.nests > 1 else work.width < work.lanes
+    if work.reduces and not work.is_columnar and is_short and work.rows >= work.lanes:
         return _across(schedule, work)
     if work.is_transposed:
         schedule = replace(schedule, unroll=1)  # A tile of the transposition already fills the registers.
     if work.is_columnar and work.width <= 64:
         schedule = replace(schedule, block=256)  # Rows this narrow are read in order however many are taken.
     if work.is_short_of_rows and work.rows == 1 and work.elements >= 32768:
-        schedule = replace(schedule, fuse_rows=False, split=8)
+        return replace(schedule, fuse_rows=False, split=8)
+    if work.bytes >= _PAST_ANY_CACHE_BYTES and not work.is_columnar:
+        # A transposition writes pieces of lines, which cannot go past the cache.
+        return replace(schedule, prefetch="all") if work.is_transposed else replace(schedule, **_STREAMED)
     return schedule
 
 
 def _across(schedule: Schedule, work: Workload) -> Schedule:
-    return replace(schedule, vector="across", unroll=1, tile=4 * work.lanes, keep="all", fuse_rows=True, split=1)
+    return Schedule(
+        vector="across",
+        unroll=1,
+        tile=4 * work.lanes,
+        keep="all",
+        block=64,
+        threads=schedule.threads,
+        grain=schedule.grain,
+    )
 
 
 def suits(schedule: Schedule, work: Workload) -> bool:
@@ -89,6 +112,7 @@ def suits(schedule: Schedule, work: Workload) -> bool:
         and (schedule.split == 1 or work.is_short_of_rows)
         and (schedule.fuse_rows or work.is_short_of_rows or work.is_columnar or work.width <= 64 * work.lanes)
         and (not schedule.stream or work.bytes >= _PAST_CACHE_BYTES)
+        and (schedule.prefetch == "none" or work.bytes >= _PAST_OWN_CACHE_BYTES)
     )
 
 
@@ -97,10 +121,13 @@ def neighbours(schedule: Schedule, work: Workload) -> Iterator[Schedule]:
     is_across = schedule.vector == "across"
     tiles = work.is_columnar or work.is_transposed or is_across
     may_thread = schedule.threads and work.elements >= 2048
+    is_large = work.bytes >= 4 * _PAST_OWN_CACHE_BYTES
     steps: list[tuple[bool, dict[str, Any]]] = [
-        (True, {"stream": not schedule.stream}),
+        (not schedule.stream, _STREAMED),
+        (True, {"stream": False, "prefetch": "all"}),
         (schedule.split == 1, {"fuse_rows": False, "split": 8}),
-        (schedule.split > 1, {"fuse_rows": True, "split": 1}),
+        (schedule.split > 1, {"fuse_rows": True, "split": 1, "online": False}),
+        (work.has_follower and is_large, {"fuse_rows": False, "split": 64, "keep": "none", "online": True}),
         (is_across, {"vector": "along", "unroll": 1, "tile": Schedule.tile, "keep": Schedule.keep}),
         (may_thread and work.elements < 1 << 17, {"grain": 4096}),
         (work.nests > 1 and not tiles, {"rows": 4}),
@@ -113,7 +140,10 @@ def neighbours(schedule: Schedule, work: Workload) -> Iterator[Schedule]:
         (work.elements >= 8192, {"threads": not schedule.threads}),
         (may_thread and work.elements >= 1 << 17, {"grain": 65536}),
         (work.nests > 1 and not tiles and work.width <= 256, {"rows": 16}),
+        (True, {"prefetch": "none"}),
+        (work.divides, {"reciprocals": not schedule.reciprocals}),
         (True, {"unroll": 8}),
+        (True, {"prefetch": "inputs"}),
         (work.nests > 1, {"keep": "none"}),
         (work.is_transposed, {"order": "input" if schedule.order == "output" else "output"}),
         (work.is_columnar, {"block": 16}),

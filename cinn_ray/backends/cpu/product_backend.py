@@ -1,0 +1,105 @@
+"""The CPU back end for groups with a matrix product: their default schedules, and the changes worth trying."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cinn_ray.backends.cpu.backend import CpuBackend
+from cinn_ray.backends.cpu.codegen import lanes_for
+from cinn_ray.backends.cpu.compiler import compile_kernel, kernel_source
+from cinn_ray.backends.cpu.dialect import print_kernel
+from cinn_ray.backends.cpu.microkernels import fits_registers, multiply_source
+from cinn_ray.backends.cpu.target import CpuTarget
+from cinn_ray.fusion.info import FusionInfo
+from cinn_ray.ir.manager import Observer
+from cinn_ray.lowering.product_schedule import ProductSchedule
+from cinn_ray.lowering.products import lower_products
+from cinn_ray.passes.pipeline import On, optimize
+from cinn_ray.records import Point
+from cinn_ray.symbolic.dims import evaluate_dims
+
+_TILES = ((6, 4), (12, 2), (6, 2), (6, 1), (5, 1), (4, 1), (2, 1))  # Rows and panels, best first.
+
+
+@dataclass(frozen=True)
+class ProductWork:
+    """A group's first product at one shape."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+    @property
+    def elements(self) -> int:
+        return self.batch * self.rows * self.columns * self.depth
+
+
+class ProductBackend:
+    """Blocks adapt to the shape at run time, so all buckets start from one schedule and share its binary."""
+
+    trivial_source = CpuBackend.trivial_source
+
+    def __init__(self, target: CpuTarget, info: FusionInfo) -> None:
+        self._target, products = target, info.body.products
+        self._is_double = len(products) > 1
+        self._tiles = [tile for tile in _TILES if fits_registers(*tile, target)]
+        rows, panels = self._tiles[0]
+        # A stretch of the tile's panels takes most of the first cache.
+        self.generic = ProductSchedule(rows, panels, depth=384 if panels == 1 else 128)
+        if self._is_double:
+            self.generic = replace(self.generic, block_rows=48, tasks=8, unroll=4)
+        elif not products[0].attrs:  # Each block packs its own part of the right operand.
+            self.generic = replace(self.generic, block_rows=264, block_columns=128, depth=min(self.generic.depth, 256))
+
+    def schedule(self, stored: Mapping[str, Any]) -> ProductSchedule:
+        return ProductSchedule(**stored)
+
+    def generate(
+        self, info: FusionInfo, schedule: ProductSchedule, disabled: Collection[str] = (), observers: Sequence[Observer] = ()
+    ) -> str:
+        lanes = lanes_for(info, self._target)
+        kernel = optimize(lower_products(info, schedule, lanes), On.CPU, disabled, observers)
+        multiply = multiply_source(schedule.tile_rows, schedule.tile_panels, self._target)
+        return kernel_source(f"{multiply}\n{print_kernel(kernel)}", lanes)
+
+    def compile(self, source: str, may_spill: bool) -> bytes:
+        return compile_kernel(source, self._target.march)
+
+    def measure(self, info: FusionInfo, point: Point) -> ProductWork:
+        return ProductWork(*evaluate_dims(info.body.extents, dict(zip(info.body.symbols, point, strict=True))))
+
+    def defaults(self, work: ProductWork) -> Iterator[ProductSchedule]:
+        yield self.generic
+
+    def baselines(self, work: ProductWork) -> list[ProductSchedule]:
+        return []
+
+    def suits(self, schedule: ProductSchedule, work: ProductWork) -> bool:
+        usual = self.generic
+        cuts_rows_otherwise = work.rows > min(schedule.block_rows, usual.block_rows)
+        return (
+            (schedule.tile_rows, schedule.tile_panels) in self._tiles
+            and (schedule.threads or work.elements <= 1 << 21)
+            and (schedule.block_rows == usual.block_rows or cuts_rows_otherwise)
+            and (not schedule.copy_left or work.rows > 4 * schedule.tile_rows)
+        )
+
+    def neighbours(self, schedule: ProductSchedule, work: ProductWork) -> Iterator[ProductSchedule]:
+        is_double, is_deep = self._is_double, (work.columns if self._is_double else work.depth) > schedule.depth
+        steps: list[tuple[bool, dict[str, Any]]] = [
+            (True, {"threads": not schedule.threads}),
+            (schedule.block_rows <= 256, {"block_rows": 2 * schedule.block_rows}),
+            (schedule.block_rows >= 48, {"block_rows": schedule.block_rows // 2}),
+            (is_deep and schedule.depth <= 512, {"depth": 2 * schedule.depth}),
+            (not is_double and schedule.tasks > 4, {"tasks": 4}),
+            (True, {"copy_left": not schedule.copy_left}),
+            (is_double, {"unroll": 1 if work.columns <= 32 else 2}),
+            (is_double, {"rows": 16 if work.columns <= 128 else 2}),
+            (not is_double and work.depth > 128 and schedule.depth > 128, {"depth": schedule.depth // 2}),
+            (work.elements >= 1 << 24, {"tasks": 64}),
+            *((panels > 1, {"tile_rows": rows, "tile_panels": panels}) for rows, panels in self._tiles[:2]),
+            (is_double, {"keep": "costly"}),
+        ]
+        found = (replace(schedule, **changes) for applies, changes in steps if applies)
+        return (each for each in found if each != schedule and self.suits(each, work))

@@ -65,7 +65,10 @@ def export(model: str, path: Path) -> None:
     import torch
 
     inputs = feeds(model, 2, 3, 5 * (model == "gpt2"))
-    axes = {name: {0: "batch_size", 2: "past"} if "past" in name else {0: "batch_size", 1: "sequence_length"} for name in inputs}
+    axes = {
+        name: {0: "batch_size", 2: "past"} if "past" in name else {0: "batch_size", 1: "sequence_length"}
+        for name in inputs
+    }
     if model == "gpt2":
         axes["attention_mask"][1] = "total"
     with torch.no_grad():

@@ -82,7 +82,7 @@ def explain_model(
     database, (planned, *other_branches) = Database(db), plan_variants(open_model(model, True, denied), values or {})
     plans = [entry.plan for entry in plans_of(database, key_of(planned.key, planned.constants))]
     found = look_up_stored(database, plans, host, may_use_gpu=target is None) or look_up(database, planned.plan, host)
-    holdings, host = Holdings(found), found.host
+    holdings, host, planned = Holdings(found), found.host, planned.cut_for(found.host.is_gpu)
 
     uses = Counter(
         info
@@ -183,6 +183,6 @@ def _trace(info: FusionInfo, target: str, stored: dict[str, Any] | None, disable
     def note(name: str, kernel: Kernel) -> None:
         steps.append(PassResult(name, format_kernel(kernel)))
 
-    backend = backend_for(target)
+    backend = backend_for(target, info)
     backend.generate(info, backend.schedule(stored) if stored else backend.generic, disabled, [note])
     return steps

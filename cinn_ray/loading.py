@@ -19,9 +19,10 @@ from cinn_ray.lookup import Found, look_up, look_up_stored
 from cinn_ray.recording import Recorder
 from cinn_ray.records import CALL_SEED, StoredKernel
 from cinn_ray.runtime.cpu.model import CpuModel
+from cinn_ray.runtime.cpu.packing import PackedWeights, Weights
 from cinn_ray.runtime.host import Host, count_threads, find_host
 from cinn_ray.runtime.model import Model, NativeModel, Stats
-from cinn_ray.runtime.plan import Plan, fusion_hashes, kernel_steps
+from cinn_ray.runtime.plan import Plan, kernel_steps, stored_hashes
 from cinn_ray.runtime.reseeded import ReseededModel
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database, Location
@@ -61,7 +62,8 @@ def load(
     host = replace(find_host(target or "cpu", device, disabled), threads=count_threads(threads))
     source = open_model(model, fallback, [deny_ops] if isinstance(deny_ops, str) else deny_ops or ())
     file = misses_file or os.environ.get(MISSES_VARIABLE)
-    loader = _Loader(model, Database(db), host, target is None, on_miss, fallback, Database(file) if file else None)
+    misses = Database(file) if file else None
+    loader = _Loader(model, Database(db), host, target is None, on_miss, fallback, misses)
     try:
         return loader.load(source)
     except Question as question:
@@ -83,6 +85,7 @@ class _Loader:
     on_miss: str
     allows_fallback: bool
     misses_file: Database | None
+    packed: PackedWeights = field(default_factory=dict)
     stats: Stats = field(default_factory=Stats)
 
     def load(self, source: Source) -> Model:
@@ -107,15 +110,15 @@ class _Loader:
             from cinn_ray.remedy import miss_message
 
             raise MissError(miss_message(database, found.host, self.model, source, planned, found.missing))
-        entry = next(each for each in entries if each.plan is found.plan)
+        entry = next(each for each in entries if each.plan is found.stored)
         if self.on_miss != "error":
             self._complete(found, entry, planned)
         groups = {step["generic"]["fusion_hash"] for step in kernel_steps(found.plan)}
         self.stats.hits += len(groups) - len(found.missing)
         self.stats.compiles += len(found.missing)
-        loaded = _assemble(found, source, self.host.threads, self.stats)
+        loaded = _assemble(found, source, self.packed, self.host.threads, self.stats)
         if self.on_miss == "record":
-            records = planned.records if planned else dict(read_records(database, fusion_hashes(found.plan)).values())
+            records = planned.records if planned else dict(read_records(database, stored_hashes(found.stored)).values())
             loaded.counter = Recorder(database, self.misses_file, entry, records, loaded.target)
         return ReseededModel(loaded) if CALL_SEED in loaded.input_names else loaded
 
@@ -139,7 +142,7 @@ class _Loader:
             warnings.warn(f"{error} The model will run, but the next load will repeat this work.", stacklevel=5)
 
 
-def _assemble(found: Found, source: Source, threads: int, stats: Stats) -> Model:
+def _assemble(found: Found, source: Source, packed: PackedWeights, threads: int, stats: Stats) -> Model:
     host, target = found.host, found.host.stored_names[0]
 
     def native(plan: Plan, read: Callable[[str], Array], stats: Stats | None = None) -> NativeModel:
@@ -148,7 +151,8 @@ def _assemble(found: Found, source: Source, threads: int, stats: Stats) -> Model
 
             return CudaModel(plan, read, found.kernels, host.ordinal, target, stats or Stats())
         assert found.runner_code
-        return CpuModel(plan, read, found.kernels, load_runner(found.runner_code), threads, target, stats or Stats())
+        weights, runner = Weights(read, source.lend, packed), load_runner(found.runner_code)
+        return CpuModel(plan, weights, found.kernels, runner, threads, target, stats or Stats())
 
     if "pieces" not in found.plan:
         return native(found.plan, source.read, stats)
@@ -172,7 +176,7 @@ def _compile(
 
     workers, stored_as = LocalWorkers(runner_code, host.ordinal), host.stored_names[0]
     kernels = {}
-    for demand in collect_demands([planned], ranges=None):
+    for demand in collect_demands([planned.cut_for(host.is_gpu)], ranges=None):
         info = demand.info
         if info.hash in missing:
             target = host.targets[0]

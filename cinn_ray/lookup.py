@@ -11,7 +11,7 @@ from cinn_ray.backends.targets import stored_name
 from cinn_ray.errors import DatabaseError, DeviceError
 from cinn_ray.records import StoredKernel
 from cinn_ray.runtime.host import Host, find_host
-from cinn_ray.runtime.plan import Plan, fusion_hashes, kernel_steps
+from cinn_ray.runtime.plan import Plan, fusion_hashes, kernel_steps, plan_for
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database
 from cinn_ray.symbolic.buckets import GENERIC
@@ -19,12 +19,16 @@ from cinn_ray.symbolic.buckets import GENERIC
 
 @dataclass
 class Found:
-    plan: Plan
+    stored: Plan
     host: Host
     kernels: dict[tuple[str, str], StoredKernel]  # The best row for each hash and bucket.
     damaged: list[StoredKernel]
     missing: set[str]  # Groups without a generic kernel.
     runner_code: bytes | None  # A GPU needs none, and has an empty one.
+
+    @property
+    def plan(self) -> Plan:
+        return plan_for(self.stored, self.host.is_gpu)
 
     @property
     def is_complete(self) -> bool:
@@ -60,12 +64,13 @@ def look_up_stored(database: Database, plans: Sequence[Plan], host: Host, may_us
     return found
 
 
-def look_up(database: Database, plan: Plan, host: Host) -> Found:
+def look_up(database: Database, stored: Plan, host: Host) -> Found:
+    plan = plan_for(stored, host.is_gpu)
     rows = ranked(store.find_kernels(database, fusion_hashes(plan), host.stored_names), host)
     kernels = {(row.fusion_hash, row.bucket): row for row in rows if row.is_intact}
     missing = {name for step in kernel_steps(plan) if (name := step["generic"]["fusion_hash"], GENERIC) not in kernels}
     runner_code = b"" if host.is_gpu else store.find_runner(database, platform.machine())
-    return Found(plan, host, kernels, [row for row in rows if not row.is_intact], missing, runner_code)
+    return Found(stored, host, kernels, [row for row in rows if not row.is_intact], missing, runner_code)
 
 
 def ranked(rows: Sequence[StoredKernel], host: Host) -> list[StoredKernel]:
@@ -87,7 +92,9 @@ def _look_up_for_gpu(database: Database, plans: Sequence[Plan], cpu: Host) -> Fo
     any_gpu = [stored_name(target, cpu.disabled) for target in cuda.TARGETS]
     with suppress(DeviceError):
         for plan in plans:
-            if not (hashes := fusion_hashes(plan)) or store.has_kernels(database, hashes, any_gpu):
+            if not (hashes := fusion_hashes(plan_for(plan, is_gpu=True))) or store.has_kernels(
+                database, hashes, any_gpu
+            ):
                 found = look_up(database, plan, find_host(cuda.ANY_GPU, cpu.ordinal, cpu.disabled))
                 if found.is_complete or found.is_broken:
                     return found

@@ -95,7 +95,7 @@ def _known_op(database: Database, op: str) -> str:
     if not is_in_any_group(database, name := op.strip().lower()):
         from cinn_ray.graph.ops import OPS, Kind  # Slow to import.
 
-        names = [each for each, spec in OPS.items() if spec.kind not in (Kind.SOURCE, Kind.CONTRACTION)]
+        names = [each for each, spec in OPS.items() if spec.kind is not Kind.SOURCE]
         if name not in names:
             raise UsageError(
                 f"Groups list no op {op!r}.{suggest(name, names)} A model's ops are made of these: {', '.join(names)}."

@@ -4,6 +4,8 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Literal, TypeAlias
 
 from cinn_ray.backends.targets import is_cuda, stored_name
@@ -68,6 +70,10 @@ def summarize(
     notes: Sequence[str] = (),
 ) -> Summary:
     """`unread` says what is wrong with the job's other models. `names` are those of the models' dims."""
+    # Groups are counted as the first target cuts the models, and a library's ops if any target needs it.
+    cuts = [[model.cut_for(is_gpu) for model in models] for is_gpu in map(is_cuda, job.targets or ["cpu"])]
+    library_ops = [sum((model.library_ops for model in each), Counter[str]()) for each in cuts]
+    models = cuts[0]
     hashes = [group.unsplit.info.hash for model in models for group in model.groups]
     kernels, compiled = sum(len(work.labels) for work in works), sum(len(work.compiled) for work in works)
     failed = sum(len(work.missing) for work in works if work.failure)
@@ -84,7 +90,7 @@ def summarize(
         left=left,
         trials=sum(work.trials for work in works),
         seconds=round(seconds, 3),
-        library_ops=dict(sum((model.library_ops for model in models), Counter[str]())),
+        library_ops=dict(reduce(or_, library_ops)),
         dims={name: ranges.get(name, DEFAULT_RANGE) for name in names},
         default_dims=[name for name in names if name not in ranges],
         details=details,
@@ -124,7 +130,7 @@ def _describe_pieces(model: PlannedModel, job: Job) -> str:
     runner = pieces[0]["library"]
     text = f"{model.label} has {len(pieces)} piece{'s' * (len(pieces) > 1)} for {runner}, on the CPU: {listing}."
     if any(map(is_cuda, job.targets)):
-        stages = [stage for stage in split_plan(model.plan) if stage]
+        stages = [stage for stage in split_plan(model.cut_for(is_gpu=True).plan) if stage]
         up, down = sum(len(stage.reads) for stage in stages), sum(len(stage.plan["outputs"]) for stage in stages)
         text += f" Each call copies {up} tensors to a GPU and {down} back."
     return text

@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
-from cinn_ray.backends.targets import stored_name
+from cinn_ray.backends.targets import is_cuda, stored_name
 from cinn_ray.errors import ReadOnlyError, UsageError
 from cinn_ray.job import Job
-from cinn_ray.planning.demand import Demand, add_traffic, collect_demands
+from cinn_ray.planning.demand import Demand, add_traffic, collect_demands, for_each_device
 from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.planning.restoring import restore_model
 from cinn_ray.recording import flush_all
-from cinn_ray.runtime.plan import fusion_hashes
+from cinn_ray.runtime.plan import fusion_hashes, stored_hashes
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.location import MISSES_VARIABLE, default_misses_file
 from cinn_ray.storage.misses import Miss, forget_misses, list_misses
@@ -77,16 +77,23 @@ class Traffic:
     def settle(self, job: Job) -> tuple[Job, list[Demand]]:
         """The job with the recorded targets and ranges where it names none, and what it has to build."""
         has_ranges = bool(job.ranges or job.shapes)
-        demands = collect_demands(self.models, job.ranges if has_ranges else None, job.cache, job.shapes)
         total, sizes = sum(miss.calls for miss in self.misses), defaultdict(list)
-        for key, model in self._models.items():
-            add_traffic(demands, model, [(miss.dims, miss.calls / total) for miss in self.misses if miss.model == key])
+
+        def collect(is_gpu: bool) -> list[Demand]:
+            cuts = {key: model.cut_for(is_gpu) for key, model in self._models.items()}
+            demands = collect_demands(list(cuts.values()), job.ranges if has_ranges else None, job.cache, job.shapes)
+            for key, cut in cuts.items():
+                add_traffic(
+                    demands, cut, [(miss.dims, miss.calls / total) for miss in self.misses if miss.model == key]
+                )
+            return demands
+
         for miss in self.misses:
             for name, size in miss.dims.items():
                 sizes[name].append(size)
         ranges = job.ranges if has_ranges else {name: (min(seen), max(seen)) for name, seen in sizes.items()}
         targets = job.targets or tuple(dict.fromkeys(_plain(miss.target) for miss in self.misses))
-        return replace(job, ranges=ranges, targets=targets), demands
+        return replace(job, ranges=ranges, targets=targets), for_each_device(targets, collect)
 
     def forget(self, works: Sequence[Work]) -> None:
         """The shapes of each model and target that the job tuned to the end."""
@@ -96,7 +103,7 @@ class Traffic:
             (key, target)
             for key, model in self._models.items()
             for target in targets
-            if unfinished.isdisjoint((name, target) for name in fusion_hashes(model.plan))
+            if unfinished.isdisjoint((name, target) for name in fusion_hashes(model.cut_for(is_cuda(target)).plan))
         }
         for source, misses in self._misses.items():
             with suppress(ReadOnlyError):  # A later job finds those shapes tuned, and does nothing.
@@ -104,7 +111,7 @@ class Traffic:
 
     def _restore(self, key: ModelKey) -> None:
         for entry in (entry for source in self._sources for entry in plans_of(source, key)):
-            hashes = fusion_hashes(entry.plan)
+            hashes = stored_hashes(entry.plan)
             found = (read_records(source, hashes) for source in self._sources)
             records = {name: text for some in found for name, (text, _) in some.items()}
             if records.keys() == hashes:

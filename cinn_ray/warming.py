@@ -6,6 +6,7 @@ import platform
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from cinn_ray.errors import ReadOnlyError, UsageError
 from cinn_ray.frontends.source import ModelSource
 from cinn_ray.intake import dim_names, plan_models
 from cinn_ray.job import Job, RangeLike, make_job
-from cinn_ray.planning.demand import Demand, collect_demands
+from cinn_ray.planning.demand import Demand, collect_demands, for_each_device
 from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.scheduler.client import RayJob, Setup
 from cinn_ray.scheduler.placement import Resources, Wants, local_resources, place_targets
@@ -84,7 +85,7 @@ def run_job(job: Job, progress: Progress = lambda done, total: None, mode: Mode 
         failures += traffic.failures
         names = names if traffic.misses or job.ranges else []
     else:
-        demands = collect_demands(models, job.ranges, job.cache, job.shapes, all_leaves=True)
+        demands = for_each_device(job.targets, partial(_demands, job, models))
     if not models or not job.targets:
         works = []
     elif mode == "build":
@@ -96,6 +97,11 @@ def run_job(job: Job, progress: Progress = lambda done, total: None, mode: Mode 
         if mode != "dry run" and Wants(job.targets).uses_cpus and not store.find_runner(database, platform.machine()):
             failures.append(f"{database} lacks the runner, without which no kernel runs on a CPU.")
     return summarize(job, models, failures, names, works, time.monotonic() - start, str(database), mode, notes)
+
+
+def _demands(job: Job, models: Sequence[PlannedModel], is_gpu: bool) -> list[Demand]:
+    cuts = [model.cut_for(is_gpu) for model in models]
+    return collect_demands(cuts, job.ranges, job.cache, job.shapes, all_leaves=True)
 
 
 def _survey(job: Job, database: Database, demands: Sequence[Demand], mode: Mode) -> list[Work]:

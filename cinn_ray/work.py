@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cinn_ray.backends.targets import REVISION, stored_name
+from cinn_ray.backends.targets import REVISION, is_cuda, stored_name
 from cinn_ray.job import Job
 from cinn_ray.lookup import ranked
 from cinn_ray.planning.demand import Demand
@@ -80,6 +80,7 @@ def find_work(demands: Sequence[Demand], placements: Sequence[Placement], job: J
         Work(demand, placement, set(demand.labels), set(demand.buckets) if job.trials and placement.place else set())
         for placement in placements
         for demand in demands
+        if demand.is_for_gpus in (None, is_cuda(placement.target))
     ]
     for start in range(0, len(works), _WORKS_PER_READ):
         catch_up(works[start : start + _WORKS_PER_READ], job, database)

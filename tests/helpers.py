@@ -2,7 +2,7 @@
 
 import os
 import socket
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 
 import numpy as np
@@ -15,6 +15,7 @@ from cinn_ray.backends.cpu.target import runnable_targets
 from cinn_ray.backends.cuda.backend import CudaBackend
 from cinn_ray.backends.cuda.driver import find_gpus
 from cinn_ray.backends.cuda.target import TARGETS
+from cinn_ray.backends.registry import backend_for
 from cinn_ray.backends.targets import REVISION
 from cinn_ray.frontends.onnx.importer import import_model
 from cinn_ray.frontends.onnx.outline import Outline
@@ -22,10 +23,12 @@ from cinn_ray.frontends.opening import open_model
 from cinn_ray.graph import reference
 from cinn_ray.graph.node import topological
 from cinn_ray.lowering.gpu.schedule import GpuSchedule
+from cinn_ray.lowering.product_schedule import ProductSchedule
 from cinn_ray.lowering.schedule import Schedule
 from cinn_ray.planning.planner import plan_model
 from cinn_ray.records import Binary, StoredKernel
 from cinn_ray.runtime.cpu.model import CpuModel
+from cinn_ray.runtime.cpu.packing import Weights
 from cinn_ray.runtime.cuda.model import CudaModel
 from cinn_ray.runtime.model import Stats
 from cinn_ray.symbolic.buckets import GENERIC
@@ -42,6 +45,11 @@ FAMILIES = {
         vector="across", keep="all", unroll=1, tile=16, block=4, grain=64, order="input", reciprocals=True
     ),
     "split": Schedule(fuse_rows=False, split=4, keep="none", grain=64, unroll=1, block=8, online=True, prefetch="all"),
+}
+# What goes with each, in a group that has a matrix product.
+PRODUCT_FAMILIES = {
+    FAMILIES["tiled-rows"]: dict(tile_rows=2, tile_panels=1, block_rows=4, block_columns=16, depth=16, keep="all"),
+    FAMILIES["split"]: dict(tile_rows=3, tile_panels=2, block_rows=6, copy_left=True, rows=2, keep="none", unroll=1),
 }
 GPU_FAMILIES = {
     "gpu-generic": GpuSchedule(),
@@ -116,7 +124,11 @@ class _OneSchedule:
     def __getitem__(self, key):
         name, bucket = key
         if name not in self._binaries:
-            source = backend(self._target).generate(self._infos[name], self._schedule, self._disabled)
+            info, schedule = self._infos[name], self._schedule
+            own = backend_for(self._target.name, info)
+            if bool(info.body.products) != isinstance(schedule, ProductSchedule):
+                schedule = replace(own.generic, **PRODUCT_FAMILIES.get(schedule, {}))
+            source = own.generate(info, schedule, self._disabled)
             self._binaries[name] = compile_source(source, self._target)
         origin = {"fusion_hash": name, "target": self._target.name, "revision": REVISION}
         return StoredKernel(bucket, "untuned", asdict(self._schedule), self._binaries[name], **origin)
@@ -131,13 +143,21 @@ class _OneSchedule:
 def build(model, schedule=DEFAULT, target=HOST, threads=2, has_buckets=True, disabled=()):
     """A GPU schedule needs the `gpu` fixture."""
     outline = open_model(as_model(model))
-    plan = plan_model(outline)
     is_for_gpu = isinstance(schedule, GpuSchedule)
+    plan = plan_model(outline).cut_for(is_for_gpu)
     target = TARGETS[find_gpus()[0].targets[0]] if is_for_gpu else target
     kernels = _OneSchedule(plan.groups, schedule, target, has_buckets, disabled)
     if is_for_gpu:
         return CudaModel(plan.plan, outline.read, kernels, 0, target.name, Stats())
-    return CpuModel(plan.plan, outline.read, kernels, load_runner(compile_runner()), threads, target.name, Stats())
+    return CpuModel(
+        plan.plan,
+        Weights(outline.read, outline.lend),
+        kernels,
+        load_runner(compile_runner()),
+        threads,
+        target.name,
+        Stats(),
+    )
 
 
 def expected_bounds(model, feeds):

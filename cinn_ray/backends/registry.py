@@ -5,6 +5,7 @@ from typing import Any, Protocol, TypeAlias
 
 from cinn_ray.backends.cpu import target as cpu
 from cinn_ray.backends.cpu.backend import CpuBackend
+from cinn_ray.backends.cpu.product_backend import ProductBackend
 from cinn_ray.backends.cuda import target as cuda
 from cinn_ray.backends.cuda.backend import CudaBackend
 from cinn_ray.fusion.info import FusionInfo
@@ -46,5 +47,8 @@ class Backend(Protocol):
         """Schedules one step away, the most promising first."""
 
 
-def backend_for(target: str) -> Backend:
-    return CudaBackend(cuda.TARGETS[target]) if target in cuda.TARGETS else CpuBackend(cpu.TARGETS[target])
+def backend_for(target: str, info: FusionInfo | None = None) -> Backend:
+    """Compiling is the same for every group, so it needs none."""
+    if target in cuda.TARGETS:
+        return CudaBackend(cuda.TARGETS[target])
+    return ProductBackend(cpu.TARGETS[target], info) if info and info.body.products else CpuBackend(cpu.TARGETS[target])

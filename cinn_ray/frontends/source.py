@@ -3,7 +3,8 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from functools import cache
@@ -41,6 +42,11 @@ class Source(ABC):
     @abstractmethod
     def graph(self, read_weight: ReadWeight) -> "Graph":
         """It calls `read_weight` for just those weights whose values shape the graph."""
+
+    @contextmanager
+    def lend(self, name: str) -> Iterator[Array]:
+        """A contiguous weight that is needed only inside the block, and so need not be copied or aligned."""
+        yield self.read(name)
 
     def digest(self, name: str) -> str:
         return hashlib.sha256(self.value(name).tobytes()).hexdigest()

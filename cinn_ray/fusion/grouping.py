@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from cinn_ray.fusion.products import find_product_groups
 from cinn_ray.fusion.rules import Refusal, find_refusal
 from cinn_ray.graph.node import Node, postorder, topological
 from cinn_ray.graph.ops import OPS, VIEWS, Kind
@@ -30,15 +31,12 @@ class Border:
 
 @dataclass(frozen=True)
 class Group:
-    """Ops in topological order, and those of them that are stored. A matrix product is a group by itself."""
+    """Ops in topological order, and those of them that are stored. A library's product is a group by itself."""
 
     nodes: tuple[Node, ...]
     outputs: tuple[Node, ...]
     borders: tuple[Border, ...]
-
-    @property
-    def is_library_call(self) -> bool:
-        return OPS[self.nodes[0].op].kind is Kind.CONTRACTION
+    is_library_call: bool
 
 
 def stored_as(node: Node) -> Node:
@@ -53,9 +51,9 @@ def matrix_operand(node: Node) -> tuple[Node, tuple[int, ...]]:
     return node, tuple(range(node.rank))
 
 
-def find_groups(outputs: Sequence[Node]) -> list[Group]:
-    """Groups in an order in which they can run."""
-    return _Fuser(outputs).run()
+def find_groups(outputs: Sequence[Node], with_products: bool) -> list[Group]:
+    """Groups in an order in which they can run. Without `with_products`, each matrix product is a library call."""
+    return _Fuser(outputs, with_products).run()
 
 
 @dataclass(eq=False)
@@ -63,16 +61,21 @@ class _Unit:
     bit: int
     nodes: set[Node]
     owned: set[Node]  # Unlike its copies of other nodes, these are what other units read.
-    is_fusible: bool
+    closed: Refusal | None  # Why nothing merges into it.
     readers: set["_Unit"] = field(default_factory=set)
     downstream: int = 0  # The bits of every unit that waits for this one.
 
+    @property
+    def is_fusible(self) -> bool:
+        return self.closed is None
+
 
 class _Fuser:
-    def __init__(self, outputs: Sequence[Node]) -> None:
+    def __init__(self, outputs: Sequence[Node], with_products: bool) -> None:
         self._order = topological(outputs)
         self._position = {node: position for position, node in enumerate(self._order)}
         self._results = {stored_as(node) for node in outputs}
+        self._products = find_product_groups(self._order, self._results) if with_products else {}
         self._units: dict[_Unit, None] = {}
         self._merged_into: dict[_Unit, _Unit] = {}
         self._users: dict[Node, list[_Unit]] = defaultdict(list)
@@ -92,19 +95,27 @@ class _Fuser:
         return self._in_running_order()
 
     def _place(self, node: Node) -> None:
+        if nodes := self._products.get(node):
+            operands = (operand for each in self._sorted(nodes) for operand in each.inputs if operand not in nodes)
+            self._place_apart(node, operands, Refusal.PRODUCT).nodes.update(nodes)
+            return
         if OPS[node.op].kind is Kind.CONTRACTION:
-            unit = self._new_unit(node, False)
-            self._use([stored_as(matrix_operand(operand)[0]) for operand in node.inputs], unit)
-            self._refused += ((node, unit, reader, Refusal.LIBRARY) for reader in self._readers(node))
+            self._place_apart(node, [stored_as(matrix_operand(each)[0]) for each in node.inputs], Refusal.LIBRARY)
             return
         if node.op in VIEWS or not node.inputs or self._is_cheap_to_repeat(node):
             self._copy_into_readers(node)
             if not self._users[node] and node not in self._results:
                 return
-        unit = self._new_unit(node, True)
+        unit = self._new_unit(node, None)
         self._use(node.inputs, unit)
         for reader in self._readers(node):
             unit = self._try_merge(unit, self._current(reader), node)
+
+    def _place_apart(self, output: Node, operands: Iterable[Node], why: Refusal) -> _Unit:
+        unit = self._new_unit(output, why)
+        self._use(operands, unit)
+        self._refused += ((output, unit, reader, why) for reader in self._readers(output))
+        return unit
 
     def _is_cheap_to_repeat(self, node: Node) -> bool:
         """Readers of a copy load its one operand in place of its result, and a whole pass over memory is saved."""
@@ -169,8 +180,8 @@ class _Fuser:
         return second
 
     def _refusal(self, first: _Unit, second: _Unit, other_readers: set[_Unit]) -> Refusal | None:
-        if not second.is_fusible:
-            return Refusal.LIBRARY
+        if second.closed:
+            return second.closed
         if any(other.downstream & (first.bit | second.bit) for other in other_readers):
             return Refusal.CYCLE
         return self._broken_rule(first.nodes | second.nodes, [first, second])
@@ -186,8 +197,8 @@ class _Fuser:
             if node in self._results or any(reader not in units for reader in self._readers(node))
         )
 
-    def _new_unit(self, node: Node, is_fusible: bool) -> _Unit:
-        unit = _Unit(1 << self._position[node], {node}, {node}, is_fusible, set(self._readers(node)))
+    def _new_unit(self, node: Node, closed: Refusal | None) -> _Unit:
+        unit = _Unit(1 << self._position[node], {node}, {node}, closed, set(self._readers(node)))
         for reader in unit.readers:
             unit.downstream |= reader.bit | reader.downstream
         self._units[unit] = None
@@ -221,7 +232,10 @@ class _Fuser:
                 producers[reader].append(unit)
         outputs = {unit: tuple(self._outputs([unit])) for unit in postorder(units, producers.__getitem__)}
         borders = self._borders(outputs)
-        return [Group(tuple(self._sorted(unit.nodes)), outputs[unit], tuple(borders[unit])) for unit in outputs]
+        return [
+            Group(tuple(self._sorted(unit.nodes)), outputs[unit], tuple(borders[unit]), unit.closed is Refusal.LIBRARY)
+            for unit in outputs
+        ]
 
     def _borders(self, outputs: Mapping[_Unit, Sequence[Node]]) -> dict[_Unit, list[Border]]:
         """The last refusal at each value between units that stayed apart."""

@@ -35,8 +35,21 @@ class Body:
         return topological(self.outputs)
 
     @cached_property
-    def extents(self) -> tuple[Dim, Dim]:
-        """S and R of the largest reduction; without one, S is the largest output."""
+    def products(self) -> list[Node]:
+        return [node for node in self.nodes if OPS[node.op].kind is Kind.CONTRACTION]
+
+    @property
+    def extent_names(self) -> str:
+        return "BMNK" if self.products else "SR"
+
+    @cached_property
+    def extents(self) -> tuple[Dim, ...]:
+        """Batch, rows, columns and terms of the first matrix product, or else S and R of the largest reduction.
+
+        With neither, S is the largest output.
+        """
+        for product in self.products:
+            return dims.product(product.shape[:-2]), *product.shape[-2:], product.inputs[0].shape[-1]
         reductions = [node for node in self.nodes if OPS[node.op].kind is Kind.REDUCTION]
         if not reductions:
             return max((dims.product(node.shape) for node in self.outputs), key=dims.typical), 1

@@ -44,12 +44,13 @@ class _Finder:
                     self._spread[node] = count
 
     def groups(self) -> Iterator[tuple[Node, set[Node]]]:
+        spines = []
         for first in self._order:
-            if first in self._taken or not is_own_product(first):
-                continue
-            spine = self._through_second_product(first) or [first]
-            spine += self._epilogue(spine[-1])
-            self._taken.update(spine)
+            if first not in self._taken and is_own_product(first):
+                spine = self._through_second_product(first) or [first]
+                spines.append(spine + self._epilogue(spine[-1]))
+                self._taken.update(spines[-1])
+        for spine in spines:  # Only now, or one might copy a view that ends a later spine.
             nodes = set(spine)
             for node in spine:
                 for operand in set(node.inputs).difference(spine):

@@ -84,9 +84,16 @@ def _gather_nd(operands: list[Array], shape: tuple[int, ...], attrs: tuple[int, 
     return np.asarray(data[(*batch, *np.moveaxis(indices.astype(np.int64), -1, 0))])
 
 
+def _matmul(operands: list[Array], shape: tuple[int, ...], panel: tuple[int, ...], _: object) -> Array:
+    left, right = operands
+    if not panel:
+        return np.asarray(left @ right)
+    return np.asarray(left @ right).transpose(1, 0, 2).reshape(len(left), len(right) * panel[0])[:, : shape[1]]
+
+
 _ROWS = [
-    # A model's input, a tensor from its file, and a tensor that the plan itself carries.
-    *(OpSpec(name, Kind.SOURCE) for name in ("input", "weight", "literal")),
+    # A model's input, a tensor from its file, a tensor that the plan itself carries, and a constant matrix in panels.
+    *(OpSpec(name, Kind.SOURCE) for name in ("input", "weight", "literal", "packed")),
     # One number everywhere; the value of dims[0] everywhere; 0, 1, 2 and so on.
     OpSpec("const", Kind.GENERATOR, attr="bits", cost=0),
     OpSpec("dim", Kind.GENERATOR, lambda _, shape, __, dims: np.full(shape, dims[0], np.int64), cost=0),
@@ -143,7 +150,8 @@ _ROWS = [
     _reduction("min", arithmetic.extreme(np.min, 1)),
     _reduction("argmax", arithmetic.position_of(np.argmax)),
     _reduction("argmin", arithmetic.position_of(np.argmin)),
-    OpSpec("matmul", Kind.CONTRACTION, lambda x, *_: np.matmul(*x)),
+    # With a panel width, the right operand is [panels, terms, width], and its last panel may have columns to spare.
+    OpSpec("matmul", Kind.CONTRACTION, _matmul, attr="panel"),
 ]
 
 OPS = {spec.name: spec for spec in _ROWS}

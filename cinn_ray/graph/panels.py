@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from cinn_ray.dtypes import DType
+from cinn_ray.dtypes import PANEL, DType
 from cinn_ray.graph.node import Node, topological
 from cinn_ray.symbolic import dims
-from cinn_ray.units import PANEL
 
 
 def is_own_product(node: Node) -> bool:
@@ -14,10 +13,18 @@ def is_own_product(node: Node) -> bool:
     return node.op == "matmul" and node.dtype is DType.F32 and all(0 not in each.shape for each in node.inputs)
 
 
+@dataclass(frozen=True)
+class ConstantMatrix:
+    source: Node
+    depth: int
+    width: int
+    is_transposed: bool  # Whether the source holds it column by column.
+
+
 @dataclass
 class Arranged:
     copies: dict[Node, Node] = field(default_factory=dict)
-    packed: dict[Node, Node] = field(default_factory=dict)  # The constant matrix behind each `packed` node.
+    packed: dict[Node, ConstantMatrix] = field(default_factory=dict)  # The one behind each `packed` node.
 
 
 def arrange_products(roots: Sequence[Node]) -> Arranged:
@@ -40,8 +47,10 @@ def arrange_products(roots: Sequence[Node]) -> Arranged:
             height = dims.product(node.shape[:-1])
             if is_packed := matrix in constants and node not in constants:
                 if matrix not in panels:
-                    panels[matrix] = Node("packed", (), node.dtype, (-(-width // PANEL), depth, PANEL), name=matrix.name)
-                    result.packed[panels[matrix]] = _reshape(constants[matrix], (depth, width))
+                    panels[matrix] = Node(
+                        "packed", (), node.dtype, (-(-width // PANEL), depth, PANEL), name=matrix.name
+                    )
+                    result.packed[panels[matrix]] = _constant_matrix(constants[matrix], depth, width)
                 right = panels[matrix]
             else:
                 right = _reshape(copies[matrix], (depth, width))
@@ -54,7 +63,15 @@ def arrange_products(roots: Sequence[Node]) -> Arranged:
     return result
 
 
-def _look_up_in_panels(order: list[Node], constants: dict[Node, Node], panels: dict[Node, Node], into: Arranged) -> None:
+def _constant_matrix(node: Node, depth: int, width: int) -> ConstantMatrix:
+    inner = node.inputs[0] if node.op == "reshape" else node
+    is_transposed = inner.op == "transpose" and inner.attrs == (1, 0) and inner.shape == (depth, width)
+    return ConstantMatrix(inner.inputs[0] if is_transposed else inner, depth, width, is_transposed)
+
+
+def _look_up_in_panels(
+    order: list[Node], constants: dict[Node, Node], panels: dict[Node, Node], into: Arranged
+) -> None:
     """A table that is also a product's weight, as tied embeddings are, is read from the panels and so is held once."""
     tables = {
         matrix.inputs[0]: packed
@@ -81,7 +98,11 @@ def _shared_matrix(product: Node) -> Node | None:
     """The right operand, if it is one matrix for the whole batch."""
     left, right = product.inputs
     sides = right.shape[-2:]
-    if right.op == "broadcast" and right.inputs[0].shape[-2:] == sides and right.attrs[-2:] == (right.rank - 2, right.rank - 1):
+    if (
+        right.op == "broadcast"
+        and right.inputs[0].shape[-2:] == sides
+        and right.attrs[-2:] == (right.rank - 2, right.rank - 1)
+    ):
         right = right.inputs[0]
     is_one = all(size == 1 for size in right.shape[:-2])
     return right if is_one and dims.product(left.shape[:-1]) == dims.product(product.shape[:-1]) else None

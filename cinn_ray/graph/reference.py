@@ -85,7 +85,7 @@ def _apply(node: Node, operands: list[Bounds], shape: tuple[int, ...], dims: tup
     if spec.kind is Kind.REDUCTION:
         return _reduce(node, operands[0])
     if spec.kind is Kind.CONTRACTION:
-        return _contract(node, *operands)
+        return _contract(node, operands[0], operands[1], shape)
     low = np.asarray(spec.reference([operand.low for operand in operands], shape, node.attrs, dims))
     if all(operand.low is operand.high for operand in operands):
         return _exact(low)
@@ -165,17 +165,17 @@ def _reduce(node: Node, operand: Bounds) -> Bounds:
     return _rounded(Bounds(result.low - slack, result.high + slack), 1, node.dtype)
 
 
-def _contract(node: Node, left: Bounds, right: Bounds) -> Bounds:
+def _contract(node: Node, left: Bounds, right: Bounds, shape: tuple[int, ...]) -> Bounds:
     def multiply(*operands: Array) -> Array:
-        return np.asarray(OPS[node.op].reference(operands))
+        return np.asarray(OPS[node.op].reference(operands, shape, node.attrs, ()))
 
-    widths = [side.high - side.low for side in (left, right)]
-    sizes = [np.maximum(np.abs(side.low), np.abs(side.high)) for side in (left, right)]
-    rounding = min(left.low.shape[-1], _MOST_SUM_ULPS) * node.dtype.epsilon * multiply(*sizes)
-    centre, slack = (
-        multiply(left.low, right.low),
-        rounding + multiply(widths[0], sizes[1]) + multiply(sizes[0], widths[1]),
-    )
+    sizes = [reduce(np.maximum, map(np.abs, side.ends)) for side in (left, right)]
+    centre = multiply(left.low, right.low)
+    slack = min(left.low.shape[-1], _MOST_SUM_ULPS) * node.dtype.epsilon * multiply(*sizes)
+    if left.low is not left.high:
+        slack = slack + multiply(left.high - left.low, sizes[1])
+    if right.low is not right.high:
+        slack = slack + multiply(sizes[0], right.high - right.low)
     return _unknown(_rounded(Bounds(centre - slack, centre + slack), 1, node.dtype), ~np.isfinite(slack), node.dtype)
 
 

@@ -3,7 +3,21 @@
 from collections.abc import Iterator, Sequence
 
 from cinn_ray.ir.expr import TRUE, Buffer, Expr, walk
-from cinn_ray.ir.stmt import Accumulate, Assign, Block, For, If, Kernel, Let, Prefetch, Reduce, Stmt, Store, body_of
+from cinn_ray.ir.stmt import (
+    Accumulate,
+    Assign,
+    Block,
+    For,
+    If,
+    Kernel,
+    Let,
+    Multiply,
+    Prefetch,
+    Reduce,
+    Stmt,
+    Store,
+    body_of,
+)
 
 
 def format_kernel(kernel: Kernel) -> str:
@@ -66,6 +80,11 @@ def _heading(stmt: Stmt) -> str:
             return f"{buffer.name}[{format_expr(offset)}] = {format_expr(value)}{notes}"
         case Prefetch(buffer, offset):
             return f"prefetch {buffer.name}[{format_expr(offset)}]"
+        case Multiply():
+            sums, left, right = (
+                f"{it.buffer.name}[{format_expr(it.offset)} by {format_expr(it.stride)}]" for it in stmt.matrices
+            )
+            return f"{sums} = multiply({left}, {right}, {listed(stmt.sizes)})"
         case For(variable, start, stop, _, kind, step, unroll, axis):
             notes = f" step {step}" * (step > 1) + f" unroll {unroll}" * (unroll > 1) + f" axis {axis}" * (axis > 0)
             return f"{kind} {variable.attr} in {format_expr(start)}..{format_expr(stop)}{notes}:"

@@ -53,6 +53,36 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
+class Matrix:
+    """Rows, or panels of columns, that lie `stride` apart."""
+
+    buffer: Buffer
+    offset: Expr
+    stride: Expr
+
+
+@dataclass(frozen=True)
+class Multiply:
+    """sums = left * right on a CPU, in float32. The right operand is in panels, and whole panels are written."""
+
+    sums: Matrix
+    left: Matrix
+    right: Matrix
+    rows: Expr
+    columns: Expr
+    depth: Expr
+    done: Expr  # The terms that the sums hold already. If there are any, these are added to them.
+
+    @property
+    def matrices(self) -> tuple[Matrix, Matrix, Matrix]:
+        return self.sums, self.left, self.right
+
+    @property
+    def sizes(self) -> tuple[Expr, Expr, Expr, Expr]:
+        return self.rows, self.columns, self.depth, self.done
+
+
+@dataclass(frozen=True)
 class For:
     variable: Expr
     start: Expr
@@ -95,7 +125,7 @@ class Barrier:
     """Waits for every thread of a GPU block."""
 
 
-Stmt: TypeAlias = Let | Assign | Store | Prefetch | For | If | Reduce | Accumulate | Barrier
+Stmt: TypeAlias = Let | Assign | Store | Prefetch | Multiply | For | If | Reduce | Accumulate | Barrier
 Block: TypeAlias = tuple[Stmt, ...]
 
 
@@ -182,6 +212,9 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
             )
         case Prefetch():
             return replace(stmt, offset=change(stmt.offset))
+        case Multiply():
+            sums, left, right = (Matrix(it.buffer, change(it.offset), change(it.stride)) for it in stmt.matrices)
+            return Multiply(sums, left, right, *map(change, stmt.sizes))
         case For():
             return replace(stmt, start=change(stmt.start), stop=change(stmt.stop))
         case If():
@@ -208,7 +241,8 @@ def bound_variables(block: Block) -> set[Expr]:
 
 
 def stored_buffers(block: Block) -> set[Buffer]:
-    return {stmt.buffer for stmt in statements(block) if isinstance(stmt, Store)}
+    writers = (stmt for stmt in statements(block) if isinstance(stmt, Store | Multiply))
+    return {stmt.buffer if isinstance(stmt, Store) else stmt.sums.buffer for stmt in writers}
 
 
 def all_expressions(block: Block) -> list[Expr]:
@@ -217,7 +251,8 @@ def all_expressions(block: Block) -> list[Expr]:
 
 
 def loaded_buffers(block: Block) -> set[Buffer]:
-    return {buffer for stmt in statements(block) for expr in expressions(stmt) for buffer in expr.buffers}
+    found = {buffer for stmt in statements(block) for expr in expressions(stmt) for buffer in expr.buffers}
+    return found | {it.buffer for stmt in statements(block) if isinstance(stmt, Multiply) for it in stmt.matrices}
 
 
 def declared_variables(block: Block) -> set[Expr]:

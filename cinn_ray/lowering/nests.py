@@ -75,6 +75,11 @@ def build_nests(body: Body, keep: str) -> Program:
     return _NestBuilder(body).build(_KEEP_FROM_COST[keep])
 
 
+def argument_buffers(body: Body) -> tuple[list[Buffer], list[Buffer]]:
+    inputs = [_buffer(f"in{n}", node, node.dtype, Scope.INPUT) for n, node in enumerate(body.inputs)]
+    return inputs, [_buffer(f"out{n}", node, node.dtype, Scope.OUTPUT) for n, node in enumerate(body.outputs)]
+
+
 class _NestBuilder:
     def __init__(self, body: Body) -> None:
         self._body = body
@@ -84,8 +89,7 @@ class _NestBuilder:
 
     def build(self, keep_from_cost: float) -> Program:
         body = self._body
-        inputs = [_buffer(f"in{n}", node, node.dtype, Scope.INPUT) for n, node in enumerate(body.inputs)]
-        outputs = [_buffer(f"out{n}", node, node.dtype, Scope.OUTPUT) for n, node in enumerate(body.outputs)]
+        inputs, outputs = argument_buffers(body)
         stored = dict(zip(body.inputs, inputs, strict=True))
         kept = self._worth_storing(keep_from_cost)
         nests = []

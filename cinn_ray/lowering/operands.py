@@ -1,7 +1,6 @@
 """A block of a product's operand as the micro-kernels take it: in place where it lies right, and else copied."""
 
-
-from cinn_ray.dtypes import DType
+from cinn_ray.dtypes import PANEL, DType
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import TRUE, Buffer, Expr, const, walk
 from cinn_ray.ir.index import ONE, ZERO
@@ -9,8 +8,6 @@ from cinn_ray.ir.stmt import Block, For, If, LoopKind, Matrix, Store
 from cinn_ray.lowering.layout import step_size
 from cinn_ray.lowering.loops import Range
 from cinn_ray.lowering.workspace import Workspace
-from cinn_ray.units import PANEL
-
 
 
 def length(span: Range) -> Expr:

@@ -6,6 +6,7 @@ A task multiplies a block into memory of its own, and takes that through the ops
 from collections.abc import Callable
 from dataclasses import replace
 
+from cinn_ray.dtypes import PANEL
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.graph.node import Node
 from cinn_ray.ir import index
@@ -20,7 +21,6 @@ from cinn_ray.lowering.schedule import Schedule
 from cinn_ray.lowering.spine import lower_spine
 from cinn_ray.lowering.values import Inliner, extents_of, flat_offset, reshaped, to_index
 from cinn_ray.lowering.workspace import Workspace
-from cinn_ray.units import PANEL
 
 _GRAIN = 1 << 17  # Multiply-adds that are worth a task.
 _FEWEST_ROWS = 8  # Fewer take as long, since loading the right operand sets the pace.
@@ -206,7 +206,9 @@ class _Lowering:
             return Result((buffer,), offset, tuple(map(read, result.values)), result.combiner)
 
         def read(value: Expr) -> Expr:
-            return index.rewrite(value, lambda it: values[it.attr] if it.op == "load" else None, lambda it: bool(it.buffers))
+            return index.rewrite(
+                value, lambda it: values[it.attr] if it.op == "load" else None, lambda it: bool(it.buffers)
+            )
 
         block: Block = ()
         for nest in spine.program.nests:

@@ -33,6 +33,27 @@ def extents_of(node: Node) -> list[Expr]:
     return [to_index(dim) for dim in node.shape]
 
 
+def reshaped(position: Position, new: Sequence[Expr], old: Sequence[Expr], extents: Extents) -> Position:
+    """A position in the new shape as one in the old.
+
+    Runs of axes with equal products convert one by one, which keeps divisions to the axes that need them.
+    """
+    new_prefixes = {index.mul(*new[:end]): end for end in range(len(new) + 1)}
+    digits: list[Expr] = []
+    old_start = new_start = 0
+    for old_end in range(1, len(old) + 1):
+        new_end = len(new) if old_end == len(old) else new_prefixes.get(index.mul(*old[:old_end]), -1)
+        if new_end < new_start:
+            continue
+        rest = flat_offset(position[new_start:new_end], new[new_start:new_end])
+        for axis in range(old_start, old_end):
+            below = index.mul(*old[axis + 1 : old_end])
+            digits.append(ZERO if old[axis] is ONE else index.floordiv(rest, below, extents))
+            rest = index.sub(rest, index.mul(digits[-1], below))
+        old_start, new_start = old_end, new_end
+    return tuple(digits)
+
+
 class Inliner:
     """Values have their compute types. Nodes in `stored` are read from memory."""
 
@@ -100,25 +121,7 @@ class Inliner:
                 else index.mul(position[axis], index.minimum(index.sub(to_index(size), 1), 1))
                 for size, axis in zip(source.shape, node.attrs, strict=True)
             )
-        return self._reshaped(source, node, position)
-
-    def _reshaped(self, source: Node, node: Node, position: Position) -> Position:
-        """Runs of axes with equal products convert one by one, which keeps divisions to the axes that need them."""
-        old, new = extents_of(source), extents_of(node)
-        new_prefixes = {index.mul(*new[:end]): end for end in range(len(new) + 1)}
-        digits: list[Expr] = []
-        old_start = new_start = 0
-        for old_end in range(1, len(old) + 1):
-            new_end = len(new) if old_end == len(old) else new_prefixes.get(index.mul(*old[:old_end]), -1)
-            if new_end < new_start:
-                continue
-            rest = flat_offset(position[new_start:new_end], new[new_start:new_end])
-            for axis in range(old_start, old_end):
-                below = index.mul(*old[axis + 1 : old_end])
-                digits.append(ZERO if old[axis] is ONE else index.floordiv(rest, below, self._extents))
-                rest = index.sub(rest, index.mul(digits[-1], below))
-            old_start, new_start = old_end, new_end
-        return tuple(digits)
+        return reshaped(position, extents_of(node), extents_of(source), self._extents)
 
     def _gathered(self, node: Node, position: Position, guard: Expr) -> Element:
         (data, indices), (first,) = node.inputs, node.attrs

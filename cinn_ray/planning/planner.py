@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from cinn_ray.backends.targets import REVISION
@@ -11,10 +11,22 @@ from cinn_ray.frontends.source import Source
 from cinn_ray.fusion.grouping import Border, Group, find_groups, matrix_operand, stored_as
 from cinn_ray.fusion.info import Described
 from cinn_ray.fusion.leaves import Leaf, split_group
-from cinn_ray.graph.node import Graph, Node, Piece
+from cinn_ray.graph.node import Graph, Node, Piece, topological
 from cinn_ray.graph.ops import GATHERS, OPS, Kind
+from cinn_ray.graph.panels import arrange_products, is_own_product
 from cinn_ray.planning.staging import cut_stages
-from cinn_ray.runtime.plan import BufferSpec, Handed, InputSpec, KernelStep, MatmulStep, PieceSpec, Plan, Step, Variant
+from cinn_ray.runtime.plan import (
+    BufferSpec,
+    Handed,
+    InputSpec,
+    KernelStep,
+    MatmulStep,
+    PackStep,
+    PieceSpec,
+    Plan,
+    Step,
+    Variant,
+)
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.constraints import Constraints
 from cinn_ray.symbolic.dims import Dim, FormulaTable
@@ -38,11 +50,19 @@ class PlannedModel:
     library_ops: Counter[str]
     revision: int = REVISION
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # Those that the model declares.
+    for_gpus: "PlannedModel | None" = None  # Where they cut it otherwise. Its plan is also part of this one's.
+
+    def cut_for(self, is_gpu: bool) -> "PlannedModel":
+        """The groups and the plan that such a device runs. What is stored is the model itself, with both."""
+        if not (is_gpu and (own := self.for_gpus)):
+            return self
+        return replace(self, plan=own.plan, groups=own.groups, library_ops=own.library_ops, for_gpus=None)
 
     @property
     def records(self) -> dict[str, str]:
         """The summary of each group and leaf, by its record."""
-        parts = (each for group in self.groups for each in (group.unsplit, *(leaf.described for leaf in group.leaves)))
+        groups = (*self.groups, *(self.for_gpus.groups if self.for_gpus else ()))
+        parts = (each for group in groups for each in (group.unsplit, *(leaf.described for leaf in group.leaves)))
         return {info.text: info.summary for info in dict.fromkeys(each.info for each in parts)}
 
 
@@ -55,27 +75,37 @@ def plan_model(source: Source) -> PlannedModel:
         return source.value(name)
 
     graph = source.graph(read_weight)
-    planner = _Planner(graph)
-    plan = planner.run_in_stages() if graph.pieces else planner.run()
-    parts = planner.groups, graph.constraints, planner.library_ops
-    return PlannedModel(source.label, source.key, constants, plan, *parts, ranges=source.ranges)
+
+    def cut(with_products: bool) -> PlannedModel:
+        planner = _Planner(graph, with_products)
+        plan = planner.run_in_stages() if graph.pieces else planner.run()
+        parts = planner.groups, graph.constraints, planner.library_ops
+        return PlannedModel(source.label, source.key, constants, plan, *parts, ranges=source.ranges)
+
+    handed = (node for piece in graph.pieces for node in piece.inputs.values() if node)
+    if not any(map(is_own_product, topological([*graph.outputs.values(), *handed]))):
+        return cut(with_products=False)
+    for_cpus, for_gpus = cut(with_products=True), cut(with_products=False)
+    for_cpus.plan["for_gpus"] = for_gpus.plan
+    return replace(for_cpus, for_gpus=for_gpus)
 
 
 class _Planner:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, with_products: bool) -> None:
         self.groups: list[PlannedGroup] = []
         self.library_ops: Counter[str] = Counter()
-        self._graph = graph
+        self._graph, self._with_products = graph, with_products
         self._formulas = FormulaTable(graph.constraints.symbols)
         self._buffers: list[BufferSpec] = []
         self._numbers: dict[Node, int] = {}
-        self._preparation: list[Step] = []
+        self._preparation: list[Step | PackStep] = []
         self._steps: list[Step] = []
 
     def run(self) -> Plan:
         results = self._results()
-        outputs = [self._declare(stored_as(node), "output", name, node.shape) for name, node in results.items()]
-        self._add_steps(list(results.values()))
+        copies = self._arrange(list(results.values()))
+        outputs = [self._declare(stored_as(copies[node]), "output", name, node.shape) for name, node in results.items()]
+        self._add_steps([copies[node] for node in results.values()])
         return self._plan(outputs)
 
     def run_in_stages(self) -> Plan:
@@ -84,14 +114,17 @@ class _Planner:
         dim_counts = [*graph.constraints.stage_ends[1:], len(graph.constraints.symbols)]
         stages = cut_stages([list(each.values()) for each in wanted])
         for number, (stage, names) in enumerate(zip(stages, wanted, strict=True)):
-            stored = [stored_as(node) for node in (*stage.roots, *stage.saved.values())]
+            copies = self._arrange(roots := [*stage.roots, *stage.saved.values()])
+            stored = [stored_as(copies[node]) for node in roots]
             stored = [node for node in dict.fromkeys(stored) if OPS[node.op].kind is not Kind.SOURCE]
             for node in stored:
                 self._declare(node, "passed", "", node.shape)
             self._add_steps(stored)
-            self._numbers |= {placeholder: self._numbers[node] for placeholder, node in stage.saved.items()}
+            self._numbers |= {
+                placeholder: self._number(stored_as(copies[node])) for placeholder, node in stage.saved.items()
+            }
             handed: dict[str, Handed] = {
-                name: (name, self._number(stored_as(node)), self._rows(node.shape))
+                name: (name, self._number(stored_as(copies[node])), self._rows(node.shape))
                 for name, node in zip(names, stage.roots, strict=True)
             }
             if number < len(graph.pieces):
@@ -119,8 +152,21 @@ class _Planner:
             dims=dim_count,
         )
 
+    def _arrange(self, roots: Sequence[Node]) -> Mapping[Node, Node]:
+        """What to compute in place of each root. The matrices that it reads in panels are prepared here."""
+        if not self._with_products:
+            return {node: node for node in roots}
+        arranged = arrange_products(roots)
+        computed = [stored_as(each.source) for each in arranged.packed.values()]
+        self._add_steps([node for node in dict.fromkeys(computed) if OPS[node.op].kind is not Kind.SOURCE])
+        for panels, matrix in arranged.packed.items():
+            buffers = [self._number(stored_as(matrix.source)), self._declare(panels, "prepared", "", panels.shape)]
+            layout = self._rows((matrix.depth, matrix.width, int(matrix.is_transposed)))
+            self._preparation.append(PackStep(kind="pack", dims=layout, buffers=buffers))
+        return arranged.copies
+
     def _add_steps(self, results: Sequence[Node]) -> None:
-        for group in find_groups(results):
+        for group in find_groups(results, self._with_products):
             is_prepared = self._runs_once(group)
             for node in group.outputs:
                 if node not in self._numbers:
@@ -216,7 +262,7 @@ class _Planner:
             buffers=[self._number(node) for node in (*described.inputs, *described.outputs)],
             extents=[
                 (name, row(dims.substitute(extent, meanings)), dims.is_static(extent))
-                for name, extent in zip("SR", body.extents, strict=True)
+                for name, extent in zip(body.extent_names, body.extents, strict=True)
             ],
         )
 

@@ -33,7 +33,8 @@ def restore_model(
     products = Counter("MatMul" for step in plan["steps"] if step["kind"] == "matmul")
     for piece in plan.get("pieces", ()):
         products.update(piece["ops"])
-    return PlannedModel(label, key, dict(constants), plan, groups, constraints, products, revision)
+    other = restore_model(label, key, constants, plan["for_gpus"], revision, records) if "for_gpus" in plan else None
+    return PlannedModel(label, key, dict(constants), plan, groups, constraints, products, revision, for_gpus=other)
 
 
 def freeze_model(model: PlannedModel) -> dict[str, Any]:
@@ -43,6 +44,7 @@ def freeze_model(model: PlannedModel) -> dict[str, Any]:
     names = "label", "key", "constants", "plan", "revision", "ranges", "library_ops"
     return {name: getattr(model, name) for name in names} | {
         "records": list(model.records),
+        "library_ops_on_gpus": model.cut_for(is_gpu=True).library_ops,
         "equal": [table.rows, replacements],
     }
 
@@ -56,4 +58,5 @@ def thaw_model(frozen: Mapping[str, Any]) -> PlannedModel:
     rows = from_formulas(formulas, model.constraints.symbols)
     model.constraints.replacements = {rows[old]: rows[new] for old, new in replacements}
     ranges = {name: (low, high) for name, (low, high) in frozen["ranges"].items()}
-    return replace(model, ranges=ranges, library_ops=Counter(frozen["library_ops"]))
+    other = model.for_gpus and replace(model.for_gpus, library_ops=Counter(frozen["library_ops_on_gpus"]))
+    return replace(model, ranges=ranges, library_ops=Counter(frozen["library_ops"]), for_gpus=other)

@@ -27,6 +27,7 @@ from cinn_ray.tuning.task import BucketRequest
 DEFAULT_RANGE = (1, 512)
 GROWTH_BUDGET = 128 << 20  # Bytes that a timed shape may take beyond the group's smallest. Well past any cache.
 MEMORY_BUDGET = 2 << 30
+_MOST_TIMED_MULTIPLICATIONS = 1 << 29  # Beyond the smallest shape's. A larger product is only more of the same blocks.
 _MOST_CHECKED_ELEMENTS = 1 << 25  # The float64 reference of more would take gigabytes.
 _QUICKLY_CHECKED_ELEMENTS = 1 << 17
 _MOST_SAMPLES = 1 << 16
@@ -71,7 +72,11 @@ def reachable_buckets(leaves: Sequence[Leaf], constraints: Constraints, ranges: 
     if not samples.bytes.size:
         return []
     budget = min(samples.bytes.min() + GROWTH_BUDGET, MEMORY_BUDGET)
-    statics = [dims.is_static(extent) for extent in leaves[-1].described.info.body.extents]
+    is_affordable, body = samples.bytes <= budget, leaves[-1].described.info.body
+    if body.products:
+        work = samples.extents.prod(axis=0)
+        is_affordable &= work <= work.min() + _MOST_TIMED_MULTIPLICATIONS
+    statics = [dims.is_static(extent) for extent in body.extents]
     cells: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for column, cell in enumerate(np.searchsorted(UPPER_EDGES, samples.extents).T.tolist()):
         cells[tuple(cell)].append(column)
@@ -81,9 +86,12 @@ def reachable_buckets(leaves: Sequence[Leaf], constraints: Constraints, ranges: 
         columns = np.array(members)
         sizes = samples.extents[:, columns[0]]
         label = bucket_label(
-            [Extent(name, int(size), fixed) for name, size, fixed in zip("SR", sizes, statics, strict=True)]
+            [
+                Extent(name, int(size), fixed)
+                for name, size, fixed in zip(body.extent_names, sizes, statics, strict=True)
+            ]
         )
-        affordable = columns[samples.bytes[columns] <= budget]
+        affordable = columns[is_affordable[columns]]
         points = _representatives(samples, affordable if affordable.size else columns, spans)
         requests.append(BucketRequest(label, points, fits_memory=bool(affordable.size)))
     return requests

@@ -20,15 +20,28 @@ def heat(gain: float) -> int:
 
 @dataclass(frozen=True)
 class HeatMap:
-    columns: list[str]  # Sizes of S.
-    rows: dict[str, list[Bucket | None]]  # By size of R.
+    across: str  # The extent that the columns are sizes of.
+    columns: list[str]
+    rows: dict[str, list[Bucket | None]]  # By the other extents and their sizes.
 
 
 def heat_map(panel: Panel) -> HeatMap:
-    cells = {tuple(bucket.row["bucket"].split(",")): bucket for bucket in panel.buckets}
-    kept, reduced = (sorted({cell[axis] for cell in cells}, key=lower_edges) for axis in range(2))
+    """S runs across, or the rows of a matrix product."""
+    cells = {}
+    for bucket in panel.buckets:
+        extents = bucket.row["bucket"].split(",")
+        column = extents.pop(len(extents) > 2)
+        cells[column, ",".join(extents)] = bucket
+    columns, rows = (sorted({cell[axis] for cell in cells}, key=lower_edges) for axis in range(2))
     return HeatMap(
-        [_short(label) for label in kept], {_short(r): [cells.get((s, r)) for s in kept] for r in reversed(reduced)}
+        columns[0][0],
+        [_short(label) for label in columns],
+        {
+            " ".join(f"{extent[0]} {_short(extent)}" for extent in row.split(",")): [
+                cells.get((it, row)) for it in columns
+            ]
+            for row in reversed(rows)
+        },
     )
 
 

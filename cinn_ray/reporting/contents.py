@@ -34,7 +34,7 @@ class Contents:
     preludes: dict[str, int]
 
     def users(self, group: Group) -> list[str]:
-        return [each.stored.names[0] for each in self.models if each.needs and group.fusion_hash in each.needs.hashes]
+        return [each.stored.names[0] for each in self.models if each.needs and each.needs.has(group.fusion_hash)]
 
 
 def gather(

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TypeAlias
 
-from cinn_ray.runtime.plan import kernel_steps, variants
+from cinn_ray.backends.targets import is_cuda
+from cinn_ray.runtime.plan import Plan, kernel_steps, variants
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.overview import BriefKernel, stream_briefs
 from cinn_ray.storage.plans import StoredModel, plans_of
@@ -89,25 +90,34 @@ class Needs:
     groups: set[str]  # Unsplit. The model loads if each has its generic kernel.
     hashes: set[str]  # Those, and their broadcast leaves.
     matmuls: int
+    for_gpus: "Needs | None"
+
+    def has(self, fusion_hash: str) -> bool:
+        return fusion_hash in self.hashes or bool(self.for_gpus and self.for_gpus.has(fusion_hash))
 
 
 def read_needs(database: Database, model: StoredModel) -> Needs | None:
     """From its newest plan; None if every plan is damaged, or in a later release's format."""
     if not (entries := plans_of(database, model.key)):
         return None
-    plan = entries[0].plan
+    return _needs(entries[0].plan)
+
+
+def _needs(plan: Plan) -> Needs:
     steps = kernel_steps(plan)
     return Needs(
         [f"{each['name']}[{', '.join(map(str, each['shape']))}]" for each in plan["inputs"]],
         {step["generic"]["fusion_hash"] for step in steps},
         {variant["fusion_hash"] for step in steps for variant in variants(step)},
         sum(step["kind"] == "matmul" for step in plan["steps"]),
+        _needs(plan["for_gpus"]) if "for_gpus" in plan else None,
     )
 
 
 @dataclass(frozen=True)
 class Coverage:
     target: str
+    needs: Needs
     groups: int  # Those that have a generic kernel.
     tally: Tally
 
@@ -116,11 +126,18 @@ def cover(needs: Needs | None, tallies: Tallies) -> list[Coverage]:
     """For each target that has any of the model's kernels."""
     if not needs:
         return []
+    cuts = {False: needs, True: needs.for_gpus or needs}
     by_target: dict[str, dict[str, Tally]] = defaultdict(dict)
-    for fusion_hash in needs.hashes:
-        for target, tally in tallies.get(fusion_hash, {}).items():
-            by_target[target][fusion_hash] = tally
-    return [
-        Coverage(target, sum(found[each].generic for each in needs.groups & found.keys()), total(found.values()))
-        for target, found in sorted(by_target.items())
-    ]
+    for is_gpu, cut in cuts.items():
+        for fusion_hash in cut.hashes:
+            for target, tally in tallies.get(fusion_hash, {}).items():
+                if is_cuda(target) == is_gpu:
+                    by_target[target][fusion_hash] = tally
+
+    def coverage(target: str, found: Mapping[str, Tally]) -> Coverage:
+        cut = cuts[is_cuda(target)]
+        return Coverage(
+            target, cut, sum(found[each].generic for each in cut.groups & found.keys()), total(found.values())
+        )
+
+    return [coverage(*each) for each in sorted(by_target.items())]

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from statistics import geometric_mean
 from typing import Any
 
@@ -91,8 +92,7 @@ def _serving_rows(rows: Sequence[Row]) -> Iterator[tuple[str, str, dict[str, Row
 
 
 def _elements(label: str) -> int:
-    kept, reduced = lower_edges(label)
-    return max(kept, 1) * max(reduced, 1)
+    return prod(max(edge, 1) for edge in lower_edges(label))
 
 
 def _mean_bytes(record: Mapping[str, Any] | None, row: Row) -> float | None:

@@ -11,7 +11,7 @@ import numpy as np
 from cinn_ray.dtypes import Array
 from cinn_ray.errors import InputError
 from cinn_ray.runtime.dispatch import KernelTable
-from cinn_ray.runtime.plan import BufferSpec, Plan, Step, variants
+from cinn_ray.runtime.plan import BufferSpec, PackStep, Plan, Step, variants
 from cinn_ray.runtime.profile import Measurement, Profile, describe_steps, time_call
 
 MOST_BOUND_SHAPES = 1024
@@ -98,7 +98,7 @@ def read_constants(plan: Plan, read_weight: Callable[[str], Array]) -> Iterator[
             yield number, np.frombuffer(bytes.fromhex(spec["key"]), np.uint8).copy()
 
 
-def buffers_of(step: Step) -> set[int]:
+def buffers_of(step: Step | PackStep) -> set[int]:
     parts = variants(step) if step["kind"] == "kernel" else [step]
     return {number for part in parts for number in part["buffers"]}
 

@@ -4,7 +4,7 @@ from typing import Literal, NotRequired, TypedDict
 
 from cinn_ray.symbolic.formulas import Formula
 
-PLAN_FORMATS = (1, 2)  # The second has pieces.
+PLAN_FORMATS = (1, 2, 3)  # The second has pieces. The third may too, and has another plan for GPUs.
 
 
 class InputSpec(TypedDict):
@@ -50,6 +50,14 @@ class MatmulStep(TypedDict):
     buffers: list[int]
 
 
+class PackStep(TypedDict):
+    """Lays a constant matrix out in panels. Only in a CPU's preparation."""
+
+    kind: Literal["pack"]
+    dims: list[int]  # Rows, columns, and 1 if the source holds it column by column.
+    buffers: list[int]  # Source and result.
+
+
 Step = KernelStep | MatmulStep
 
 
@@ -77,14 +85,19 @@ class Plan(TypedDict):
     outputs: list[int]
     requirements: list[tuple[str, int, int, str]]  # Relation, its two sides, and what to say when it fails.
     buffers: list[BufferSpec]
-    preparation: list[Step]  # Steps that read only weights, and so run once, at load.
+    preparation: list[Step | PackStep]  # Steps that read only weights, and so run once, at load.
     steps: list[Step]
     pieces: NotRequired[list[PieceSpec]]
     results: NotRequired[list[Handed]]  # With pieces, in place of the outputs.
+    for_gpus: NotRequired["Plan"]  # Where this one's kernels have matrix products, which a GPU leaves to cuBLAS.
 
 
 def format_of(plan: Plan) -> int:
-    return PLAN_FORMATS["pieces" in plan]
+    return PLAN_FORMATS[2 if "for_gpus" in plan else "pieces" in plan]
+
+
+def plan_for(plan: Plan, is_gpu: bool) -> Plan:
+    return plan.get("for_gpus", plan) if is_gpu else plan
 
 
 def kernel_steps(plan: Plan) -> list[KernelStep]:
@@ -97,3 +110,8 @@ def variants(step: KernelStep) -> list[Variant]:
 
 def fusion_hashes(plan: Plan) -> set[str]:
     return {variant["fusion_hash"] for step in kernel_steps(plan) for variant in variants(step)}
+
+
+def stored_hashes(plan: Plan) -> set[str]:
+    """Those for CPUs and for GPUs."""
+    return fusion_hashes(plan) | fusion_hashes(plan_for(plan, is_gpu=True))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from cinn_ray.runtime.model import buffers_of
-from cinn_ray.runtime.plan import BufferSpec, InputSpec, Plan, Step, variants
+from cinn_ray.runtime.plan import BufferSpec, InputSpec, PackStep, Plan, Step, variants
 from cinn_ray.symbolic.formulas import Formula, dims_under
 
 
@@ -33,7 +33,12 @@ def split_plan(plan: Plan) -> Iterator[StagePlan | None]:
 
 
 def _stage(
-    plan: Plan, steps: list[Step], preparation: list[Step], touched: list[int], reads: list[int], writes: list[int]
+    plan: Plan,
+    steps: list[Step],
+    preparation: list[Step | PackStep],
+    touched: list[int],
+    reads: list[int],
+    writes: list[int],
 ) -> StagePlan:
     buffers = [BufferSpec(kind="passed", key="", dtype="", shape=[], bytes=0)] * len(plan["buffers"])
     for number in touched:

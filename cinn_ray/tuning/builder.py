@@ -31,7 +31,7 @@ class Builder:
 
     def lower(self, record: str, target: str, schedule: AnySchedule, disabled: tuple[str, ...]) -> str | Rejected:
         try:
-            return backend_for(target).generate(parse_record(record), schedule, disabled)
+            return backend_for(target, info := parse_record(record)).generate(info, schedule, disabled)
         except OverLimitError as error:
             return Rejected("over_limit", str(error))
 

@@ -35,7 +35,7 @@ class _Search:
         self._task, self._workers, self._started = task, workers, time.monotonic()
         self._candidates = Candidates(task, workers)
         self._was_cut_short = False
-        self._backend, info = backend_for(task.target), task.info
+        self._backend = backend_for(task.target, info := task.info)
         self._buckets = [
             Standings(
                 each, self._backend.measure(info, each.points[-1]), self._backend.generic, task.history.get(each.label)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from itertools import cycle
 
 from cinn_ray.backends.registry import AnySchedule, Workload
 from cinn_ray.records import Trial
@@ -56,8 +57,6 @@ def nearest_bucket(label: str, others: Iterable[str]) -> str | None:
     def distance(other: str) -> float:
         pairs = zip(lower_edges(label), lower_edges(other), strict=True)
         # The length of a row says more about the right schedule than the number of rows.
-        return sum(
-            weight * abs(math.log((mine + 1) / (its + 1))) for weight, (mine, its) in zip((1, 2), pairs, strict=True)
-        )
+        return sum(weight * abs(math.log((mine + 1) / (its + 1))) for weight, (mine, its) in zip(cycle((1, 2)), pairs))
 
     return min(others, key=distance, default=None)

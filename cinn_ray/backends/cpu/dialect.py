@@ -6,7 +6,7 @@ from cinn_ray.backends.c_printer import CPrinter, short_name
 from cinn_ray.dtypes import DType
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import TRUE, Buffer, Expr, Scope, var
-from cinn_ray.ir.stmt import Kernel, LoopKind, Prefetch, Stage, Stmt, Store, all_expressions, statements
+from cinn_ray.ir.stmt import Kernel, LoopKind, Multiply, Prefetch, Stage, Stmt, Store, all_expressions, statements
 
 _LARGEST_STACK_BUFFER = 16384  # Bytes.
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
@@ -102,6 +102,9 @@ class _CpuPrinter(CPrinter):
     def statement(self, stmt: Stmt) -> str:
         if isinstance(stmt, Prefetch):
             return f"prefetch({stmt.buffer.name} + {self.expr(stmt.offset)})"
+        if isinstance(stmt, Multiply):
+            matrices = (f"{it.buffer.name} + {self.expr(it.offset)}, {self.expr(it.stride)}" for it in stmt.matrices)
+            return f"multiply({', '.join([*matrices, *map(self.expr, stmt.sizes)])})"
         if not isinstance(stmt, Store) or stmt.value.lanes == 1:
             return super().statement(stmt)
         assert stmt.offset.op == "ramp", "stores are affine in their loops"

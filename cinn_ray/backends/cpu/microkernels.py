@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from cinn_ray.backends.cpu.target import CpuTarget
 from cinn_ray.backends.headers import read_native
-from cinn_ray.units import PANEL
+from cinn_ray.dtypes import PANEL
 
 _WIDTHS = (1, 2, 4)  # In panels.
 _UNROLLED = 4
@@ -24,10 +24,18 @@ def multiply_source(tile_rows: int, tile_panels: int, target: CpuTarget) -> str:
     """`multiply` with a micro-kernel for each height. Its vectors are the target's, whatever the group's other ops."""
     lanes = target.vector_bytes // 4
     widths = {
-        rows: [panels for panels in _WIDTHS if panels == 1 or (rows * panels <= tile_rows * tile_panels and fits_registers(rows, panels, target))]
+        rows: [
+            panels
+            for panels in _WIDTHS
+            if panels == 1 or (rows * panels <= tile_rows * tile_panels and fits_registers(rows, panels, target))
+        ]
         for rows in range(1, tile_rows + 1)
     }
-    lines = [f"#define TILE_LANES {lanes}", f"enum {{ PANEL = {PANEL}, TILE_ROWS = {tile_rows} }};", read_native("cpu/tile.h")]
+    lines = [
+        f"#define TILE_LANES {lanes}",
+        f"enum {{ PANEL = {PANEL}, TILE_ROWS = {tile_rows} }};",
+        read_native("cpu/tile.h"),
+    ]
     for rows, some in widths.items():
         for panels in some:
             # Only the tiles that large blocks are made of are worth the time that unrolling takes to compile.
@@ -52,12 +60,16 @@ def _tile(rows: int, panels: int, lanes: int, unroll: int) -> Iterator[str]:
             f"tile_vector b{it} = tile_load(right{it // PANEL} + {ahead * PANEL + it % PANEL});" for it in columns
         ]
         yield "        {"
-        yield from (f"            __builtin_prefetch(next + {it} * panel_stride * sizeof(f32), 0, 2);" for it in range(panels))
+        yield from (
+            f"            __builtin_prefetch(next + {it} * panel_stride * sizeof(f32), 0, 2);" for it in range(panels)
+        )
         yield "            next += pace;"
         by_rows = len(columns) <= rows
         yield from (f"            {line}" for line in (rights if by_rows else lefts))
         for number, line in enumerate(lefts if by_rows else rights):
-            own = [(number, column) for column in columns] if by_rows else [(row, columns[number]) for row in range(rows)]
+            own = (
+                [(number, column) for column in columns] if by_rows else [(row, columns[number]) for row in range(rows)]
+            )
             yield f"            {line} " + " ".join(f"TILE_ADD(c{row}_{it}, a{row}, b{it});" for row, it in own)
         yield "        }"
 

@@ -56,7 +56,11 @@ class ProductBackend:
         return ProductSchedule(**stored)
 
     def generate(
-        self, info: FusionInfo, schedule: ProductSchedule, disabled: Collection[str] = (), observers: Sequence[Observer] = ()
+        self,
+        info: FusionInfo,
+        schedule: ProductSchedule,
+        disabled: Collection[str] = (),
+        observers: Sequence[Observer] = (),
     ) -> str:
         lanes = lanes_for(info, self._target)
         kernel = optimize(lower_products(info, schedule, lanes), On.CPU, disabled, observers)

@@ -19,6 +19,11 @@ class CpuTarget:
     vector_bytes: int
     features: frozenset[str]  # As /proc/cpuinfo spells them.
 
+    @property
+    def registers(self) -> int:
+        """Of vectors."""
+        return 32 if "avx512f" in self.features else 16
+
 
 _V2 = frozenset({"cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3"})
 _V3 = _V2 | {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"}

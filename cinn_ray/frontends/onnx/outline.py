@@ -8,7 +8,8 @@ import base64
 import hashlib
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from math import prod
@@ -21,7 +22,15 @@ from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import ModelError
 from cinn_ray.frontends.onnx.sessions import Session, WholePiece
 from cinn_ray.frontends.source import ModelSource, ReadWeight, RunPiece, Source
-from cinn_ray.frontends.wire import encode_field, map_file, read_fields, read_text, read_varint, read_varints
+from cinn_ray.frontends.wire import (
+    drop_pages,
+    encode_field,
+    map_file,
+    read_fields,
+    read_text,
+    read_varint,
+    read_varints,
+)
 from cinn_ray.records import DENIED_DIGITS, UNNAMED
 
 if TYPE_CHECKING:
@@ -120,17 +129,29 @@ class Outline(Source):
 
     def read(self, name: str) -> Array:
         """A copy, so that changing the file later cannot change a loaded model. Large external data stays mapped."""
+        with self.lend(name) as values:
+            stays_mapped = self.tensors[name].external and values.nbytes >= _SMALLEST_MAPPED and values.flags.aligned
+            return values if stays_mapped else values.copy()
+
+    @contextmanager
+    def lend(self, name: str) -> Iterator[Array]:
+        yield self._view(name)
+        for piece in self._payload(name):
+            drop_pages(piece)
+
+    def _payload(self, name: str) -> list[memoryview]:
         tensor = self.tensors[name]
+        return [self._read_external(name, tensor.external)] if tensor.external else tensor.payload
+
+    def _view(self, name: str) -> Array:
+        tensor, pieces = self.tensors[name], self._payload(name)
         dtype = ELEMENT_TYPES[tensor.element_type]
-        pieces = [self._read_external(name, tensor.external)] if tensor.external else tensor.payload
         data = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
         try:
             if tensor.is_varints:
                 values = np.fromiter(read_varints(data), np.uint64).astype(f"u{dtype.size}").view(dtype.numpy)
             else:
                 values = np.frombuffer(data, dtype.numpy)
-                stays_mapped = tensor.external and values.nbytes >= _SMALLEST_MAPPED and values.flags.aligned
-                values = values if stays_mapped else values.copy()
             return values.reshape(tensor.shape)
         except (IndexError, ValueError, OverflowError) as error:
             raise ModelError(

@@ -1,6 +1,6 @@
 """A model that runs on this machine's cores."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,6 +9,8 @@ import numpy as np
 from cinn_ray.backends.cpu.launcher import ABSOLUTE, NEEDS_A_COPY, STATUS_BITS, NativeRunner, Place
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import UsageError
+from cinn_ray.runtime.cpu.packing import Weights
+from cinn_ray.runtime.cpu.preparing import prepare
 from cinn_ray.runtime.cpu.profile import time_programs
 from cinn_ray.runtime.cpu.programs import Dispatcher, Program
 from cinn_ray.runtime.dispatch import KernelTable
@@ -18,14 +20,11 @@ from cinn_ray.runtime.model import (
     MOST_BOUND_SHAPES,
     NativeModel,
     Stats,
-    buffers_of,
     index_error,
-    read_constants,
     shape_of,
 )
-from cinn_ray.runtime.plan import Plan
+from cinn_ray.runtime.plan import Plan, Step
 from cinn_ray.runtime.profile import Measurement
-from cinn_ray.symbolic.formulas import evaluate
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +39,7 @@ class CpuModel(NativeModel):
     def __init__(
         self,
         plan: Plan,
-        read_weight: Callable[[str], Array],
+        weights: Weights,
         kernels: KernelTable,
         runner: NativeRunner,
         threads: int,
@@ -53,7 +52,7 @@ class CpuModel(NativeModel):
         self._calls: dict[object, _Call] = {}
         self._pool = OutputPool()
         self._arenas: list[Array] = []
-        self._constants = self._prepare(read_weight)
+        self._constants = prepare(plan, weights, self._run_once)
         self._places = _addresses(self._constants) | {number: (at, 0) for number, at in self._positions.items()}
 
     def run(self, feeds: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
@@ -120,17 +119,9 @@ class CpuModel(NativeModel):
         steps = [self._dispatcher.program([step], sizes, self._places, len(arrays)) for step in plan["steps"]]
         return Measurement(shapes, "OpenBLAS", time_programs(self._execute, steps, idle, arrays), {})
 
-    def _prepare(self, read_weight: Callable[[str], Array]) -> dict[int, Array]:
-        """The constants that `run` reads, after running the steps that depend on nothing else."""
-        plan = self._plan
-        sizes = evaluate(plan["formulas"], [0] * len(plan["dims"]))
-        constants = dict(read_constants(plan, read_weight))
-        for number, spec in enumerate(plan["buffers"]):
-            if spec["kind"] == "prepared":
-                constants[number] = aligned_bytes(sizes[spec["bytes"]])
-        if status := self._launch(self._dispatcher.program(plan["preparation"], sizes, _addresses(constants), 0), []):
-            raise index_error(plan["preparation"][status >> STATUS_BITS])
-        return {number: constants[number] for step in plan["steps"] for number in buffers_of(step) & constants.keys()}
+    def _run_once(self, step: Step, sizes: Sequence[int], constants: Mapping[int, Array]) -> None:
+        if self._launch(self._dispatcher.program([step], sizes, _addresses(constants), 0), []):
+            raise index_error(step)
 
 
 def _addresses(constants: Mapping[int, Array]) -> dict[int, Place]:

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from cinn_ray.dtypes import Array
-from cinn_ray.units import PANEL
-
-LendWeight: TypeAlias = Callable[[str], AbstractContextManager[Array]]
+from cinn_ray.dtypes import PANEL, Array
 
 
 class Layout(NamedTuple):
     depth: int
     width: int
     is_transposed: int  # Whether the source holds it column by column.
+
+
+PackedWeights: TypeAlias = dict[tuple[str, Layout], Array]
 
 
 def pack(source: Array, layout: Layout, memory: Array) -> None:
@@ -33,17 +34,18 @@ def pack(source: Array, layout: Layout, memory: Array) -> None:
         panels[whole, :, :rest], panels[whole, :, rest:] = matrix[:, whole * PANEL :], 0
 
 
-class PackedWeights:
-    """Those of one model, which all of its plans share."""
+@dataclass(frozen=True)
+class Weights:
+    """A model's, as a `Source` gives them."""
 
-    def __init__(self, lend: LendWeight) -> None:
-        self._lend = lend
-        self._packed: dict[tuple[str, Layout], Array] = {}
+    read: Callable[[str], Array]
+    lend: Callable[[str], AbstractContextManager[Array]]
+    packed: PackedWeights = field(default_factory=dict)  # All plans of a model share these.
 
-    def get(self, name: str, layout: Layout, memory: Array) -> Array:
+    def in_panels(self, name: str, layout: Layout, memory: Array) -> Array:
         """`memory` stays untouched, and so takes no pages, if the weight is packed already."""
-        if (name, layout) not in self._packed:
-            with self._lend(name) as values:
+        if (name, layout) not in self.packed:
+            with self.lend(name) as values:
                 pack(values, layout, memory)
-            self._packed[name, layout] = memory
-        return self._packed[name, layout]
+            self.packed[name, layout] = memory
+        return self.packed[name, layout]

@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 
 from cinn_ray.dtypes import Array
-from cinn_ray.runtime.cpu.packing import Layout, PackedWeights, pack
+from cinn_ray.runtime.cpu.packing import Layout, Weights, pack
 from cinn_ray.runtime.memory import aligned_bytes
 from cinn_ray.runtime.model import buffers_of
 from cinn_ray.runtime.plan import Plan, Step
@@ -15,7 +15,7 @@ from cinn_ray.symbolic.formulas import evaluate
 RunStep = Callable[[Step, Sequence[int], Mapping[int, Array]], None]
 
 
-def prepare(plan: Plan, read_weight: Callable[[str], Array], weights: PackedWeights, run: RunStep) -> dict[int, Array]:
+def prepare(plan: Plan, weights: Weights, run: RunStep) -> dict[int, Array]:
     """The constants that a call reads. Any other is read when a step needs it, and dropped after the last."""
     specs, sizes = plan["buffers"], evaluate(plan["formulas"], [0] * len(plan["dims"]))
     held: dict[int, Array] = {}
@@ -26,11 +26,15 @@ def prepare(plan: Plan, read_weight: Callable[[str], Array], weights: PackedWeig
             if kind == "prepared":
                 held[number] = aligned_bytes(sizes[specs[number]["bytes"]])
             else:
-                held[number] = read_weight(key) if kind == "weight" else np.frombuffer(bytes.fromhex(key), np.uint8).copy()
+                held[number] = (
+                    weights.read(key) if kind == "weight" else np.frombuffer(bytes.fromhex(key), np.uint8).copy()
+                )
         return held[number]
 
     # One block for all panels: numpy asks for huge pages from 4 MiB on, and most weights are smaller.
-    lengths = {it["buffers"][1]: sizes[specs[it["buffers"][1]]["bytes"]] for it in plan["preparation"] if it["kind"] == "pack"}
+    lengths = {
+        it["buffers"][1]: sizes[specs[it["buffers"][1]]["bytes"]] for it in plan["preparation"] if it["kind"] == "pack"
+    }
     block = aligned_bytes(sum(lengths.values()))
     ends = zip(lengths.items(), accumulate(lengths.values()), strict=True)
     held |= {number: block[end - length : end] for (number, length), end in ends}
@@ -40,7 +44,7 @@ def prepare(plan: Plan, read_weight: Callable[[str], Array], weights: PackedWeig
         if step["kind"] == "pack":
             (source, target), layout = step["buffers"], Layout(*(sizes[row] for row in step["dims"]))
             if specs[source]["kind"] == "weight":
-                held[target] = weights.get(specs[source]["key"], layout, held[target])
+                held[target] = weights.in_panels(specs[source]["key"], layout, held[target])
             else:
                 pack(constant(source), layout, held[target])
         else:
@@ -48,4 +52,6 @@ def prepare(plan: Plan, read_weight: Callable[[str], Array], weights: PackedWeig
         for number in buffers_of(step) - in_calls:
             if last_use[number] is step:
                 held.pop(number, None)
-    return {number: constant(number) for number in in_calls if specs[number]["kind"] in ("weight", "literal", "prepared")}
+    return {
+        number: constant(number) for number in in_calls if specs[number]["kind"] in ("weight", "literal", "prepared")
+    }

@@ -160,10 +160,11 @@ class CudaModel(NativeModel):
         for number, spec in enumerate(plan["buffers"]):
             if spec["kind"] == "prepared":
                 constants[number] = Allocation(self._context, sizes[spec["bytes"]])
-        queue = self._new_queue(LEGACY_STREAM, plan["preparation"])
-        queue.enqueue(self._dispatcher.program(plan["preparation"], sizes, _addresses(constants)), [])
+        steps = [step for step in plan["preparation"] if step["kind"] != "pack"]  # Only a CPU's plan has those.
+        queue = self._new_queue(LEGACY_STREAM, steps)
+        queue.enqueue(self._dispatcher.program(steps, sizes, _addresses(constants)), [])
         if (failed := queue.wait()) is not None:
-            raise index_error(plan["preparation"][failed])
+            raise index_error(steps[failed])
         return {number: constants[number] for step in plan["steps"] for number in buffers_of(step) & constants.keys()}
 
 

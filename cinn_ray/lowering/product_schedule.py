@@ -24,3 +24,5 @@ class ProductSchedule:
     keep: Literal["none", "costly", "most", "all"] = "most"
     # Vectors in flight in the ops around the products.
     unroll: int = 2
+    # Divide by what a row does not change through its reciprocal. The quotients have the same bits.
+    reciprocals: bool = False

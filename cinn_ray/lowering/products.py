@@ -54,7 +54,9 @@ class _Lowering:
         units = once("units", index.mul(self._matrices, parts))
         digits = reshaped((index.floordiv(unit, parts),), [self._matrices], self._batch_sizes, {})
         body = (*map(Let, self._batch, digits), *body)
-        share = once("share", index.maximum(index.floordiv(_GRAIN, index.maximum(work, 1)), 1))
+        share = once(
+            "share", index.maximum(once("share", index.floordiv(_GRAIN, index.maximum(once("work", work), 1))), 1)
+        )
         first = index.mul(task, share)
         loop = For(unit, first, index.minimum(index.add(first, share), units), body)
         count = index.ceildiv(units, share)
@@ -66,9 +68,9 @@ class _Lowering:
         schedule, (product,), once = self._schedule, self._products, self.workspace.once
         width, depth = to_index(product.shape[-1]), _depth(product)
         height, downs = self._cut(self._height, index.ceildiv(self._height, schedule.block_rows), schedule.tile_rows)
-        work = index.mul(index.maximum(height, _FEWEST_ROWS), index.maximum(depth, PANEL))
-        wanted = index.ceildiv(schedule.tasks, index.maximum(index.mul(self._matrices, downs), 1))
-        wanted = index.minimum(wanted, index.floordiv(index.mul(work, width), _GRAIN))
+        work = once("work", index.mul(index.maximum(height, _FEWEST_ROWS), index.maximum(depth, PANEL)))
+        wanted = once("wanted", index.ceildiv(schedule.tasks, index.maximum(index.mul(self._matrices, downs), 1)))
+        wanted = once("wanted", index.minimum(wanted, index.floordiv(index.mul(work, width), _GRAIN)))
         parts = index.maximum(wanted, index.ceildiv(width, schedule.block_columns))
         panels, acrosses = self._cut(index.ceildiv(width, PANEL), parts, schedule.tile_panels)
         down, across = reshaped((unit,), [ZERO], [self._matrices, downs, acrosses], {})[1:]
@@ -98,7 +100,7 @@ class _Lowering:
         """A task packs both right operands, and then takes its rows through everything a few at a time."""
         schedule, (first, second), workspace = self._schedule, self._products, self.workspace
         depth, middle, width = (Range(ZERO, it, it) for it in (_depth(first), _depth(second), extents_of(second)[-1]))
-        wanted = index.floordiv(schedule.tasks, index.maximum(self._matrices, 1))
+        wanted = workspace.once("wanted", index.floordiv(schedule.tasks, index.maximum(self._matrices, 1)))
         wanted = index.minimum(wanted, index.floordiv(self._height, _ROWS_WORTH_PACKING))
         height, downs = self._cut(self._height, wanted, schedule.tile_rows)
         down = reshaped((unit,), [ZERO], [self._matrices, downs], {})[1]
@@ -128,7 +130,7 @@ class _Lowering:
 
     def _cut(self, extent: Expr, parts: Expr, multiple: int) -> tuple[Expr, Expr]:
         """The size and the number of about so many even parts."""
-        even = index.ceildiv(index.maximum(extent, 1), index.maximum(parts, 1))
+        even = index.ceildiv(index.maximum(extent, 1), index.maximum(self.workspace.once("parts", parts), 1))
         size = self.workspace.once("size", round_up(even, multiple))
         return size, self.workspace.once("count", index.ceildiv(extent, size))
 
@@ -214,7 +216,9 @@ class _Lowering:
         for nest in spine.program.nests:
             ranges = {loop: span for loop, span in ((row, rows), (column, columns)) if loop in nest.loops}
             placed, vector = replace(nest, results=tuple(map(moved, nest.results))), [*ranges][-1]
-            schedule = Schedule(unroll=self._schedule.unroll if vector is column else 1)
+            schedule = Schedule(
+                unroll=self._schedule.unroll if vector is column else 1, reciprocals=self._schedule.reciprocals
+            )
             block += NestEmitter(placed, ranges, vector, schedule, self.workspace).emit()
         return block
 

@@ -1,91 +1,113 @@
-"""The innermost loops of a matrix product, which keep a tile of its sums in registers."""
+"""The innermost loops of a matrix product, which keep a tile of its sums in registers.
+
+They are assembly. As C, a kernel's two dozen tiles take longer to compile than all the rest of it.
+"""
 
 from collections.abc import Iterator
+from functools import cache
 
 from cinn_ray.backends.cpu.target import CpuTarget
 from cinn_ray.backends.headers import read_native
 from cinn_ray.dtypes import PANEL
 
-_WIDTHS = (1, 2, 4)  # In panels.
+_REACH = 3  # Rows or panels that one pointer and one stride can address.
+_MOST_ROWS = 3 * _REACH  # tile.h has three pointers for them.
+_LINE = 4 * PANEL  # Bytes of one term in a panel.
+_TERMS_AHEAD = 8  # How early a panel's line is fetched from the second cache into the first.
 _UNROLLED = 4
-_PARAMETERS = (
-    "f32 *sums, i64 sums_stride, const f32 *left, i64 left_stride, const f32 *right, i64 panel_stride, i64 depth, "
-    "i64 adds, const char *next, i64 pace"
-)
 
 
 def fits_registers(rows: int, panels: int, target: CpuTarget) -> bool:
-    """Beside the sums: the shorter side of the tile, one vector of the longer, and without FMA their product."""
-    vectors = panels * PANEL * 4 // target.vector_bytes
-    return rows * vectors + min(rows, vectors) + 1 + ("fma" not in target.features) <= target.registers
+    """Beside the sums: one element of the left operand, and a row of the right or, without FMA, one product."""
+    vectors = panels * _LINE // target.vector_bytes
+    others = 1 + (vectors if "fma" in target.features else 1)
+    return rows <= _MOST_ROWS and panels <= _REACH and rows * vectors + others <= target.registers
 
 
+@cache
 def multiply_source(tile_rows: int, tile_panels: int, target: CpuTarget) -> str:
-    """`multiply` with a micro-kernel for each height. Its vectors are the target's, whatever the group's other ops."""
-    lanes = target.vector_bytes // 4
+    """`multiply` with a micro-kernel for each height and width. Its vectors are the target's, whatever the group's."""
     widths = {
         rows: [
             panels
-            for panels in _WIDTHS
-            if panels == 1 or (rows * panels <= tile_rows * tile_panels and fits_registers(rows, panels, target))
+            for panels in range(1, _REACH + 1)
+            if rows * panels <= tile_rows * tile_panels and fits_registers(rows, panels, target)
         ]
         for rows in range(1, tile_rows + 1)
     }
-    lines = [
-        f"#define TILE_LANES {lanes}",
-        f"enum {{ PANEL = {PANEL}, TILE_ROWS = {tile_rows} }};",
-        read_native("cpu/tile.h"),
-    ]
-    for rows, some in widths.items():
-        for panels in some:
-            # Only the tiles that large blocks are made of are worth the time that unrolling takes to compile.
-            is_common = rows >= tile_rows - 1 and panels == some[-1]
-            lines += _tile(rows, panels, lanes, _UNROLLED if is_common else 1)
     table = ("{" + ", ".join(f"tile_{rows}x{panels}" for panels in some) + "}" for rows, some in widths.items())
-    lines += [
-        f"static void (*const tiles[][{len(_WIDTHS)}])({_PARAMETERS}) = {{{{0}}, {', '.join(table)}}};",
-        f"static const u8 widest[] = {{0, {', '.join(str(len(some) - 1) for some in widths.values())}}};\n",
+    clobbered = ", ".join(f'"xmm{number}"' for number in range(target.registers))
+    lines = [
+        f"enum {{ PANEL = {PANEL}, TILE_ROWS = {tile_rows} }};",
+        f'#define TILE_CLOBBERS "memory", "cc", {clobbered}',
+        read_native("cpu/tile.h"),
+        *(_Tile(rows, panels, target).source() for rows, some in widths.items() for panels in some),
+        f"static void (*const tiles[][{_REACH}])(const tile *) = {{{', '.join(table)}}};",
+        f"static const u8 widest[] = {{{', '.join(str(len(some)) for some in widths.values())}}};\n",
         read_native("cpu/multiply.h"),
     ]
     return "\n".join(lines)
 
 
-def _tile(rows: int, panels: int, lanes: int, unroll: int) -> Iterator[str]:
-    columns = range(0, panels * PANEL, lanes)
-    cells = [(row, column) for row in range(rows) for column in columns]
+class _Tile:
+    """Instructions in AT&T order, over the operands that tile.h names."""
 
-    def step(ahead: int) -> Iterator[str]:
-        lefts = [f"tile_vector a{row} = tile_splat(left{row}[k + {ahead}]);" for row in range(rows)]
+    def __init__(self, rows: int, panels: int, target: CpuTarget) -> None:
+        self._rows, self._panels, self._has_fma = rows, panels, "fma" in target.features
+        self._columns = range(0, panels * _LINE, target.vector_bytes)  # In bytes.
+        names = iter(f"%%{'xyz'[target.vector_bytes // 32]}mm{number}" for number in range(target.registers))
+        self._sums = [[next(names) for _ in self._columns] for _ in range(rows)]
+        self._left, *self._spare = names
+
+    def source(self) -> str:
+        body = "".join(f'\n    "{line}\\n"' for line in self._lines())
+        return f"TILE(tile_{self._rows}x{self._panels},{body})\n"
+
+    def _lines(self) -> Iterator[str]:
+        for row in self._sums:
+            yield "; ".join(f"vxorps {it}, {it}, {it}" if self._has_fma else f"xorps {it}, {it}" for it in row)
+        yield f"sub ${_UNROLLED}, %[count]; jl 2f; .p2align 5; 1:"
+        yield from self._steps(_UNROLLED)
+        yield f"sub ${_UNROLLED}, %[count]; jge 1b; 2: add ${_UNROLLED}, %[count]; jz 4f; 3:"
+        yield from self._steps(1)
+        yield "dec %[count]; jnz 3b; 4: cmpq $0, %[adds]; je 5f; mov %[sums], %[next]"
+        yield from self._each_sum("vaddps {0}, {1}, {1}" if self._has_fma else "addps {0}, {1}")
+        yield "5: mov %[sums], %[next]"
+        yield from self._each_sum("vmovups {1}, {0}" if self._has_fma else "movups {1}, {0}")
+        yield from ["vzeroupper"] * self._has_fma
+
+    def _each_sum(self, instruction: str) -> Iterator[str]:
+        for row in self._sums:
+            own = (instruction.format(f"{column}(%[next])", it) for column, it in zip(self._columns, row, strict=True))
+            yield "; ".join([*own, "add %[sums_stride], %[next]"])
+
+    def _steps(self, count: int) -> Iterator[str]:
+        """So many terms. The assembler repeats the text, and counts them in a symbol."""
+        panels = range(self._panels)
+        yield f".set .Lterm, 0; .rept {count}"
         rights = [
-            f"tile_vector b{it} = tile_load(right{it // PANEL} + {ahead * PANEL + it % PANEL});" for it in columns
+            _address("right", "panel_stride", it // _LINE, f"{it % _LINE}+{_LINE}*.Lterm") for it in self._columns
         ]
-        yield "        {"
-        yield from (
-            f"            __builtin_prefetch(next + {it} * panel_stride * sizeof(f32), 0, 2);" for it in range(panels)
-        )
-        yield "            next += pace;"
-        by_rows = len(columns) <= rows
-        yield from (f"            {line}" for line in (rights if by_rows else lefts))
-        for number, line in enumerate(lefts if by_rows else rights):
-            own = (
-                [(number, column) for column in columns] if by_rows else [(row, columns[number]) for row in range(rows)]
-            )
-            yield f"            {line} " + " ".join(f"TILE_ADD(c{row}_{it}, a{row}, b{it});" for row, it in own)
-        yield "        }"
+        if self._has_fma:
+            yield "; ".join(f"vmovups {place}, {name}" for place, name in zip(rights, self._spare, strict=False))
+        ahead = f"{_LINE}*(.Lterm+{_TERMS_AHEAD})"
+        yield "; ".join(f"prefetcht0 {_address('right', 'panel_stride', it, ahead)}" for it in panels)
+        fetches = "; ".join(f"prefetcht1 {_address('next', 'panel_stride', it, '0')}" for it in panels)
+        yield f".if .Lterm & 1; {fetches}; add %[pace], %[next]; .endif"
+        for number, row in enumerate(self._sums):
+            place, left = _address(f"left{number // _REACH}", "left_stride", number % _REACH, "4*.Lterm"), self._left
+            if self._has_fma:
+                steps = (f"vfmadd231ps {right}, {left}, {it}" for right, it in zip(self._spare, row, strict=False))
+                yield "; ".join([f"vbroadcastss {place}, {left}", *steps])
+            else:
+                product = self._spare[0]
+                yield f"movss {place}, {left}; shufps $0, {left}, {left}"
+                for right, it in zip(rights, row, strict=True):
+                    yield f"movups {right}, {product}; mulps {left}, {product}; addps {product}, {it}"
+        yield ".set .Lterm, .Lterm + 1; .endr"
+        lefts = (f"add ${4 * count}, %[left{first // _REACH}]" for first in range(0, self._rows, _REACH))
+        yield "; ".join([f"add ${_LINE * count}, %[right]", *lefts])
 
-    yield f"static void tile_{rows}x{panels}({_PARAMETERS}) {{"
-    yield "    tile_vector " + ", ".join(f"c{row}_{column} = {{0}}" for row, column in cells) + ";"
-    yield "    const f32 " + ", ".join(f"*left{row} = left + {row} * left_stride" for row in range(rows)) + ";"
-    yield "    const f32 " + ", ".join(f"*right{it} = right + {it} * panel_stride" for it in range(panels)) + ";"
-    yield "    i64 k = 0;"
-    for count in dict.fromkeys((unroll, 1)):
-        advance = "".join(f", right{panel} += {count * PANEL}" for panel in range(panels))
-        yield f"    for (; k < depth - {count - 1}; k += {count}{advance}) {{"
-        for ahead in range(count):
-            yield from step(ahead)
-        yield "    }"
-    yield "    if (adds) {"
-    yield from (f"        c{row}_{it} += tile_load(sums + {row} * sums_stride + {it});" for row, it in cells)
-    yield "    }"
-    yield from (f"    tile_store(sums + {row} * sums_stride + {it}, c{row}_{it});" for row, it in cells)
-    yield "}\n"
+
+def _address(base: str, stride: str, steps: int, offset: str) -> str:
+    return f"{offset}(%[{base}],%[{stride}],{steps})" if steps else f"{offset}(%[{base}])"

@@ -18,7 +18,7 @@ from cinn_ray.passes.pipeline import On, optimize
 from cinn_ray.records import Point
 from cinn_ray.symbolic.dims import evaluate_dims
 
-_TILES = ((6, 4), (12, 2), (6, 2), (6, 1), (5, 1), (4, 1), (2, 1))  # Rows and panels, best first.
+_TILES = ((8, 3), (6, 3), (6, 1), (5, 1), (3, 1))  # Rows and panels, best first.
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,11 @@ class ProductBackend:
         self._is_double = len(products) > 1
         self._tiles = [tile for tile in _TILES if fits_registers(*tile, target)]
         rows, panels = self._tiles[0]
-        # A stretch of the tile's panels takes most of the first cache.
-        self.generic = ProductSchedule(rows, panels, depth=384 if panels == 1 else 128)
+        self.generic = ProductSchedule(rows, panels, block_rows=16 * rows, depth=384 if panels == 1 else 512)
         if self._is_double:
             self.generic = replace(self.generic, block_rows=48, tasks=8, unroll=4)
         elif not products[0].attrs:  # Each block packs its own part of the right operand.
-            self.generic = replace(self.generic, block_rows=264, block_columns=128, depth=min(self.generic.depth, 256))
+            self.generic = replace(self.generic, block_rows=264, block_columns=128, depth=256)
 
     def schedule(self, stored: Mapping[str, Any]) -> ProductSchedule:
         return ProductSchedule(**stored)

@@ -1,15 +1,21 @@
-/* What micro-kernels are written in: float32 vectors of TILE_LANES elements. */
+/* What a micro-kernel is given, and the function around its instructions. Strides are in bytes. */
 
-typedef f32 tile_vector __attribute__((vector_size(TILE_LANES * sizeof(f32))));
-typedef f32 tile_in_memory __attribute__((vector_size(TILE_LANES * sizeof(f32)), aligned(4)));
+typedef struct {
+    char *sums; /* Aligned to a panel. */
+    const char *left, *right;
+    const char *next; /* Panels to fetch meanwhile, moving on by `pace` after every other term. */
+    i64 sums_stride, left_stride, panel_stride, depth, adds, pace;
+} tile;
 
-#define tile_load(p) (*(const tile_in_memory *)(p))
-#define tile_store(p, v) (*(tile_in_memory *)(p) = (v))
-#define tile_splat(x) ((x) - (tile_vector){0})
-
-/* As assembly, so that each sum stays in its one register and the steps in their order. */
-#if defined(__FMA__) && (TILE_LANES <= 8 || defined(__AVX512F__))
-#define TILE_ADD(sum, a, b) __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
-#else
-#define TILE_ADD(sum, a, b) (sum += a * b)
-#endif
+#define TILE(name, instructions)                                                                                     \
+    static void name(const tile *t) {                                                                                \
+        const char *left0 = t->left, *left1 = left0 + 3 * t->left_stride, *left2 = left1 + 3 * t->left_stride;       \
+        const char *right = t->right, *next = t->next;                                                               \
+        i64 count = t->depth;                                                                                        \
+        __asm__ volatile(instructions                                                                                \
+            : [left0] "+&r"(left0), [left1] "+&r"(left1), [left2] "+&r"(left2), [right] "+&r"(right),                \
+              [next] "+&r"(next), [count] "+&r"(count)                                                               \
+            : [left_stride] "r"(t->left_stride), [panel_stride] "r"(t->panel_stride), [pace] "r"(t->pace),           \
+              [sums] "m"(t->sums), [sums_stride] "m"(t->sums_stride), [adds] "m"(t->adds)                            \
+            : TILE_CLOBBERS);                                                                                        \
+    }

@@ -41,7 +41,9 @@ class Follower:
         )
         gap = apply("sub", own, centre)
         moved = apply("mul", gap, apply("add", apply("add", rest, rest), apply("mul", count, gap)))
-        return apply("maximum", apply("add", squares, moved), const(0, DType.F64))
+        zero = const(0, DType.F64)
+        # The mean of nothing is NaN, but a sum over nothing is 0.
+        return apply("select", apply("equal", count, zero), zero, apply("maximum", apply("add", squares, moved), zero))
 
 
 def find_follower(leader: Nest, later: Sequence[Nest]) -> Follower | None:

@@ -2,6 +2,7 @@
    Coefficients are minimax fits of the relative error. */
 
 #define S splat_f32
+enum { NOT_AT_MOST = 6, ORDERED = 7 }; /* How x86 numbers its comparisons. */
 
 INLINE vf32 vfma(vf32 a, vf32 b, vf32 c) {
 #if __has_builtin(__builtin_elementwise_fma) && defined(__FMA__)
@@ -29,8 +30,14 @@ INLINE vf32 larger(vf32 a, vf32 b) { return blend_32(a > b, a, b); }
 INLINE vf32 smaller(vf32 a, vf32 b) { return blend_32(a < b, a, b); }
 #endif
 
+#if defined(ZMM) && !defined(__clang__)
+INLINE u16 numbers_in(vf32 x) { return __builtin_ia32_cmpps512_mask(x, x, ORDERED, -1, 4); }
+INLINE vf32 vmaximum(vf32 a, vf32 b) { return __builtin_ia32_maxps512_mask(b, a, b, numbers_in(b), 4); }
+INLINE vf32 vminimum(vf32 a, vf32 b) { return __builtin_ia32_minps512_mask(b, a, b, numbers_in(b), 4); }
+#else
 INLINE vf32 vmaximum(vf32 a, vf32 b) { return (vf32)((vi32)larger(b, a) | (b != b)); }
 INLINE vf32 vminimum(vf32 a, vf32 b) { return (vf32)((vi32)smaller(b, a) | (b != b)); }
+#endif
 INLINE vf32 vabs(vf32 x) { return (vf32)((vi32)x & 0x7fffffff); }
 INLINE vf32 with_sign_of(vf32 size, vf32 x) { return (vf32)((vu32)size | ((vu32)x & 0x80000000)); }
 
@@ -75,17 +82,29 @@ INLINE vf32 reduced(vf32 x, vf32 n) { return vfma(n, S(-LN2_LOW), vfma(n, S(-LN2
 /* 2^n, where `biased` holds n + 127 in its low bits. */
 INLINE vf32 power_of_two(vu32 biased) { return (vf32)(biased << 23); }
 
+/* exp(x - n ln 2). */
+INLINE vf32 exp_fraction(vf32 x, vf32 n) {
+    vf32 r = reduced(x, n);
+    return vfma(vfma(exp_curve(r, 1), r, S(1)), r, S(1));
+}
+
+/* Exactly 0 far below, since a product that underflows is very slow on some CPUs and masked rows are full of them. */
+#if defined(ZMM) && !defined(__clang__)
+INLINE vf32 vexp(vf32 x) {
+    vf32 inside = smaller(S(104), x), n = vfma(inside, S(1.44269504f), S(ROUNDER + 127)) - (ROUNDER + 127);
+    u16 is_above_zero = __builtin_ia32_cmpps512_mask(x, S(-104), NOT_AT_MOST, -1, 4);
+    return __builtin_ia32_scalefps512_mask(exp_fraction(inside, n), n, S(0), is_above_zero, 4);
+}
+#else
 /* Most vectors need neither a clamp nor a second factor. Both paths give a lane the same bits. */
 INLINE vf32 vexp(vf32 x) {
-    vf32 biased = vfma(x, S(1.44269504f), S(ROUNDER + 127));
-    vf32 r = reduced(x, biased - (ROUNDER + 127));
-    vf32 y = vfma(vfma(exp_curve(r, 1), r, S(1)), r, S(1));
+    vf32 biased = vfma(x, S(1.44269504f), S(ROUNDER + 127)), y = exp_fraction(x, biased - (ROUNDER + 127));
     if (__builtin_expect(!any_sign(vfma(-x, x, S(87 * 87))), 1)) return y * power_of_two((vu32)biased);
-    /* Exactly 0 far below, since a product that underflows is very slow on some CPUs and masked rows are full of them. */
     y = blend_32(vabs(x) >= 104, larger(x, S(0)), y);
     vu32 twice = (vu32)smaller(S(ROUNDER + 127 + 150), larger(S(ROUNDER + 127 - 150), biased)) + 127;
     return y * power_of_two(twice >> 1) * power_of_two(twice - (twice >> 1));
 }
+#endif
 
 /* For -18 <= x <= 88. */
 INLINE vf32 moderate_expm1(vf32 x) {

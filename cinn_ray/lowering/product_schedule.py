@@ -20,9 +20,9 @@ class ProductSchedule:
     # Copy the left operand's block even where it could be read in place.
     copy_left: bool = False
     # Between two products: rows taken through all nests together, and which values are stored.
-    rows: int = 6
+    rows: int = 8
     keep: Literal["none", "costly", "most", "all"] = "most"
     # Vectors in flight in the ops around the products.
     unroll: int = 2
     # Divide by what a row does not change through its reciprocal. The quotients have the same bits.
-    reciprocals: bool = False
+    reciprocals: bool = True

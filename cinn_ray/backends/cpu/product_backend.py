@@ -47,7 +47,7 @@ class ProductBackend:
         rows, panels = self._tiles[0]
         self.generic = ProductSchedule(rows, panels, block_rows=16 * rows, depth=384 if panels == 1 else 512)
         if self._is_double:
-            self.generic = replace(self.generic, block_rows=48, tasks=8, unroll=4)
+            self.generic = replace(self.generic, block_rows=48, tasks=8)
         elif not products[0].attrs:  # Each block packs its own part of the right operand.
             self.generic = replace(self.generic, block_rows=264, block_columns=128, depth=256)
 

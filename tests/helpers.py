@@ -48,8 +48,23 @@ FAMILIES = {
 }
 # What goes with each, in a group that has a matrix product.
 PRODUCT_FAMILIES = {
-    FAMILIES["tiled-rows"]: dict(tile_rows=2, tile_panels=1, block_rows=4, block_columns=16, depth=16, keep="all"),
-    FAMILIES["split"]: dict(tile_rows=3, tile_panels=2, block_rows=6, copy_left=True, rows=2, keep="none", unroll=1),
+    FAMILIES["tiled-rows"]: {
+        "tile_rows": 2,
+        "tile_panels": 1,
+        "block_rows": 4,
+        "block_columns": 16,
+        "depth": 16,
+        "keep": "all",
+    },
+    FAMILIES["split"]: {
+        "tile_rows": 3,
+        "tile_panels": 2,
+        "block_rows": 6,
+        "copy_left": True,
+        "rows": 2,
+        "keep": "none",
+        "unroll": 1,
+    },
 }
 GPU_FAMILIES = {
     "gpu-generic": GpuSchedule(),

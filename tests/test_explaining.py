@@ -82,7 +82,7 @@ def chain(step, count, start="float[40] x0", constants=""):
     ("model", "expected"),
     [
         (
-            "(float[n, n] x) => (float[n, n] y) { a = Exp(x)  b = MatMul(a, a)  y = Add(a, b) }",
+            "(double[n, n] x) => (double[n, n] y) { a = Exp(x)  b = MatMul(a, a)  y = Add(a, b) }",
             [
                 [("writes", "Exp node 'a'", "library"), ("writes", "Exp node 'a'", "cycle")],
                 [("reads", "Exp node 'a'", "cycle"), ("reads", "MatMul node 'b'", "library")],
@@ -101,9 +101,13 @@ def chain(step, count, start="float[40] x0", constants=""):
             chain("x{next} = Neg(x{n})", MOST_OPS + 1),
             [[("writes", "Neg node 'x1'", "op_limit")], [("reads", "Neg node 'x1'", "op_limit")]],
         ),
+        (
+            "(float[n, n] x) => (float[n, n] y) { a = Exp(x)  b = MatMul(a, a)  y = Add(a, b) }",
+            [[("writes", "Exp node 'a'", "product")], [("reads", "Exp node 'a'", "product")]],
+        ),
         (NEGATE, [[]]),
     ],
-    ids=["cycle", "recompute", "siblings", "op-limit", "whole"],
+    ids=["cycle", "recompute", "siblings", "op-limit", "product", "whole"],
 )
 def test_each_border_has_the_refusal_that_made_it(model, expected):
     groups = explained(model).groups
@@ -124,7 +128,7 @@ def test_the_limits_on_views_and_buffers_are_told_apart(monkeypatch):
 
 def test_borders_that_repeat_are_told_once(tmp_path):
     path = save(tmp_path, chain("m{n} = MatMul(x{n}, x0)  x{next} = Tanh(m{n})", 6, "float[n, n] x0"))
-    assert cli("explain", path).splitlines()[4:8] == [
+    assert cli("explain", path, "--target", "cuda:sm_90").splitlines()[4:8] == [
         "  miss: no other group is stored",
         "  fusion stops because a matrix product runs in BLAS",
         "    reads float32[n, n] of MatMul node 'm0' and 5 more",
@@ -267,7 +271,8 @@ def test_a_stored_plan_with_other_groups_still_serves(db):
 @pytest.mark.parametrize("release", ["0001.db", "0002.db"])
 def test_older_schemas_are_explained_and_left_alone(db, release):
     shutil.copy(RELEASES / release, db)
-    assert only(RELEASES / "model.onnx", db).stored == "hit"
+    found = explained(RELEASES / "model.onnx", db)  # Its plan leaves the product to BLAS.
+    assert (found.loads, [group.stored for group in found.groups]) == (True, ["unused", "hit"])
     wider = parse("(float[n, 5] x) => (float[n, 5] y) { y = Softmax(x) }")
     assert "dim 5, stored 4." in miss(wider, db)
     assert db.read_bytes() == (RELEASES / release).read_bytes()

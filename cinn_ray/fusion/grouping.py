@@ -6,11 +6,12 @@ broadcasts that follow them. Views and cheap ops are copied into every reader. L
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from cinn_ray.fusion.products import find_product_groups
+from cinn_ray.fusion.repeats import pattern_of
 from cinn_ray.fusion.rules import Refusal, find_refusal
 from cinn_ray.graph.node import Node, postorder, topological
 from cinn_ray.graph.ops import OPS, VIEWS, Kind
@@ -80,6 +81,7 @@ class _Fuser:
         self._merged_into: dict[_Unit, _Unit] = {}
         self._users: dict[Node, list[_Unit]] = defaultdict(list)
         self._refused: list[tuple[Node, _Unit, _Unit, Refusal]] = []
+        self._verdicts: dict[Hashable, Refusal | None] = {}
         self._after_reduction: set[Node] = set()
         for node in self._order:
             kind = OPS[node.op].kind
@@ -187,7 +189,11 @@ class _Fuser:
         return self._broken_rule(first.nodes | second.nodes, [first, second])
 
     def _broken_rule(self, nodes: set[Node], units: Sequence[_Unit]) -> Refusal | None:
-        return find_refusal(self._sorted(nodes), self._outputs(units), self._after_reduction)
+        ordered, outputs = self._sorted(nodes), self._outputs(units)
+        key = pattern_of(ordered, outputs)[0], tuple(node in self._after_reduction for node in ordered)
+        if key not in self._verdicts:
+            self._verdicts[key] = find_refusal(ordered, outputs, self._after_reduction)
+        return self._verdicts[key]
 
     def _outputs(self, units: Sequence[_Unit]) -> list[Node]:
         return self._sorted(

@@ -1,10 +1,12 @@
 """A group's unsplit form and the leaves of its broadcast tree, each with its own FusionInfo."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import reduce
 
 from cinn_ray.fusion.grouping import Group
 from cinn_ray.fusion.info import Described, describe
+from cinn_ray.fusion.repeats import pattern_of
 from cinn_ray.graph.node import Node
 from cinn_ray.graph.rewrites import with_dims
 from cinn_ray.symbolic import dims
@@ -29,6 +31,25 @@ class Leaf:
 
         kept = [(a, b) for a, b in self.conditions if (a, b) in plain or resolved(a) != resolved(b)]
         return " and ".join(dict.fromkeys(f"{left} == {right}" for left, right in kept))
+
+
+class Splitter:
+    """`split_group`, once for all groups of one pattern."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[list[Node], Described, list[Leaf]]] = {}
+
+    def split(self, group: Group) -> tuple[Described, list[Leaf]]:
+        key, nodes = pattern_of(group.nodes, group.outputs)
+        if key not in self._known:
+            self._known[key] = nodes, *split_group(group)
+        first, unsplit, leaves = self._known[key]
+        own = dict(zip(first, nodes, strict=True)).__getitem__
+
+        def moved(it: Described) -> Described:
+            return Described(it.info, tuple(map(own, it.inputs)), tuple(map(own, it.outputs)), it.dims)
+
+        return moved(unsplit), [Leaf(leaf.conditions, moved(leaf.described)) for leaf in leaves]
 
 
 def split_group(group: Group) -> tuple[Described, list[Leaf]]:

@@ -21,7 +21,7 @@ class Refusal(Enum):
     """Why two groups stay apart."""
 
     LIBRARY = "a matrix product runs in BLAS"
-    PRODUCT = "a matrix product takes only views of its operands, and the ops that follow it alone"
+    PRODUCT = "a matrix product takes only views before it and a chain of ops after it"
     CYCLE = "a third step lies between the two groups, so one kernel would wait for itself"
     OP_LIMIT = f"one kernel would have more than {MOST_OPS} ops"
     BUFFER_LIMIT = f"one kernel would have more than {MOST_BUFFERS} buffers"

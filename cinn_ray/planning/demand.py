@@ -57,11 +57,11 @@ class Demand:
         """Roughly the time that models spend in it, in no unit: at the shapes that the job names, or else at all."""
         body = self.info.body
         per_element = sum(OPS[node.op].cost for node in body.nodes) + _ACCESS_COST * len(body.inputs + body.outputs)
-        per_element = _PRODUCT_COST * len(body.products) or per_element
+        each = _PRODUCT_COST * len(body.products) or per_element
         named = bool(self.calls)
         return _CALL_COST + sum(
             (request.calls if named else self.uses * self.unnamed_share / len(self.buckets))
-            * (_CALL_COST + per_element * prod(max(edge, 1) for edge in lower_edges(label)))
+            * (_CALL_COST + each * prod(max(edge, 1) for edge in lower_edges(label)))
             for label, request in self.buckets.items()
         )
 

@@ -10,7 +10,7 @@ from cinn_ray.dtypes import Array
 from cinn_ray.frontends.source import Source
 from cinn_ray.fusion.grouping import Border, Group, find_groups, matrix_operand, stored_as
 from cinn_ray.fusion.info import Described
-from cinn_ray.fusion.leaves import Leaf, split_group
+from cinn_ray.fusion.leaves import Leaf, Splitter
 from cinn_ray.graph.node import Graph, Node, Piece, topological
 from cinn_ray.graph.ops import GATHERS, OPS, Kind
 from cinn_ray.graph.panels import arrange_products, is_own_product
@@ -74,10 +74,10 @@ def plan_model(source: Source) -> PlannedModel:
         constants[name] = source.digest(name)
         return source.value(name)
 
-    graph = source.graph(read_weight)
+    graph, splitter = source.graph(read_weight), Splitter()
 
     def cut(with_products: bool) -> PlannedModel:
-        planner = _Planner(graph, with_products)
+        planner = _Planner(graph, splitter, with_products)
         plan = planner.run_in_stages() if graph.pieces else planner.run()
         parts = planner.groups, graph.constraints, planner.library_ops
         return PlannedModel(source.label, source.key, constants, plan, *parts, ranges=source.ranges)
@@ -91,10 +91,10 @@ def plan_model(source: Source) -> PlannedModel:
 
 
 class _Planner:
-    def __init__(self, graph: Graph, with_products: bool) -> None:
+    def __init__(self, graph: Graph, splitter: Splitter, with_products: bool) -> None:
         self.groups: list[PlannedGroup] = []
         self.library_ops: Counter[str] = Counter()
-        self._graph, self._with_products = graph, with_products
+        self._graph, self._splitter, self._with_products = graph, splitter, with_products
         self._formulas = FormulaTable(graph.constraints.symbols)
         self._buffers: list[BufferSpec] = []
         self._numbers: dict[Node, int] = {}
@@ -242,7 +242,7 @@ class _Planner:
         return [self._formulas.row(dim) for dim in sizes]
 
     def _kernel(self, group: Group, is_prepared: bool) -> KernelStep:
-        unsplit, leaves = split_group(group)
+        unsplit, leaves = self._splitter.split(group)
         self.groups.append(PlannedGroup(unsplit, [] if is_prepared else leaves, group.borders))
         return KernelStep(
             kind="kernel",

@@ -113,6 +113,11 @@ def canonical(dim: Dim) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
+    return _product(tuple(dims))
+
+
+@lru_cache(maxsize=1 << 16)
+def _product(dims: Shape) -> Dim:
     return canonical(prod(dims))
 
 

@@ -64,7 +64,7 @@ def test_einsum_agrees_with_numpy_and_uses_blas_for_matrix_products(equation, sh
     operands = [random(*map(sizes.get, shape.split(", ")), dtype=float, seed=at) for at, shape in enumerate(shapes)]
     result = expected_bounds(model, {f"x{at}": x for at, x in enumerate(operands)})["y"].low
     np.testing.assert_allclose(result, np.einsum(equation, *operands), atol=1e-10, strict=True)
-    assert planned(model).library_ops["Einsum"] == matmuls
+    assert planned(model).cut_for(is_gpu=True).library_ops["Einsum"] == matmuls
 
 
 @pytest.mark.parametrize(

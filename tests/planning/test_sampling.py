@@ -56,5 +56,5 @@ def test_check_shapes_hold_zeros_ones_and_ragged_sizes():
 
 def test_repeated_groups_are_one_demand_unless_sharing_is_off():
     models = [planned(make_model(seed)) for seed in (0, 1)]
-    assert sorted(demand.uses for demand in collect_demands(models, {})) == [2, 2, 2, 4]
-    assert len(collect_demands(models, {}, share=False)) == 10
+    assert sorted(demand.uses for demand in collect_demands(models, {})) == [2, 2, 2, 2, 4, 6]
+    assert len(collect_demands(models, {}, share=False)) == 18

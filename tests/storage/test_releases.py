@@ -14,9 +14,11 @@ from cinn_ray.storage.connection import Database
 from cinn_ray.storage.leases import Leases
 from cinn_ray.storage.queries import describe_group, list_kernels
 from cinn_ray.storage.schema import SCHEMA_VERSION
+from tests.helpers import parse
 from tests.storage.samples import execute, table_names
 
 RELEASES = Path(__file__).with_name("releases")
+ITS_SOFTMAX = "(float[n, 4] x) => (float[n, 4] y) { y = Softmax(x) }"  # The one group that they hold of model.onnx.
 
 
 def contents(db):
@@ -85,19 +87,19 @@ def test_the_upgrade_command_says_what_it_did_and_creates_nothing(db):
 def test_storing_a_miss_and_warming_what_is_warm_leave_the_schema_alone(db):
     shutil.copy(RELEASES / "0001.db", db)
     execute(db, "DELETE FROM kernels")
-    assert cinn_ray.load(RELEASES / "model.onnx", db=db, target="cpu:x86-64-v2").stats.compiles == 1
+    assert cinn_ray.load(RELEASES / "model.onnx", db=db, target="cpu:x86-64-v2").stats.compiles == 2
     assert Database(db).version() == "0001"
     # A row for every bucket, at this revision.
     shutil.copy(RELEASES / "0001.db", db)
     execute(db, f"UPDATE kernels SET revision = {REVISION}")
-    assert cinn_ray.warm(RELEASES / "model.onnx", {"n": (5, 16)}, "cpu:x86-64-v2", db).compiled == 0
+    assert cinn_ray.warm(parse(ITS_SOFTMAX), {"n": (5, 16)}, "cpu:x86-64-v2", db).compiled == 0
     assert Database(db).version() == "0001"
 
 
 def test_warming_an_older_revision_races_its_winners_again_without_a_search(without_ray, db):
     shutil.copy(RELEASES / "0001.db", db)
     before = list_kernels(Database(db))
-    summary = cinn_ray.warm(RELEASES / "model.onnx", {"n": (5, 16)}, "cpu:x86-64-v2", db)
+    summary = cinn_ray.warm(parse(ITS_SOFTMAX), {"n": (5, 16)}, "cpu:x86-64-v2", db)
     assert (summary.compiled, summary.trials) == (2, 0)
     after = list_kernels(Database(db))
     assert [row for row in after if row["revision"] == 1] == before

@@ -1,4 +1,4 @@
-"""Warm all-MiniLM-L6-v2 from an empty database, then compare it with onnxruntime: start-up, values and speed.
+"""Warm all-MiniLM-L6-v2 from an empty database, then compare a new process's first answer with onnxruntime's.
 
 python benchmarks/minilm.py
 """
@@ -14,11 +14,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-import onnxruntime
 from huggingface_hub import hf_hub_download
-
-import cinn_ray
 
 FEEDS = "dict.fromkeys(('input_ids', 'attention_mask', 'token_type_ids'), numpy.ones((1, 16), 'int64'))"
 STARTS = {
@@ -60,38 +56,12 @@ def compare_starts(model: str, db: Path) -> None:
     print(f"a new process answers in {ours:.2f} s; onnxruntime in {theirs:.2f} s ({ours / theirs:.2f} times its time)")
 
 
-def median_milliseconds(call: partial) -> float:
-    time.sleep(0.2)  # Until the other engine's threads have stopped spinning.
-    return 1e3 * statistics.median(timeit.repeat(call, number=1, repeat=3))
-
-
-def compare_runs(model: str, db: Path) -> None:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = len(os.sched_getaffinity(0))
-    ours, theirs = cinn_ray.load(model, db=db, on_miss="error"), onnxruntime.InferenceSession(model, options)
-    random = np.random.default_rng(0)
-    print(f"{'shape':>8}{'cinn-ray':>12}{'onnxruntime':>13}{'speed':>8}{'difference':>12}")
-    for shape in ((1, 16), (1, 128), (8, 77), (40, 33), (4, 512), (32, 128)):
-        mask = np.arange(shape[1]) < random.integers(1, shape[1] + 1, (shape[0], 1))
-        feeds = {"input_ids": random.integers(0, 30522, shape), "attention_mask": mask.astype(np.int64)}
-        feeds["token_type_ids"] = np.zeros(shape, np.int64)
-        difference = np.abs(ours.run(feeds)["last_hidden_state"] - theirs.run(None, feeds)[0]).max()
-        calls = partial(ours.run, feeds), partial(theirs.run, None, feeds)
-        rounds = [[median_milliseconds(call) for call in calls] for _ in range(5)]
-        times = [min(medians) for medians in zip(*rounds, strict=True)]
-        print(
-            f"{shape[0]:>4}x{shape[1]:<3}{times[0]:9.1f} ms{times[1]:10.1f} ms"
-            f"{times[1] / times[0]:7.2f}x{difference:12.1e}"
-        )
-
-
 def main() -> None:
     model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     with tempfile.TemporaryDirectory() as folder:
         warm(model, Path(folder, "defaults.db"), "--trials=0")
         warm(model, Path(folder, "tuned.db"))
         compare_starts(model, Path(folder, "tuned.db"))
-        compare_runs(model, Path(folder, "tuned.db"))
 
 
 if __name__ == "__main__":

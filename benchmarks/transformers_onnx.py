@@ -10,7 +10,7 @@ NAMES = {
     "gpt2": "openai-community/gpt2",
 }
 LAYERS, HEADS, HEAD_SIZE = 12, 12, 64  # Of GPT-2.
-WORDS = 30000
+WORDS, GPT2_WORDS = 30000, 50257  # Fewer than any of them has; and the logits of one token.
 
 
 def feeds(model: str, batch: int, length: int, past: int = 0) -> dict[str, np.ndarray]:
@@ -25,6 +25,13 @@ def feeds(model: str, batch: int, length: int, past: int = 0) -> dict[str, np.nd
         return found | {"token_type_ids": np.zeros((batch, length), np.int64)}
     cache = random.standard_normal((2 * LAYERS, batch, HEADS, past, HEAD_SIZE), np.float32)
     return found | {f"past{number}": values for number, values in enumerate(cache)}
+
+
+def operations(model: str, batch: int, length: int, past: int = 0) -> int:
+    """Floating-point operations in its matrix products, a causal model's hidden scores included."""
+    layers, width = (6, 384) if model == "minilm" else (LAYERS, HEADS * HEAD_SIZE)
+    logits = GPT2_WORDS * (model == "gpt2")
+    return 2 * batch * length * width * (layers * (12 * width + 2 * (past + length)) + logits)
 
 
 def module(model: str):

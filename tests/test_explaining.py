@@ -307,10 +307,10 @@ def test_the_message_explains_only_the_first_groups(db):
 
 
 def test_names_stay_plain_text(tmp_path):
-    model = parse("(float[n, n] x) => (float[n, n] y) { a = Exp(x)  y = MatMul(a, a) }")
+    model = parse("(double[n, n] x) => (double[n, n] y) { a = Exp(x)  y = MatMul(a, a) }")
     model.graph.node[0].name = "[bold]<script>=1+1"
     for dim in model.graph.input[0].type.tensor_type.shape.dim:
         dim.dim_param = "\x1b[2J\n"
     onnx.save(model, tmp_path / "model.onnx")
-    expected = r"    writes float32[\x1b[2J\n, \x1b[2J\n] of Exp node '[bold]<script>=1+1'"
+    expected = r"    writes float64[\x1b[2J\n, \x1b[2J\n] of Exp node '[bold]<script>=1+1'"
     assert expected in cli("explain", tmp_path / "model.onnx").splitlines()

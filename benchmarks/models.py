@@ -179,7 +179,7 @@ def main() -> None:
                     options.json.write_text(json.dumps({"threads": THREADS, "peak_rate": peak, "rows": rows}, indent=1))
             if speeds:
                 print(
-                    f"{model}: {statistics.geometric_mean(speeds):.2f}x the faster peer, and at least {min(speeds):.2f}x"
+                    f"{model}: {statistics.geometric_mean(speeds):.2f}x the faster peer, at least {min(speeds):.2f}x"
                 )
 
 

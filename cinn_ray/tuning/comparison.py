@@ -10,14 +10,20 @@ from cinn_ray.graph.reference import Bounds
 _COMPARED_AT_ONCE = 1 << 15
 
 
+def tolerances(trusted: Array) -> tuple[float, float]:
+    """Relative and absolute. Schedules differ only in the order of their sums, and so by a few roundings at most."""
+    dtype = DType(trusted.dtype.name)
+    if not dtype.is_float:
+        return 0, 0
+    relative = max(2 * dtype.epsilon, 128 * dtype.compute.epsilon)
+    sample = np.abs(trusted.ravel()[:: max(1, trusted.size // 1021)].astype(np.float64))
+    return relative, relative * float(sample[np.isfinite(sample)].max(initial=0))
+
+
 def agree(got: Array, trusted: Array) -> bool:
-    """Schedules differ only in the order of their sums, so their results differ by a few roundings at most."""
-    dtype = DType(got.dtype.name)
-    tolerance = max(2 * dtype.epsilon, 128 * dtype.compute.epsilon)
-    got, trusted = got.ravel(), trusted.ravel()
+    dtype, got, trusted = DType(got.dtype.name), got.ravel(), trusted.ravel()
     with np.errstate(all="ignore"):
-        sample = np.abs(trusted[:: max(1, trusted.size // 1021)].astype(np.float64))
-        scale = sample[np.isfinite(sample)].max(initial=0)
+        relative, absolute = tolerances(trusted)
         for start in range(0, got.size, _COMPARED_AT_ONCE):  # In pieces that stay in cache.
             left, right = (values[start : start + _COMPARED_AT_ONCE] for values in (got, trusted))
             if (left == right).all():
@@ -25,8 +31,8 @@ def agree(got: Array, trusted: Array) -> bool:
             if not dtype.is_float:
                 return False
             left, right = (values.astype(dtype.compute.numpy, copy=False) for values in (left, right))
-            is_close = np.abs(left - right).max() <= tolerance * scale
-            if not is_close and not np.allclose(left, right, tolerance, tolerance * scale, equal_nan=True):
+            is_close = np.abs(left - right).max() <= absolute
+            if not is_close and not np.allclose(left, right, relative, absolute, equal_nan=True):
                 return False
     return True
 

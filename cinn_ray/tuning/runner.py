@@ -15,7 +15,7 @@ from cinn_ray.tuning.benches.base import Bench, Device
 from cinn_ray.tuning.benches.cpu import CpuDevice
 from cinn_ray.tuning.benches.cuda import GpuDevice
 from cinn_ray.tuning.builder import Rejected, parse_record
-from cinn_ray.tuning.comparison import agree, first_error
+from cinn_ray.tuning.comparison import first_error
 from cinn_ray.tuning.inputs import Case, InputFactory, concrete_shapes, expected_bounds
 from cinn_ray.tuning.task import Cores, CpuPlace, Place
 
@@ -91,14 +91,14 @@ class Runner:
     def _disagreements(
         self, body: Body, point: Point, bench: Bench, trusted: bytes, codes: Mapping[str, bytes]
     ) -> dict[str, Rejected]:
-        oracle = self._bench(body, point, bench.inputs)
+        oracle = bench.twin()
         fails = bool(oracle.run_fenced(self._load(trusted), may_fail=False))
         # A sum that cancels can differ by more than `agree` allows and still be right. The reference knows.
         expected = cache(partial(expected_bounds, body, point, bench.inputs))
         found = {}
         for name, code in codes.items():
             fault = bench.run_fenced(self._load(code), may_fail=fails)
-            if not (fault or fails or all(map(agree, bench.outputs, oracle.outputs))):
+            if not (fault or fails or bench.agrees_with(oracle)):
                 fault = first_error(bench.outputs, expected())
             if fault:
                 found[name] = Rejected("mismatch", f"At dims {point} it {fault}.")

@@ -5,11 +5,15 @@ from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any
 
+from cinn_ray.backends.cuda import compiler
 from cinn_ray.backends.cuda.driver import primary_context
 from cinn_ray.backends.cuda.manifest import Launch, read_manifest
+from cinn_ray.backends.headers import read_native
+from cinn_ray.dtypes import DType
 from cinn_ray.errors import DeviceError
 
 _CLOCK_STEP_US = 0.032  # An empty tensor launches nothing, and no mean of times may hold a 0.
+_FLOATS = (DType.F16, DType.BF16, DType.F32, DType.F64)  # As compare.cuh numbers them.
 
 
 class GpuKernel:
@@ -44,6 +48,7 @@ class Launcher:
         self._graphs = primary_context(ordinal)
         device = self.pycuda.Device(ordinal)
         self.cache_bytes: int = device.get_attribute(self.pycuda.device_attribute.L2_CACHE_SIZE)
+        self._capability = device.compute_capability()
         self._context = device.retain_primary_context()
         with self.active():
             self.stream = self.pycuda.Stream()
@@ -52,6 +57,12 @@ class Launcher:
     @cached_property
     def _filler(self) -> Any:
         return self.pycuda.mem_alloc(2 * self.cache_bytes)
+
+    @cached_property
+    def _compare(self) -> Any:
+        source = read_native("types.h", "cuda/prelude.cuh", "cuda/compare.cuh")
+        cubin = compiler.compile_kernel(source, "sm_{}{}".format(*self._capability))
+        return self.pycuda.module_from_buffer(cubin).get_function("compare").prepare("PPqqddP")
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -69,6 +80,14 @@ class Launcher:
     def fill(self, address: int, byte: int, size: int) -> None:
         if size:
             self.pycuda.memset_d8_async(address, byte, size, self.stream)
+
+    def compare(
+        self, got: int, trusted: int, size: int, dtype: DType, tolerances: tuple[float, float], differs: int
+    ) -> None:
+        """Set the word at `differs` unless `size` bytes at two addresses are close. Other types must be equal."""
+        kind, count = (_FLOATS.index(dtype), size // dtype.size) if dtype.is_float else (len(_FLOATS), size)
+        grid, block = (min(count // 1024 + 1, 2048), 1), (256, 1, 1)
+        self._compare.prepared_async_call(grid, block, self.stream, got, trusted, count, kind, *tolerances, differs)
 
     def timer(self, kernel: GpuKernel, launches: Sequence[Launch], repeats: int, is_cold: bool) -> Callable[[], float]:
         """A function that gives microseconds for one call.

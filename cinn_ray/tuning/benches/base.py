@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.records import Point
@@ -16,10 +16,19 @@ Outputs: TypeAlias = Sequence[tuple[tuple[int, ...], DType]]
 
 class Bench(Protocol):
     inputs: list[Array]
-    outputs: list[Array]  # As the last fenced run left them.
+
+    @property
+    def outputs(self) -> list[Array]:
+        """As the last fenced run left them."""
 
     def run_fenced(self, kernel: Any, may_fail: bool) -> str:
         """Run on poisoned outputs, and say what went wrong, if anything."""
+
+    def twin(self) -> Self:
+        """One with the same inputs, and outputs of its own."""
+
+    def agrees_with(self, trusted: Self) -> bool:
+        """Whether the outputs differ from a twin's by no more than roundings."""
 
     def timer(self, kernel: Any) -> Callable[[], float]:
         """A function that gives microseconds for one call."""

@@ -9,10 +9,11 @@ import numpy as np
 
 from cinn_ray.backends.cpu.launcher import Launch, NativeKernel, NativeRunner, encode_program, load_runner
 from cinn_ray.backends.cpu.target import available_threads, device_model
-from cinn_ray.dtypes import Array
+from cinn_ray.dtypes import Array, DType
 from cinn_ray.records import Point
 from cinn_ray.runtime.memory import OutputPool
 from cinn_ray.tuning.benches.base import BAD_INDEX, FENCE, POISON, STRAY_WRITE, Outputs
+from cinn_ray.tuning.comparison import agree
 
 _SAMPLE_SECONDS = 200e-6  # Short kernels repeat in native code until a sample takes this long.
 _MOST_REPEATS = 500
@@ -61,6 +62,13 @@ class CpuBench:
             return BAD_INDEX
         intact = all((edge == POISON).all() for block in blocks for edge in (block[:FENCE], block[-FENCE:]))
         return "" if intact else STRAY_WRITE
+
+    def twin(self) -> "CpuBench":
+        shapes = [(each.shape, DType(each.dtype.name)) for each in self.outputs]
+        return CpuBench(self._runner, self._threads, self._point, self.inputs, shapes, self._pool)
+
+    def agrees_with(self, trusted: "CpuBench") -> bool:
+        return all(map(agree, self.outputs, trusted.outputs))
 
     def timer(self, kernel: NativeKernel) -> Callable[[], float]:
         self._reserve_scratch(kernel)

@@ -13,9 +13,11 @@ from cinn_ray.backends.cuda.manifest import Launch, SizedKernel, WorkingMemory
 from cinn_ray.dtypes import Array
 from cinn_ray.records import Point
 from cinn_ray.tuning.benches.base import BAD_INDEX, FENCE, POISON, STRAY_WRITE, Outputs
+from cinn_ray.tuning.comparison import agree, tolerances
 
 _SAMPLE_US = 100  # Short kernels repeat until a sample takes this long, since events resolve about half a microsecond.
 _MOST_REPEATS = 16
+FETCHED_BYTES = 1 << 18  # Larger outputs are compared on the GPU.
 
 
 class GpuDevice:
@@ -33,7 +35,11 @@ class GpuDevice:
         return self._launcher.load(code)
 
     def bench(self, point: Point, inputs: list[Array], outputs: Outputs) -> "GpuBench":
-        return GpuBench(self._launcher, point, inputs, outputs)
+        sources = [_Fenced(self._launcher, array.nbytes) for array in inputs]
+        for source, array in zip(sources, inputs, strict=True):
+            if array.nbytes:
+                self._launcher.pycuda.memcpy_htod(source.address, array.reshape(-1).view(np.uint8))
+        return GpuBench(self._launcher, point, inputs, sources, outputs)
 
 
 class _Fenced:
@@ -57,30 +63,47 @@ class _Fenced:
 
 
 class GpuBench:
-    def __init__(self, launcher: Launcher, point: Point, inputs: list[Array], outputs: Outputs) -> None:
+    def __init__(
+        self, launcher: Launcher, point: Point, inputs: list[Array], sources: list[_Fenced], outputs: Outputs
+    ) -> None:
         self._launcher, self._point, self._shapes = launcher, point, outputs
-        self.inputs, self.outputs = inputs, list[Array]()
-        self._sources = [_Fenced(launcher, array.nbytes) for array in inputs]
-        for source, array in zip(self._sources, inputs, strict=True):
-            if array.nbytes:
-                launcher.pycuda.memcpy_htod(source.address, array.reshape(-1).view(np.uint8))
+        self.inputs, self._sources = inputs, sources
         self._results = [_Fenced(launcher, prod(shape) * dtype.size) for shape, dtype in outputs]
         self._status = _Fenced(launcher, 4)
         self._working: dict[tuple[int, int], tuple[_Fenced, _Fenced]] = {}  # Scratch and counters, by their sizes.
+        self._tolerances: list[tuple[float, float]] = []  # For agreeing with each output, once they are known.
+
+    @property
+    def outputs(self) -> list[Array]:
+        return [
+            result.read(0, result.size).view(dtype.numpy).reshape(shape)
+            for result, (shape, dtype) in zip(self._results, self._shapes, strict=True)
+        ]
 
     def run_fenced(self, kernel: GpuKernel, may_fail: bool) -> str:
         launches, scratch, counters = self._prepare(kernel)
         kernel.launch(launches, self._launcher.stream)
         self._launcher.stream.synchronize()
-        self.outputs = [
-            result.read(0, result.size).view(dtype.numpy).reshape(shape)
-            for result, (shape, dtype) in zip(self._results, self._shapes, strict=True)
-        ]
+        self._tolerances.clear()
         if self._status.read(0, 4).any() and not may_fail:
             return BAD_INDEX
         if not all(each.is_intact() for each in (*self._results, scratch, counters)):
             return STRAY_WRITE
         return "left a counter set for its next launch" if counters.read(0, counters.size).any() else ""
+
+    def twin(self) -> "GpuBench":
+        return GpuBench(self._launcher, self._point, self.inputs, self._sources, self._shapes)
+
+    def agrees_with(self, trusted: "GpuBench") -> bool:
+        if sum(each.size for each in self._results) <= FETCHED_BYTES:
+            return all(map(agree, self.outputs, trusted.outputs))
+        trusted._tolerances = trusted._tolerances or list(map(tolerances, trusted.outputs))
+        self._launcher.fill(self._status.address, 0, self._status.size)
+        pairs = zip(self._results, trusted._results, self._shapes, trusted._tolerances, strict=True)
+        for got, want, (_, dtype), allowed in pairs:
+            self._launcher.compare(got.address, want.address, got.size, dtype, allowed, self._status.address)
+        self._launcher.stream.synchronize()
+        return not self._status.read(0, 4).any()
 
     def timer(self, kernel: GpuKernel) -> Callable[[], float]:
         launches, *_ = self._prepare(kernel)

@@ -25,8 +25,10 @@ import cinn_ray
 from cinn_ray.records import Binary
 from cinn_ray.storage import schema
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.plans import PlanEntry, put_plan
-from cinn_ray.storage.rows import Row, digest
+from cinn_ray.storage.plain import digest
+from cinn_ray.storage.plans import put_plan
+from cinn_ray.storage.rows import Row
+from cinn_ray.storage.serving import PlanEntry
 from examples.transformer_block import make_model
 from tests.postgres import PostgresServer, find_programs
 

@@ -18,8 +18,9 @@ from cinn_ray.runtime.host import Host
 from cinn_ray.runtime.plan import Plan
 from cinn_ray.selecting import find_models, is_stored_name
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.plans import find_plans, plans_of, read_records
+from cinn_ray.storage.plans import read_records
 from cinn_ray.storage.rows import Row
+from cinn_ray.storage.serving import find_plans, plans_of
 from cinn_ray.symbolic.buckets import GENERIC
 from cinn_ray.symbolic.formulas import evaluate
 

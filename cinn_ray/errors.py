@@ -30,6 +30,10 @@ class DatabaseError(CinnRayError):
     """The kernel database cannot be opened, read or written."""
 
 
+class ConnectionLostError(DatabaseError):
+    """The server is out of reach, which a later attempt may not find."""
+
+
 class ReadOnlyError(DatabaseError):
     """The database may not be written, by this user or at all."""
 

@@ -21,7 +21,7 @@ from cinn_ray.planning.variants import plan_variants
 from cinn_ray.remedy import cure
 from cinn_ray.runtime.host import imagine_host
 from cinn_ray.storage.connection import Database, Location
-from cinn_ray.storage.plans import key_of, plans_of
+from cinn_ray.storage.serving import key_of, plans_of
 from cinn_ray.symbolic.broadcast_tree import MOST_LEAVES
 from cinn_ray.symbolic.buckets import GENERIC
 from cinn_ray.verdicts import Holdings, Verdict

@@ -1,4 +1,5 @@
-"""Loading a model to serve it. With its plan and kernels stored, this imports neither Ray, sympy nor onnx."""
+"""Loading a model to serve it. With its plan and kernels stored, this imports neither Ray, sympy nor onnx,
+and for a file no SQLAlchemy."""
 
 import os
 import platform
@@ -16,17 +17,15 @@ from cinn_ray.errors import BuildError, DatabaseError, MissError, UsageError
 from cinn_ray.frontends.opening import open_model
 from cinn_ray.frontends.source import ModelSource, Question, Source
 from cinn_ray.lookup import Found, look_up, look_up_stored
-from cinn_ray.recording import Recorder
 from cinn_ray.records import CALL_SEED, StoredKernel
 from cinn_ray.runtime.cpu.model import CpuModel
 from cinn_ray.runtime.host import Host, count_threads, find_host
 from cinn_ray.runtime.model import Model, NativeModel, Stats
 from cinn_ray.runtime.plan import Plan, fusion_hashes, kernel_steps
 from cinn_ray.runtime.reseeded import ReseededModel
-from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database, Location
 from cinn_ray.storage.location import MISSES_VARIABLE
-from cinn_ray.storage.plans import PlanEntry, find_plans, read_records, save_plan
+from cinn_ray.storage.serving import PlanEntry, find_plans
 from cinn_ray.symbolic.buckets import GENERIC
 
 if TYPE_CHECKING:
@@ -108,26 +107,32 @@ class _Loader:
 
             raise MissError(miss_message(database, found.host, self.model, source, planned, found.missing))
         entry = next(each for each in entries if each.plan is found.plan)
-        if self.on_miss != "error":
+        if self.on_miss != "error" and (planned or not found.is_complete):
             self._complete(found, entry, planned)
         groups = {step["generic"]["fusion_hash"] for step in kernel_steps(found.plan)}
         self.stats.hits += len(groups) - len(found.missing)
         self.stats.compiles += len(found.missing)
         loaded = _assemble(found, source, self.host.threads, self.stats)
         if self.on_miss == "record":
+            from cinn_ray.recording import Recorder
+            from cinn_ray.storage.plans import read_records
+
             records = planned.records if planned else dict(read_records(database, fusion_hashes(found.plan)).values())
             loaded.counter = Recorder(database, self.misses_file, entry, records, loaded.target)
         return ReseededModel(loaded) if CALL_SEED in loaded.input_names else loaded
 
     def _complete(self, found: Found, entry: PlanEntry, planned: "PlannedModel | None") -> None:
         """Compile what is missing, and store it if the database lets us."""
+        from cinn_ray.storage.plans import save_plan
+        from cinn_ray.storage.store import save_runner
+
         database = self.database
         saves: list[Callable[[], None]] = []
         if found.runner_code is None:
             from cinn_ray.backends.cpu.compiler import compile_runner
 
             found.runner_code = compile_runner()
-            saves.append(partial(store.save_runner, database, platform.machine(), found.runner_code))
+            saves.append(partial(save_runner, database, platform.machine(), found.runner_code))
         if planned:
             if found.missing:
                 found.kernels |= _compile(planned, found.missing, found.host, found.runner_code, database, saves)
@@ -166,6 +171,7 @@ def _compile(
     saves: list[Callable[[], None]],
 ) -> _Table:
     from cinn_ray.planning.demand import collect_demands
+    from cinn_ray.storage.store import save_group
     from cinn_ray.tuning.search import tune
     from cinn_ray.tuning.task import CpuPlace, Task
     from cinn_ray.tuning.workers import LocalWorkers
@@ -191,5 +197,5 @@ def _compile(
             kernels[info.hash, GENERIC] = StoredKernel(
                 **fields, fusion_hash=info.hash, target=stored_as, revision=REVISION, ops=info.summary
             )
-            saves.append(partial(store.save_group, database, info.text, info.summary, stored_as, result.kernels, ()))
+            saves.append(partial(save_group, database, info.text, info.summary, stored_as, result.kernels, ()))
     return kernels

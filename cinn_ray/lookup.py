@@ -12,8 +12,8 @@ from cinn_ray.errors import DatabaseError, DeviceError
 from cinn_ray.records import StoredKernel
 from cinn_ray.runtime.host import Host, find_host
 from cinn_ray.runtime.plan import Plan, fusion_hashes, kernel_steps
-from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database
+from cinn_ray.storage.serving import find_kernels, find_runner, has_kernels
 from cinn_ray.symbolic.buckets import GENERIC
 
 
@@ -61,10 +61,10 @@ def look_up_stored(database: Database, plans: Sequence[Plan], host: Host, may_us
 
 
 def look_up(database: Database, plan: Plan, host: Host) -> Found:
-    rows = ranked(store.find_kernels(database, fusion_hashes(plan), host.stored_names), host)
+    rows = ranked(find_kernels(database, fusion_hashes(plan), host.stored_names), host)
     kernels = {(row.fusion_hash, row.bucket): row for row in rows if row.is_intact}
     missing = {name for step in kernel_steps(plan) if (name := step["generic"]["fusion_hash"], GENERIC) not in kernels}
-    runner_code = b"" if host.is_gpu else store.find_runner(database, platform.machine())
+    runner_code = b"" if host.is_gpu else find_runner(database, platform.machine())
     return Found(plan, host, kernels, [row for row in rows if not row.is_intact], missing, runner_code)
 
 
@@ -87,7 +87,7 @@ def _look_up_for_gpu(database: Database, plans: Sequence[Plan], cpu: Host) -> Fo
     any_gpu = [stored_name(target, cpu.disabled) for target in cuda.TARGETS]
     with suppress(DeviceError):
         for plan in plans:
-            if not (hashes := fusion_hashes(plan)) or store.has_kernels(database, hashes, any_gpu):
+            if not (hashes := fusion_hashes(plan)) or has_kernels(database, hashes, any_gpu):
                 found = look_up(database, plan, find_host(cuda.ANY_GPU, cpu.ordinal, cpu.disabled))
                 if found.is_complete or found.is_broken:
                     return found

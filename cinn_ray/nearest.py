@@ -15,7 +15,7 @@ from cinn_ray.runtime.host import Host
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.neighbours import Place, find_places, groups_by_summary, groups_of_kin
 from cinn_ray.storage.plans import read_records
-from cinn_ray.storage.schema import DROPPED
+from cinn_ray.storage.versions import DROPPED
 
 _FINALISTS = 12
 _MOST_ORDERS = 8

@@ -14,7 +14,7 @@ from cinn_ray.errors import DatabaseError, ReadOnlyError
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.location import default_misses_file
 from cinn_ray.storage.misses import Miss, add_misses
-from cinn_ray.storage.plans import PlanEntry
+from cinn_ray.storage.serving import PlanEntry
 
 FLUSH_SECONDS = 5.0
 _PATIENCE_SECONDS = 5.0  # For a locked file, since an exit or a fork may be waiting too.

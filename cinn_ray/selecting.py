@@ -9,8 +9,9 @@ from cinn_ray.backends.targets import parse_target
 from cinn_ray.errors import UsageError, suggest
 from cinn_ray.records import DENIED_DIGITS, Status
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.plans import StoredModel, groups_of, list_models, plans_of
+from cinn_ray.storage.plans import StoredModel, groups_of, list_models
 from cinn_ray.storage.queries import Selection, find_group, is_in_any_group
+from cinn_ray.storage.serving import plans_of
 from cinn_ray.units import parse_time
 
 if TYPE_CHECKING:

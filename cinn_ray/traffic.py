@@ -18,7 +18,8 @@ from cinn_ray.runtime.plan import fusion_hashes
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.location import MISSES_VARIABLE, default_misses_file
 from cinn_ray.storage.misses import Miss, forget_misses, list_misses
-from cinn_ray.storage.plans import ModelKey, key_of, model_id, plans_of, read_records
+from cinn_ray.storage.plans import model_id, read_records
+from cinn_ray.storage.serving import ModelKey, key_of, plans_of
 from cinn_ray.work import Work
 
 

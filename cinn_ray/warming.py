@@ -25,7 +25,8 @@ from cinn_ray.scheduler.placement import Resources, Wants, local_resources, plac
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database, Location
 from cinn_ray.storage.leases import Leases
-from cinn_ray.storage.plans import PlanEntry, is_fresh, plans_of, save_plan
+from cinn_ray.storage.plans import is_fresh, save_plan
+from cinn_ray.storage.serving import PlanEntry, find_runner, plans_of
 from cinn_ray.summary import Mode, Summary, summarize
 from cinn_ray.traffic import Traffic
 from cinn_ray.work import Work, check_work, find_work
@@ -93,7 +94,7 @@ def run_job(job: Job, progress: Progress = lambda done, total: None, mode: Mode 
             traffic.forget(works)
     else:
         works = _survey(job, database, demands, mode)
-        if mode != "dry run" and Wants(job.targets).uses_cpus and not store.find_runner(database, platform.machine()):
+        if mode != "dry run" and Wants(job.targets).uses_cpus and not find_runner(database, platform.machine()):
             failures.append(f"{database} lacks the runner, without which no kernel runs on a CPU.")
     return summarize(job, models, failures, names, works, time.monotonic() - start, str(database), mode, notes)
 
@@ -123,7 +124,7 @@ def _build(
     progress: Progress,
 ) -> list[Work]:
     wants = Wants(job.targets, job.gpus, job.threads, job.wait if job.address else 0)
-    stored_runner = store.find_runner(database, platform.machine())
+    stored_runner = find_runner(database, platform.machine())
     runner_code = (stored_runner or compile_runner()) if wants.uses_cpus else None
     with RayJob(Setup(wants, runner_code, job.address, job.workers)) as ray_job, Leases(database) as leases:
         placements = place_targets(wants, resources := _resources(job, wants, ray_job))

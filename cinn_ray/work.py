@@ -11,8 +11,8 @@ from cinn_ray.planning.demand import Demand
 from cinn_ray.records import Binary, KernelRecord, StoredKernel
 from cinn_ray.runtime.host import Host
 from cinn_ray.scheduler.placement import Placement
-from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database
+from cinn_ray.storage.serving import find_kernels
 from cinn_ray.symbolic.buckets import GENERIC
 from cinn_ray.tuning.task import History, TaskResult
 
@@ -140,6 +140,6 @@ def _rows_of(works: Sequence[Work], job: Job, database: Database, sources: bool)
     keys = {work: (work.demand.info.hash, stored_name(work.placement.target, job.disabled)) for work in works}
     hashes, targets = ({key[part] for key in keys.values()} for part in (0, 1))
     rows = defaultdict(list)
-    for row in store.find_kernels(database, hashes, targets, sources):
+    for row in find_kernels(database, hashes, targets, sources):
         rows[row.fusion_hash, row.target].append(row)
     return {work: list(rows[key]) for work, key in keys.items()}

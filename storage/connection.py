@@ -1,4 +1,6 @@
-"""Opening, creating and upgrading a kernel database."""
+"""Opening, creating and upgrading a kernel database. SQLAlchemy is imported only once it is needed."""
+
+from __future__ import annotations
 
 import errno
 import time
@@ -6,16 +8,17 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from json import JSONDecodeError
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-import sqlalchemy as sa
-
-from cinn_ray.errors import DatabaseError, ReadOnlyError
+from cinn_ray.errors import ConnectionLostError, DatabaseError, ReadOnlyError
 from cinn_ray.storage.location import Location as Location
 from cinn_ray.storage.location import ServerAddress, resolve
-from cinn_ray.storage.postgres import ConnectionLostError, PostgresServer
-from cinn_ray.storage.schema import KNOWN_VERSIONS, SCHEMA_VERSION, VERSION_TABLE, metadata
+from cinn_ray.storage.plain import Reader
 from cinn_ray.storage.sqlite import SqliteFile, is_bundle, mark_as_bundle
+from cinn_ray.storage.versions import KNOWN_VERSIONS, SCHEMA_VERSION, VERSION_TABLE
+
+if TYPE_CHECKING:
+    import sqlalchemy as sa
 
 RETRY_SECONDS = 120.0  # Enough for a server to restart or fail over.
 _LONGEST_PAUSE = 2.0
@@ -30,24 +33,32 @@ class Database:
     def __init__(self, location: Location, file_wait_seconds: float = 120) -> None:
         place = resolve(location)
         self._version: str | None = None
-        self._backend: PostgresServer | SqliteFile
         if isinstance(place, ServerAddress):
-            self._backend = PostgresServer(place)
+            from cinn_ray.storage.postgres import PostgresServer
+
+            self._backend: PostgresServer | SqliteFile = PostgresServer(place)
             self.is_server, self.has_password = True, bool(place.secrets)
-            self._name = self.public_url = place.url
+            self._name = place.url
         else:
             self._backend = SqliteFile(place, file_wait_seconds)
             self.is_server, self.has_password = False, False
             self._name = str(place)
-            self.public_url = sa.URL.create("sqlite", database=self._name).render_as_string()
 
     def __str__(self) -> str:
         return self._name
 
     @property
+    def public_url(self) -> str:
+        from sqlalchemy import URL
+
+        return self._name if self.is_server else URL.create("sqlite", database=self._name).render_as_string()
+
+    @property
     def now(self) -> sa.ColumnElement[float]:
         """Seconds since 1970 on the database's clock, the only one that all its users share."""
-        return sa.literal_column(f"({self._backend.now})", sa.Double)
+        from sqlalchemy import Double, literal_column
+
+        return literal_column(f"({self._backend.now})", Double)
 
     def exists(self) -> bool:
         """Whether there is anything to read. Raises for a database that this release cannot use."""
@@ -57,8 +68,8 @@ class Database:
         """The schema's, as last seen."""
 
         def look() -> str | None:
-            with self.reading() as connection:
-                return self._read_version(connection)
+            with self.querying() as reader:
+                return self._read_version(reader)
 
         if self._version is None and self._backend.may_exist():
             self._version = self.retry(look)
@@ -85,12 +96,14 @@ class Database:
 
     def column(self, column: sa.Column[Any]) -> sa.ColumnElement[Any]:
         """The column, or what it is taken to hold where the schema is too old to have it."""
+        from sqlalchemy import literal
+
         if "before_0003" not in column.info or self.is_current:
             return column
-        return sa.literal(column.info["before_0003"]).label(column.name)
+        return literal(column.info["before_0003"]).label(column.name)
 
     def select(self, table: sa.Table) -> sa.Select[Any]:
-        return sa.select(*map(self.column, table.c)).select_from(table)
+        return table.select().with_only_columns(*map(self.column, table.c)).select_from(table)
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
@@ -99,13 +112,19 @@ class Database:
             yield connection
 
     @contextmanager
+    def querying(self) -> Iterator[Reader]:
+        """The same for plain SQL."""
+        with self._explained("read"), self._backend.querying() as reader:
+            yield reader
+
+    @contextmanager
     def writing(self, upgrade: bool = False) -> Iterator[sa.Connection]:
         """One transaction. An older schema stays unless `upgrade` is set, since older releases may be reading it."""
         version = self._version
         try:
             with self._explained("write to"), self._backend.writing() as connection:
                 if version != SCHEMA_VERSION:
-                    version = self._version = self._read_version(connection)
+                    version = self._version = self._read_version(Reader.on(connection))
                 if version is None or (upgrade and version != SCHEMA_VERSION):
                     _migrate(connection)
                     self._version = SCHEMA_VERSION
@@ -159,13 +178,15 @@ class Database:
         """Drop the idle connection now, rather than with this object. Later use opens another."""
         self._backend.close()
 
-    def _read_version(self, connection: sa.Connection) -> str | None:
-        tables = set(sa.inspect(connection).get_table_names())
+    def _read_version(self, reader: Reader) -> str | None:
+        tables = {name for (name,) in reader.rows(self._backend.tables)}
         if VERSION_TABLE not in tables:
+            from cinn_ray.storage.schema import metadata
+
             if taken := sorted(tables & metadata.tables.keys()):
                 raise DatabaseError(f"{self} is another program's database, with a table {taken[0]!r}. Choose another.")
             return None
-        version = connection.scalar(sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE)))
+        version = next((each for (each,) in reader.rows(f"SELECT version_num FROM {VERSION_TABLE}")), None)
         if version not in KNOWN_VERSIONS:
             raise DatabaseError(
                 f"{self} has schema version {version}, and this release of cinn-ray knows none after {SCHEMA_VERSION}. "
@@ -185,14 +206,10 @@ class Database:
         except OSError as error:
             is_refusal = error.errno in (errno.EACCES, errno.EROFS)
             raise (ReadOnlyError if is_refusal else DatabaseError)(f"{problem}: {error.strerror}.") from error
-        except sa.exc.DBAPIError as error:
-            cause = str(error.orig).partition("\n")[0].rstrip(".")
-            message = f"{problem}: {cause}."
-            if self._backend.may_be_full(error):
-                message += " Its disk may be full. What was stored is safe: make room, and run this again."
-            if self._backend.is_read_only(error):
-                raise ReadOnlyError(message) from error
-            raise (ConnectionLostError if self._backend.is_lost(error) else DatabaseError)(message) from error
+        except Exception as error:
+            if not (fault := self._backend.fault_of(error)):
+                raise
+            raise fault.explain(problem) from error
 
 
 def _inside(transaction: AbstractContextManager[sa.Connection], operation: Callable[[sa.Connection], _T]) -> _T:

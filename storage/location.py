@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import TypeAlias
 from urllib.parse import unquote
 
-import sqlalchemy as sa
-
 from cinn_ray.errors import DatabaseError
 
 Location: TypeAlias = str | os.PathLike[str] | None
@@ -69,6 +67,8 @@ def resolve(location: Location) -> Path | ServerAddress:
 
 
 def _sqlite_path(text: str) -> Path:
+    import sqlalchemy as sa
+
     try:
         name = sa.make_url(text).database
     except (sa.exc.ArgumentError, ValueError):

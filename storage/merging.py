@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from cinn_ray.records import Binary
 from cinn_ray.storage import schema
 from cinn_ray.storage.connection import Database
+from cinn_ray.storage.plain import digest
 from cinn_ray.storage.plans import (
     StoredModel,
     groups_of,
@@ -30,7 +31,6 @@ from cinn_ray.storage.rows import (
     as_dicts,
     delete_rows,
     delete_unused_binaries,
-    digest,
     in_utc,
     put,
     put_binaries,
@@ -38,7 +38,8 @@ from cinn_ray.storage.rows import (
     read_binaries,
     rows_with,
 )
-from cinn_ray.storage.store import has_kernels
+from cinn_ray.storage.serving import has_kernels
+from cinn_ray.storage.versions import DROPPED
 
 _GROUPS_AT_ONCE = 100
 _STATUS_RANKS = {"tuned": 2, "inherited": 1}
@@ -90,15 +91,11 @@ class _Merger:
         groups, kernels, trials, binaries = self._source.read(read)
         intact = {row["fusion_hash"] for row in groups if digest(row["record"]) == row["fusion_hash"]}
         whole = (row for row in kernels if row["fusion_hash"] in intact and row["binary_hash"] in binaries)
-        sound = [row for row in whole if row["abi"] != schema.DROPPED]
+        sound = [row for row in whole if row["abi"] != DROPPED]
         if len(sound) < len(kernels):
             # What a repair dropped counts until it is built again, on whatever hardware.
             cells = set(map(_cell, sound))
-            lost = (
-                row
-                for row in kernels
-                if (_cell(row) not in cells if row["abi"] == schema.DROPPED else row not in sound)
-            )
+            lost = (row for row in kernels if (_cell(row) not in cells if row["abi"] == DROPPED else row not in sound))
             self.merged.damaged += (f"kernel {_cell(row)}" for row in lost)
         trials = [row for row in trials if row["fusion_hash"] in intact]
         if not (used := {row["fusion_hash"] for row in sound + trials}):
@@ -195,9 +192,7 @@ def _merge_code(
     winners, losers = [], []
     for row in ours:
         if rival := rivals.get(tuple(row[name] for name in key_names)):
-            is_whole = rival["abi"] != schema.DROPPED and (
-                rival["binary_hash"] in stored or rival["binary_hash"] in binaries
-            )
+            is_whole = rival["abi"] != DROPPED and (rival["binary_hash"] in stored or rival["binary_hash"] in binaries)
             if not is_whole and rival.get("pinned") and rival["schedule"] == row["schedule"]:
                 row = row | {"pinned": True}
             if rank(row, True) <= rank(rival, is_whole):

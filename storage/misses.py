@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from cinn_ray.storage.connection import Database, retried
-from cinn_ray.storage.plans import ModelKey, PlanEntry, owner_of, put_plan
+from cinn_ray.storage.plans import owner_of, put_plan
 from cinn_ray.storage.rows import Row, as_dicts, delete_rows, timestamp
 from cinn_ray.storage.schema import misses, plans
+from cinn_ray.storage.serving import ModelKey, PlanEntry
 
 
 @dataclass(frozen=True)

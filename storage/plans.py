@@ -2,37 +2,22 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
 
-from cinn_ray.backends.targets import REVISION
 from cinn_ray.records import UNNAMED
-from cinn_ray.runtime.plan import PLAN_FORMATS, Plan, format_of
+from cinn_ray.runtime.plan import Plan, format_of
 from cinn_ray.storage import schema
 from cinn_ray.storage.connection import Database, retried
-from cinn_ray.storage.rows import Row, as_dicts, digest, in_utc, put, put_groups, rows_with
+from cinn_ray.storage.plain import digest
+from cinn_ray.storage.rows import Row, in_utc, put, put_groups, rows_with
+from cinn_ray.storage.serving import ModelKey, PlanEntry
 
 _DATED_TO_SECONDS = 3600
-
-ModelKey = tuple[str, str]  # The hashes of a graph, and of the constants that planning read.
-
-
-@dataclass(frozen=True)
-class PlanEntry:
-    model: str  # A file's name.
-    graph_hash: str
-    constants: Mapping[str, str]  # The digest of each weight that planning read.
-    plan: Plan
-    revision: int = REVISION
-
-    @cached_property
-    def key(self) -> ModelKey:
-        return key_of(self.graph_hash, self.constants)
 
 
 @dataclass(frozen=True)
@@ -48,10 +33,6 @@ class StoredModel:
         return model_id(self.key)
 
 
-def key_of(graph_hash: str, constants: Mapping[str, str]) -> ModelKey:
-    return graph_hash, digest(json.dumps(constants, sort_keys=True))
-
-
 def model_id(key: ModelKey) -> str:
     return key[0][:6] + key[1][:6]
 
@@ -63,33 +44,6 @@ def hashes_in(text: str) -> set[str]:
 
 def is_intact(row: Mapping[str, Any]) -> bool:
     return bool(digest(row["plan"]) == row["checksum"])
-
-
-def find_plans(database: Database, graph_hash: str, digest_of: Callable[[str], str]) -> list[PlanEntry]:
-    """The intact plans that were made from this graph and from these constants, newest first."""
-    entries = read_plans(database, graph_hash=graph_hash)
-    return [each for each in entries if all(digest_of(name) == value for name, value in each.constants.items())]
-
-
-def plans_of(database: Database, key: ModelKey) -> list[PlanEntry]:
-    return read_plans(database, **owner_of(key))
-
-
-@retried
-def read_plans(database: Database, /, **wanted: str) -> list[PlanEntry]:
-    if not database.exists():
-        return []
-    table = schema.plans
-    query = (
-        sa.select(table).filter_by(**wanted).where(table.c.format.in_(PLAN_FORMATS)).order_by(table.c.revision.desc())
-    )
-    with database.reading() as connection:
-        rows = as_dicts(connection.execute(query))
-    return [
-        PlanEntry(row["model"], row["graph_hash"], row["constants"], json.loads(row["plan"]), row["revision"])
-        for row in rows
-        if is_intact(row)
-    ]
 
 
 @retried

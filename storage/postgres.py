@@ -9,8 +9,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from cinn_ray.errors import DatabaseError
+from cinn_ray.errors import ConnectionLostError, DatabaseError
+from cinn_ray.storage.faults import Fault
 from cinn_ray.storage.location import ServerAddress
+from cinn_ray.storage.plain import Reader
 from cinn_ray.storage.schema import metadata
 
 _WRITE_LOCK = int.from_bytes(b"cinn-ray")
@@ -36,14 +38,11 @@ _REFUSALS = ("authentication failed", "no password supplied")  # libpq gives no 
 _engines: weakref.WeakSet[sa.Engine] = weakref.WeakSet()
 
 
-class ConnectionLostError(DatabaseError):
-    """The server is out of reach, which a later attempt may not find."""
-
-
 class PostgresServer:
     """It keeps a connection between transactions, until it is closed or dropped or the process forks."""
 
     now = "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
+    tables = "SELECT relname FROM pg_class WHERE relkind IN ('r', 'p') AND pg_table_is_visible(oid)"
 
     def __init__(self, address: ServerAddress) -> None:
         self._address = address
@@ -58,6 +57,11 @@ class PostgresServer:
             self.has_connected = True
             connection.exec_driver_sql(_BEGIN_READ)
             yield connection
+
+    @contextmanager
+    def querying(self) -> Iterator[Reader]:
+        with self.reading() as connection:
+            yield Reader.on(connection)
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
@@ -81,17 +85,18 @@ class PostgresServer:
     def compact(self) -> None:
         """The server reclaims space by itself."""
 
-    def is_lost(self, error: sa.exc.DBAPIError) -> bool:
+    def fault_of(self, error: Exception) -> Fault | None:
+        if not isinstance(error, sa.exc.DBAPIError):
+            return None
         # The driver's own errors have no code. Class 08 is the connection's, and 57P a server going down or up.
         code = getattr(error.orig, "sqlstate", None) or "08"
         is_operational = isinstance(error, sa.exc.OperationalError)
-        return error.connection_invalidated or (is_operational and code.startswith(("08", "57P")))
-
-    def may_be_full(self, error: sa.exc.DBAPIError) -> bool:
-        return getattr(error.orig, "sqlstate", None) == "53100"
-
-    def is_read_only(self, error: sa.exc.DBAPIError) -> bool:
-        return getattr(error.orig, "sqlstate", None) in ("25006", "42501")  # A standby, or a role without the right.
+        return Fault(
+            str(error.orig),
+            may_be_full=code == "53100",
+            is_read_only=code in ("25006", "42501"),  # A standby, or a role without the right.
+            is_lost=error.connection_invalidated or (is_operational and code.startswith(("08", "57P"))),
+        )
 
     @cached_property
     def _engine(self) -> sa.Engine:

@@ -15,10 +15,12 @@ import sqlalchemy as sa
 
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.leases import IMPORTING
-from cinn_ray.storage.plans import ModelKey, owner_of
+from cinn_ray.storage.plain import batches
+from cinn_ray.storage.plans import owner_of
 from cinn_ray.storage.queries import ago, hash_batches
-from cinn_ray.storage.rows import Row, as_dicts, batches, delete_rows, rows_with
+from cinn_ray.storage.rows import Row, as_dicts, delete_rows, rows_with
 from cinn_ray.storage.schema import aliases, binaries, groups, kernels, misses, plans, runners, trials
+from cinn_ray.storage.serving import ModelKey
 from cinn_ray.storage.surveying import BINARY_BYTES, PlanUse, Surveyor, is_superseded_runner
 
 _ROWS_AT_ONCE = 200

@@ -14,8 +14,10 @@ import sqlalchemy as sa
 from cinn_ray.errors import DatabaseError, UsageError
 from cinn_ray.records import Binary
 from cinn_ray.storage.connection import Database, retried
-from cinn_ray.storage.rows import Query, Row, as_dicts, batches, digest, read_binaries, rows_with, timestamp
-from cinn_ray.storage.schema import DROPPED, groups, kernels, trials
+from cinn_ray.storage.plain import batches, digest
+from cinn_ray.storage.rows import Query, Row, as_dicts, read_binaries, rows_with, timestamp
+from cinn_ray.storage.schema import groups, kernels, trials
+from cinn_ray.storage.versions import DROPPED
 from cinn_ray.symbolic.buckets import lower_edges
 
 _ROWS_PER_READ = 2000

@@ -1,7 +1,6 @@
 """What the readers and writers of tables share."""
 
-import hashlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any, TypeAlias
@@ -10,21 +9,11 @@ import sqlalchemy as sa
 
 from cinn_ray.records import Binary
 from cinn_ray.storage import schema
+from cinn_ray.storage.plain import Reader, batches
+from cinn_ray.storage.serving import intact_binaries
 
 Row: TypeAlias = dict[str, Any]
 Query: TypeAlias = "sa.Select[*tuple[Any, ...]]"
-
-_HASHES_PER_QUERY = 500
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(str(text).encode()).hexdigest()  # In SQLite, whatever altered a text may have left bytes.
-
-
-def batches(hashes: Collection[str], size: int = _HASHES_PER_QUERY) -> Iterator[list[str]]:
-    """Lists that are short enough for one IN."""
-    ordered = sorted(hashes)
-    return (ordered[start : start + size] for start in range(0, len(ordered), size))
 
 
 def rows_with(
@@ -50,15 +39,7 @@ def timestamp(time: datetime) -> str:
 
 
 def read_binaries(connection: sa.Connection, hashes: Collection[str], sources: bool = False) -> dict[str, Binary]:
-    """Those that are there and still have their checksum."""
-    table = schema.binaries
-    # The cast is for SQLite, where whatever altered a binary may have left text.
-    source = table.c.source if sources else sa.literal("")
-    query = sa.select(table.c.hash, sa.cast(table.c.code, sa.LargeBinary).label("code"), source.label("source"))
-    found = (
-        (row["hash"], Binary(row["code"], row["source"])) for row in rows_with(connection, query, table.c.hash, hashes)
-    )
-    return {name: binary for name, binary in found if binary.hash == name}
+    return intact_binaries(Reader.on(connection), hashes, sources)
 
 
 def put_binary(connection: sa.Connection, binary: Binary) -> None:

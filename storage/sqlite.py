@@ -1,12 +1,20 @@
-"""Transactions on a SQLite file."""
+"""Transactions on a SQLite file. Plain queries go without SQLAlchemy."""
+
+from __future__ import annotations
 
 import math
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import sqlalchemy as sa
+from cinn_ray.storage.faults import Fault
+from cinn_ray.storage.plain import Reader
+
+if TYPE_CHECKING:
+    import sqlalchemy as sa
 
 _BUNDLE_ID = int.from_bytes(b"CINB")  # In the header of a bundle.
 
@@ -25,12 +33,11 @@ class SqliteFile:
     """
 
     now = "(julianday('now') - 2440587.5) * 86400"
+    tables = "SELECT name FROM sqlite_master WHERE type = 'table'"
     has_connected = False  # There is no connection to lose, and so nothing to retry.
 
     def __init__(self, path: Path, wait_seconds: float) -> None:
         self.path, self._wait_seconds = path, wait_seconds
-        self._reader = sa.create_engine("sqlite://", creator=lambda: self._connect("rw"), poolclass=sa.NullPool)
-        self._writer = sa.create_engine("sqlite://", creator=lambda: self._connect("rwc"), poolclass=sa.NullPool)
 
     def may_exist(self) -> bool:
         return self.path.exists()
@@ -40,6 +47,12 @@ class SqliteFile:
         with self._reader.connect() as connection:
             connection.exec_driver_sql("BEGIN")
             yield connection
+
+    @contextmanager
+    def querying(self) -> Iterator[Reader]:
+        with closing(self._connect("rw")) as connection:
+            connection.execute("BEGIN")
+            yield Reader(connection.execute, is_server=False)
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
@@ -63,26 +76,39 @@ class SqliteFile:
     def structural_faults(self, connection: sa.Connection) -> list[str]:
         try:
             found = connection.exec_driver_sql("PRAGMA quick_check(5)").scalars().all()
-        except sa.exc.DatabaseError as error:
-            if not getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_CORRUPT"):
+        except Exception as error:
+            if not (cause := _drivers_own(error)) or not _name(cause).startswith("SQLITE_CORRUPT"):
                 raise
-            found = [str(error.orig)]
+            found = [str(cause)]
         return [fault.splitlines()[-1] for fault in found if fault != "ok"]
 
     def compact(self) -> None:
         with self._reader.connect() as connection:
             connection.exec_driver_sql("VACUUM")
 
-    def is_lost(self, error: sa.exc.DBAPIError) -> bool:
-        return False
+    def fault_of(self, error: Exception) -> Fault | None:
+        if not (cause := _drivers_own(error)):
+            return None
+        return Fault(
+            str(cause),
+            # A quota or a limit on the size of files shows as a failed write.
+            may_be_full=_name(cause) in ("SQLITE_FULL", "SQLITE_IOERR_WRITE"),
+            # On a read-only mount, it is the journal that cannot be opened.
+            is_read_only=_name(cause).startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN")),
+        )
 
-    def may_be_full(self, error: sa.exc.DBAPIError) -> bool:
-        # A quota or a limit on the size of files shows as a failed write.
-        return getattr(error.orig, "sqlite_errorname", "") in ("SQLITE_FULL", "SQLITE_IOERR_WRITE")
+    @cached_property
+    def _reader(self) -> sa.Engine:
+        return self._engine("rw")
 
-    def is_read_only(self, error: sa.exc.DBAPIError) -> bool:
-        # On a read-only mount, it is the journal that cannot be opened.
-        return getattr(error.orig, "sqlite_errorname", "").startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN"))
+    @cached_property
+    def _writer(self) -> sa.Engine:
+        return self._engine("rwc")
+
+    def _engine(self, mode: str) -> sa.Engine:
+        from sqlalchemy import NullPool, create_engine
+
+        return create_engine("sqlite://", creator=lambda: self._connect(mode), poolclass=NullPool)
 
     def _connect(self, mode: str) -> sqlite3.Connection:
         # "rw" opens a read-only file read-only, and unlike "ro" can undo what a killed writer left half done.
@@ -90,3 +116,12 @@ class SqliteFile:
         connection = sqlite3.connect(uri, self._wait_seconds, isolation_level=None, uri=True)
         connection.create_function("ln", 1, lambda value: value and math.log(value))  # Not every build has its own.
         return connection
+
+
+def _drivers_own(error: Exception) -> sqlite3.Error | None:
+    cause = getattr(error, "orig", error)  # SQLAlchemy wraps it.
+    return cause if isinstance(cause, sqlite3.Error) else None
+
+
+def _name(error: sqlite3.Error) -> str:
+    return getattr(error, "sqlite_errorname", "")  # Errors of the Python module have none.

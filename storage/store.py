@@ -1,6 +1,6 @@
-"""The kernels that jobs write and servers read. Each write is one transaction."""
+"""What jobs write, and read back while they tune. Each write is one transaction."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -8,63 +8,15 @@ import sqlalchemy as sa
 
 from cinn_ray.backends.cpu.target import SYSTEM
 from cinn_ray.backends.targets import KERNEL_ABI, REVISION, RUNNER_ABI
-from cinn_ray.records import Binary, KernelRecord, StoredKernel, Timing, Trial
+from cinn_ray.records import Binary, KernelRecord, Timing, Trial
 from cinn_ray.storage import schema
 from cinn_ray.storage.connection import Database, retried
-from cinn_ray.storage.rows import Row, batches, digest, put, put_binary, read_binaries, rows_with
+from cinn_ray.storage.plain import Reader, digest
+from cinn_ray.storage.rows import Row, put, put_binary
+from cinn_ray.storage.serving import read_kernels
 from cinn_ray.symbolic.buckets import GENERIC
 
 _SIMILAR_GROUPS, _SIMILAR_ROWS = 32, 400
-
-
-@retried
-def find_kernels(
-    database: Database, hashes: Collection[str], targets: Collection[str], sources: bool = False
-) -> list[StoredKernel]:
-    """Every row of these groups that can run on one of the targets, or could until it was damaged."""
-    if not database.exists():
-        return []
-    with database.reading() as connection:
-        return _read_kernels(database, connection, hashes, targets, sources)
-
-
-def _read_kernels(
-    database: Database, connection: sa.Connection, hashes: Collection[str], targets: Collection[str], sources: bool
-) -> list[StoredKernel]:
-    table = schema.kernels
-    query = database.select(table).where(
-        table.c.target.in_(targets), table.c.system.startswith(SYSTEM), table.c.abi.in_((KERNEL_ABI, schema.DROPPED))
-    )
-    query = query.outerjoin(schema.groups).add_columns(schema.groups.c.summary)
-    rows = rows_with(connection, query, table.c.fusion_hash, hashes)
-    binaries = read_binaries(connection, {row["binary_hash"] for row in rows if row["abi"] == KERNEL_ABI}, sources)
-    return [_as_kernel(row, binaries.get(row["binary_hash"])) for row in rows]
-
-
-def _as_kernel(row: Row, binary: Binary | None) -> StoredKernel:
-    timing = None
-    if row["time_us"]:
-        points = tuple(map(tuple, row["points"]))
-        timing = Timing(row["time_us"], row["default_time_us"], points, row["threads"], row["device"])
-    return StoredKernel(
-        *(row["bucket"], row["status"], row["schedule"], binary or Binary(b""), timing, row["trial_budget"]),
-        fusion_hash=row["fusion_hash"],
-        target=row["target"],
-        revision=row["revision"],
-        hardware=row["system"].partition("/")[2],
-        is_pinned=row["pinned"],
-        is_intact=binary is not None,
-        is_dropped=row["abi"] == schema.DROPPED,
-        ops=row["summary"] or "",
-    )
-
-
-@retried
-def has_kernels(database: Database, hashes: Collection[str], targets: Collection[str]) -> bool:
-    table = schema.kernels
-    query = sa.select(table.c.target).where(table.c.target.in_(targets)).limit(1)
-    with database.reading() as connection:
-        return any(connection.scalar(query.where(table.c.fusion_hash.in_(some))) for some in batches(hashes))
 
 
 def save_group(
@@ -136,18 +88,6 @@ def find_trials(database: Database, fusion_hash: str, target: str, hardware: str
 
 
 @retried
-def find_runner(database: Database, machine: str) -> bytes | None:
-    if not database.exists():
-        return None
-    table = schema.runners
-    query = sa.select(table.c.binary_hash).filter_by(machine=machine, system=SYSTEM, abi=RUNNER_ABI)
-    with database.reading() as connection:
-        hashes = connection.scalars(query.order_by(table.c.revision.desc())).all()
-        codes = read_binaries(connection, hashes)
-    return next((codes[each].code for each in hashes if each in codes), None)
-
-
-@retried
 def save_runner(database: Database, machine: str, code: bytes) -> None:
     binary = Binary(code)
     row = {"machine": machine, "system": SYSTEM, "revision": REVISION, "abi": RUNNER_ABI, "binary_hash": binary.hash}
@@ -164,7 +104,7 @@ def _put_kernels(
     hardware: str,
 ) -> None:
     table, written = schema.kernels, set[Binary]()
-    stored = _read_kernels(database, connection, [owner["fusion_hash"]], [owner["target"]], sources=False)
+    stored = read_kernels(database, Reader.on(connection), [owner["fusion_hash"]], [owner["target"]])
     for kernel in kernels:
         own = hardware if kernel.trial_budget and kernel.bucket != GENERIC else ""
         rows = [row for row in stored if row.bucket == kernel.bucket]

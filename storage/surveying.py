@@ -8,10 +8,12 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.plans import ModelKey, hashes_in, is_intact, owner_of
+from cinn_ray.storage.plans import hashes_in, is_intact, owner_of
 from cinn_ray.storage.queries import hash_batches, is_for
 from cinn_ray.storage.rows import Query, Row, as_dicts, in_utc, is_unused, read_binaries, rows_with
-from cinn_ray.storage.schema import DROPPED, binaries, groups, kernels, leases, misses, plans, runners, trials
+from cinn_ray.storage.schema import binaries, groups, kernels, leases, misses, plans, runners, trials
+from cinn_ray.storage.serving import ModelKey
+from cinn_ray.storage.versions import DROPPED
 
 BINARY_BYTES = sa.func.length(binaries.c.code) + sa.func.length(binaries.c.source)
 

@@ -7,7 +7,8 @@ import sqlalchemy as sa
 from cinn_ray.storage.connection import Database, retried
 from cinn_ray.storage.plans import list_models
 from cinn_ray.storage.rows import Row, as_dicts
-from cinn_ray.storage.schema import DROPPED, binaries, kernels, misses, trials
+from cinn_ray.storage.schema import binaries, kernels, misses, trials
+from cinn_ray.storage.versions import DROPPED
 
 TARGET_FIELDS = (
     "target",

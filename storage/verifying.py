@@ -10,19 +10,12 @@ import sqlalchemy as sa
 from cinn_ray.errors import DatabaseError
 from cinn_ray.records import Binary
 from cinn_ray.storage.connection import Database
+from cinn_ray.storage.plain import digest
 from cinn_ray.storage.plans import is_intact
 from cinn_ray.storage.queries import hash_batches
-from cinn_ray.storage.rows import (
-    Query,
-    Row,
-    as_dicts,
-    delete_rows,
-    digest,
-    put_binary,
-    read_binaries,
-    rows_with,
-)
-from cinn_ray.storage.schema import DROPPED, aliases, binaries, groups, kernels, misses, plans, runners, trials
+from cinn_ray.storage.rows import Query, Row, as_dicts, delete_rows, put_binary, read_binaries, rows_with
+from cinn_ray.storage.schema import aliases, binaries, groups, kernels, misses, plans, runners, trials
+from cinn_ray.storage.versions import DROPPED
 
 _NOTHING = Binary(b"")
 _NO_RECORD = ""  # In place of an altered one, whose kernels are still good. Warming restores it.

@@ -18,7 +18,8 @@ from cinn_ray.fusion.rules import MOST_OPS
 from cinn_ray.records import Binary, KernelRecord, Timing
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.plans import PlanEntry, save_plan
+from cinn_ray.storage.plans import save_plan
+from cinn_ray.storage.serving import PlanEntry
 from examples.transformer_block import make_model
 from tests.helpers import HOST, parse, planned, save
 from tests.storage.samples import execute

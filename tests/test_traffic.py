@@ -17,7 +17,7 @@ from cinn_ray import KernelDatabase, recording
 from cinn_ray.errors import DatabaseError, UsageError
 from cinn_ray.planning.demand import collect_demands
 from cinn_ray.planning.restoring import restore_model
-from cinn_ray.storage.rows import digest
+from cinn_ray.storage.plain import digest
 from tests.helpers import LAYER_NORM, assert_within_reference, parse, planned, random
 from tests.random_graphs import RandomGraph
 from tests.storage.samples import execute

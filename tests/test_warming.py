@@ -80,7 +80,7 @@ def test_a_server_needs_no_compiler_and_imports_nothing_heavy(block, db):
         import sys, numpy, cinn_ray
         model = cinn_ray.load(sys.argv[1], db=sys.argv[2], on_miss="error")
         y = model.run({"x": numpy.ones((1, 9, 128), "f"), "mask": numpy.zeros((1, 9), "f")})["y"]
-        print(y.shape, sorted({"ray", "sympy", "onnx", "alembic"} & sys.modules.keys()))"""
+        print(y.shape, sorted({"ray", "sympy", "onnx", "sqlalchemy"} & sys.modules.keys()))"""
     printed = subprocess.check_output([sys.executable, "-c", code, block, db], env=os.environ | {"PATH": ""}, text=True)
     assert printed == "(1, 9, 128) []\n"
 

@@ -5,7 +5,7 @@ import shlex
 from cinn_ray.diagnosis.finding import Finding
 from cinn_ray.storage.access import count_kernels, obstacle_to_writing
 from cinn_ray.storage.connection import Database, Location
-from cinn_ray.storage.schema import SCHEMA_VERSION
+from cinn_ray.storage.versions import SCHEMA_VERSION
 
 
 def check_database(location: Location) -> Finding:

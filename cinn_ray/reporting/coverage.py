@@ -10,8 +10,9 @@ from typing import TypeAlias
 from cinn_ray.runtime.plan import kernel_steps, variants
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.overview import BriefKernel, stream_briefs
-from cinn_ray.storage.plans import StoredModel, plans_of
+from cinn_ray.storage.plans import StoredModel
 from cinn_ray.storage.queries import Selection
+from cinn_ray.storage.serving import plans_of
 from cinn_ray.symbolic.buckets import GENERIC
 
 _STATUSES = ("untuned", "inherited", "tuned")

@@ -17,7 +17,8 @@ from cinn_ray.reporting import sources
 from cinn_ray.reporting.traffic import bytes_moved
 from cinn_ray.storage import plans, store
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.rows import digest
+from cinn_ray.storage.plain import digest
+from cinn_ray.storage.serving import PlanEntry
 from tests.helpers import only_info, planned
 from tests.storage.samples import execute
 
@@ -42,7 +43,7 @@ def untimed(bucket, status="untuned", source=""):
 def add_model(db, name, text, input_name="x"):
     model = planned(text)
     model.plan["inputs"][0]["name"] = input_name
-    plans.save_plan(Database(db), plans.PlanEntry(name, digest(text), {}, model.plan), {})
+    plans.save_plan(Database(db), PlanEntry(name, digest(text), {}, model.plan), {})
     return [group.unsplit.info for group in model.groups]
 
 

@@ -10,8 +10,9 @@ from cinn_ray.backends.targets import REVISION
 from cinn_ray.records import Binary, KernelRecord, Timing, Trial
 from cinn_ray.storage import schema, store
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.plans import PlanEntry, save_plan
+from cinn_ray.storage.plans import save_plan
 from cinn_ray.storage.rows import in_utc
+from cinn_ray.storage.serving import PlanEntry, find_kernels
 
 HASH, TARGET = sha256(b"{}").hexdigest(), "cpu:x86-64-v3"
 UNTUNED = KernelRecord("S=2..4,R=1", "untuned", {"unroll": 2}, Binary(b"default"))
@@ -31,7 +32,7 @@ def save(db, *kernels, trials=(), hardware=""):
 
 
 def stored(db, target=TARGET):
-    rows = store.find_kernels(opened(db), [HASH], [target])
+    rows = find_kernels(opened(db), [HASH], [target])
     return [KernelRecord(*(getattr(row, name) for name in KernelRecord.__dataclass_fields__)) for row in rows]
 
 

@@ -13,6 +13,7 @@ from cinn_ray.lookup import ranked
 from cinn_ray.runtime.host import Host
 from cinn_ray.storage import merging, store
 from cinn_ray.storage.connection import Database
+from cinn_ray.storage.serving import find_kernels
 from tests.storage.samples import HASH, TARGET, add, add_model, backdate, contents, execute, save
 
 BUCKET = "S=2..4,R=1"
@@ -67,11 +68,11 @@ def test_the_result_depends_on_neither_order_nor_repetition(empty, sources, orde
 def test_what_is_served_after_a_merge(better, worse, tmp_path):
     add(tmp_path / "better.db", bucket=BUCKET, **better)
     add(tmp_path / "worse.db", bucket=BUCKET, **worse)
-    (wanted,) = store.find_kernels(Database(tmp_path / "better.db"), [HASH], [TARGET])
+    (wanted,) = find_kernels(Database(tmp_path / "better.db"), [HASH], [TARGET])
     for order in permutations(("better", "worse")):
         for name in order:
             KernelDatabase(merged := tmp_path / f"{order[0]}-first.db").import_(tmp_path / f"{name}.db")
-        assert ranked(store.find_kernels(Database(merged), [HASH], [TARGET]), Host([TARGET], ()))[-1] == wanted
+        assert ranked(find_kernels(Database(merged), [HASH], [TARGET]), Host([TARGET], ()))[-1] == wanted
 
 
 @pytest.fixture

@@ -16,11 +16,10 @@ import numpy as np
 import pytest
 
 import cinn_ray
-from cinn_ray.errors import DatabaseError
+from cinn_ray.errors import ConnectionLostError, DatabaseError
 from cinn_ray.storage import connection, queries
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.leases import Leases
-from cinn_ray.storage.postgres import ConnectionLostError
 from tests.storage.samples import HASH, TRIAL, TUNED, execute, save, stored, table_names
 
 MODEL = Path(__file__).with_name("releases") / "model.onnx"

@@ -13,7 +13,7 @@ from cinn_ray.backends.targets import REVISION
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.leases import Leases
 from cinn_ray.storage.queries import describe_group, list_kernels
-from cinn_ray.storage.schema import SCHEMA_VERSION
+from cinn_ray.storage.versions import SCHEMA_VERSION
 from tests.storage.samples import execute, table_names
 
 RELEASES = Path(__file__).with_name("releases")

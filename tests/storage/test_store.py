@@ -14,19 +14,21 @@ from cinn_ray.errors import DatabaseError
 from cinn_ray.records import Binary, Trial
 from cinn_ray.storage import plans, queries, schema, store
 from cinn_ray.storage.connection import Database
+from cinn_ray.storage.serving import PlanEntry, find_kernels, find_plans
+from cinn_ray.storage.versions import SCHEMA_VERSION, VERSION_TABLE
 from tests.storage.samples import HASH, TARGET, TRIAL, TUNED, UNTUNED, execute, save, stored, table_names
 
 
 def by_hardware(db):
-    return {row.hardware: row.status for row in store.find_kernels(Database(db), [HASH], [TARGET])}
+    return {row.hardware: row.status for row in find_kernels(Database(db), [HASH], [TARGET])}
 
 
 def test_migrations_make_the_schema_that_the_code_uses(any_db):
     save(any_db)
     with Database(any_db).reading() as connection:
-        context = MigrationContext.configure(connection, opts={"version_table": schema.VERSION_TABLE})
+        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
         assert compare_metadata(context, schema.metadata) == []
-        assert context.get_current_revision() == schema.SCHEMA_VERSION
+        assert context.get_current_revision() == SCHEMA_VERSION
 
 
 def test_tuned_replaces_untuned_and_never_the_reverse(any_db):
@@ -121,15 +123,15 @@ def test_hardware_rows_replace_a_damaged_plain_row(any_db):
 def test_long_names_of_targets_and_hardware_fit(any_db):
     target, hardware = "cuda:sm_90" + "~fold_ifs" * 10, "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition"
     store.save_group(Database(any_db), "{}", "neg", target, [TUNED], [TRIAL], hardware)
-    assert [row.hardware for row in store.find_kernels(Database(any_db), [HASH], [target])] == [hardware]
+    assert [row.hardware for row in find_kernels(Database(any_db), [HASH], [target])] == [hardware]
 
 
 def test_any_text_can_be_stored(any_db):
     database, text = Database(any_db), "a\0b \udcff é"
     save(database, replace(TUNED, binary=Binary(b"\0", text)), trials=[Trial("", {}, "compile_error", detail=text)])
     assert queries.describe_group(database, HASH)["trials"][0]["detail"] == r"a\x00b \udcff é"
-    plans.save_plan(database, plans.PlanEntry(text, "graph", {text: "digest"}, {"name": text}), {})
-    assert [each.plan for each in plans.find_plans(database, "graph", {text: "digest"}.get)] == [{"name": text}]
+    plans.save_plan(database, PlanEntry(text, "graph", {text: "digest"}, {"name": text}), {})
+    assert [each.plan for each in find_plans(database, "graph", {text: "digest"}.get)] == [{"name": text}]
 
 
 def test_times_are_listed_in_utc(any_db):

@@ -1,0 +1,49 @@
+"""Queries in the SQL that both databases speak.
+
+Importing SQLAlchemy takes longer than all else that a server does before its first answer, so serving from a file
+goes without it.
+"""
+
+import hashlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import sqlalchemy as sa
+
+_HASHES_PER_QUERY = 500
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Within one transaction."""
+
+    execute: Callable[[str, tuple[object, ...]], Iterable[Sequence[Any]]]
+    is_server: bool
+
+    @classmethod
+    def on(cls, connection: "sa.Connection") -> "Reader":
+        return cls(connection.exec_driver_sql, connection.dialect.name != "sqlite")
+
+    def rows(self, query: str, *values: object) -> list[Sequence[Any]]:
+        """Each ? of the query stands for one of the values, or for all of a list."""
+        mark = "%s" if self.is_server else "?"
+        lists = [value if isinstance(value, list) else [value] for value in values]
+        marks = (", ".join([mark] * len(each)) or "NULL" for each in lists)
+        text = query.replace("?", "{}").format(*marks)
+        return list(self.execute(text, tuple(value for each in lists for value in each)))
+
+    def rows_among(self, hashes: Collection[str], query: str, *values: object) -> list[Sequence[Any]]:
+        """The query's first ? stands for the hashes."""
+        return [row for some in batches(hashes) for row in self.rows(query, some, *values)]
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(str(text).encode()).hexdigest()  # In SQLite, whatever altered a text may have left bytes.
+
+
+def batches(hashes: Collection[str], size: int = _HASHES_PER_QUERY) -> Iterator[list[str]]:
+    """Lists that are short enough for one IN."""
+    ordered = sorted(hashes)
+    return (ordered[start : start + size] for start in range(0, len(ordered), size))

@@ -1,0 +1,129 @@
+"""All that `load` reads: plans, kernels and the runner."""
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from cinn_ray.backends.cpu.target import SYSTEM
+from cinn_ray.backends.targets import KERNEL_ABI, REVISION, RUNNER_ABI
+from cinn_ray.records import Binary, StoredKernel, Timing
+from cinn_ray.runtime.plan import PLAN_FORMATS, Plan
+from cinn_ray.storage.connection import Database, retried
+from cinn_ray.storage.plain import Reader, batches, digest
+from cinn_ray.storage.versions import DROPPED
+
+ModelKey = tuple[str, str]  # The hashes of a graph, and of the constants that planning read.
+
+
+@dataclass(frozen=True)
+class PlanEntry:
+    model: str  # A file's name.
+    graph_hash: str
+    constants: Mapping[str, str]  # The digest of each weight that planning read.
+    plan: Plan
+    revision: int = REVISION
+
+    @cached_property
+    def key(self) -> ModelKey:
+        return key_of(self.graph_hash, self.constants)
+
+
+def key_of(graph_hash: str, constants: Mapping[str, str]) -> ModelKey:
+    return graph_hash, digest(json.dumps(constants, sort_keys=True))
+
+
+def find_plans(database: Database, graph_hash: str, digest_of: Callable[[str], str]) -> list[PlanEntry]:
+    """The intact plans that were made from this graph and from these constants, newest first."""
+    entries = _read_plans(database, "graph_hash = ?", graph_hash)
+    return [each for each in entries if all(digest_of(name) == value for name, value in each.constants.items())]
+
+
+def plans_of(database: Database, key: ModelKey) -> list[PlanEntry]:
+    return _read_plans(database, "graph_hash = ? AND constants_hash = ?", *key)
+
+
+@retried
+def _read_plans(database: Database, condition: str, *values: str) -> list[PlanEntry]:
+    if not database.exists():
+        return []
+    query = (
+        "SELECT model, graph_hash, CAST(constants AS TEXT), plan, checksum, revision FROM plans "
+        f"WHERE {condition} AND format IN (?) ORDER BY revision DESC"
+    )
+    with database.querying() as reader:
+        return [
+            PlanEntry(model, graph_hash, json.loads(constants), json.loads(plan), revision)
+            for model, graph_hash, constants, plan, checksum, revision in reader.rows(query, *values, [*PLAN_FORMATS])
+            if digest(plan) == checksum
+        ]
+
+
+@retried
+def find_kernels(
+    database: Database, hashes: Collection[str], targets: Collection[str], sources: bool = False
+) -> list[StoredKernel]:
+    """Every row of these groups that can run on one of the targets, or could until it was damaged."""
+    if not database.exists():
+        return []
+    with database.querying() as reader:
+        return read_kernels(database, reader, hashes, targets, sources)
+
+
+def read_kernels(
+    database: Database, reader: Reader, hashes: Collection[str], targets: Collection[str], sources: bool = False
+) -> list[StoredKernel]:
+    query = (
+        "SELECT binary_hash, abi, fusion_hash, target, bucket, revision, system, status, CAST(schedule AS TEXT), "
+        f"trial_budget, {'pinned' if database.is_current else '0'}, summary, "
+        "time_us, default_time_us, CAST(points AS TEXT), threads, device "
+        "FROM kernels LEFT JOIN fusion_groups USING (fusion_hash) "
+        "WHERE fusion_hash IN (?) AND target IN (?) AND system LIKE ? AND abi IN (?)"
+    )
+    rows = reader.rows_among(hashes, query, [*targets], f"{SYSTEM}%", [KERNEL_ABI, DROPPED])
+    binaries = intact_binaries(reader, {name for name, abi, *_ in rows if abi == KERNEL_ABI}, sources)
+    found = []
+    for name, abi, fusion_hash, target, bucket, revision, system, status, schedule, budget, pinned, ops, *times in rows:
+        time, default_time, points, *place = times
+        timing = Timing(time, default_time, tuple(map(tuple, json.loads(points))), *place) if time else None
+        found.append(
+            StoredKernel(
+                *(bucket, status, json.loads(schedule), binaries.get(name, Binary(b"")), timing, budget),
+                fusion_hash=fusion_hash,
+                target=target,
+                revision=revision,
+                hardware=system.partition("/")[2],
+                is_pinned=bool(pinned),
+                is_intact=name in binaries,
+                is_dropped=abi == DROPPED,
+                ops=ops or "",
+            )
+        )
+    return found
+
+
+def intact_binaries(reader: Reader, hashes: Collection[str], sources: bool = False) -> dict[str, Binary]:
+    """Those that are there and still have their checksum."""
+    code = "code" if reader.is_server else "CAST(code AS BLOB)"  # Whatever altered a binary may have left text.
+    source = "source" if sources else "''"
+    rows = reader.rows_among(hashes, f"SELECT hash, {code}, {source} FROM binaries WHERE hash IN (?)")
+    found = ((name, Binary(*contents)) for name, *contents in rows)
+    return {name: binary for name, binary in found if binary.hash == name}
+
+
+@retried
+def has_kernels(database: Database, hashes: Collection[str], targets: Collection[str]) -> bool:
+    query = "SELECT 1 FROM kernels WHERE fusion_hash IN (?) AND target IN (?) LIMIT 1"
+    with database.querying() as reader:
+        return any(reader.rows(query, some, [*targets]) for some in batches(hashes))
+
+
+@retried
+def find_runner(database: Database, machine: str) -> bytes | None:
+    if not database.exists():
+        return None
+    query = "SELECT binary_hash FROM runners WHERE machine = ? AND system = ? AND abi = ? ORDER BY revision DESC"
+    with database.querying() as reader:
+        hashes = [name for (name,) in reader.rows(query, machine, SYSTEM, RUNNER_ABI)]
+        codes = intact_binaries(reader, hashes)
+    return next((codes[each].code for each in hashes if each in codes), None)

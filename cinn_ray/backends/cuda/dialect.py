@@ -92,8 +92,8 @@ class _CudaPrinter(CPrinter):
                 return f"packed({', '.join(f'({name}){arg}' for arg in args)})"
             case "digit" | "quotient":
                 return f"(({name})(({unsigned}){args[0]} {'%' if expr.op == 'digit' else '/'} ({unsigned}){args[1]}))"
-            case "scaled":
-                return f"scaled({', '.join(args)})"
+            case "scaled" | "reciprocal" | "divide":
+                return f"{expr.op}({', '.join(args)})"
             case "maximum" | "minimum" if expr.dtype is DType.F32:
                 return f"{expr.op}({args[0]}, {args[1]})"
             case "floordiv":

@@ -27,6 +27,7 @@ from cinn_ray.ir.stmt import (
 from cinn_ray.lowering.gpu.runs import Run
 from cinn_ray.lowering.gpu.schedule import GpuSchedule
 from cinn_ray.lowering.gpu.walk import Walk, over_threads
+from cinn_ray.lowering.loops import with_reciprocals
 from cinn_ray.lowering.nests import Nest, Result
 from cinn_ray.lowering.workspace import Workspace
 
@@ -66,6 +67,8 @@ class RowStage:
 
     def _nest(self, nest: Nest) -> Block:
         loops = tuple(self._run.inner_loops(nest))
+        if innermost := (loops or self._run.rows)[-1:]:
+            nest = with_reciprocals(nest, *innermost)
         if not loops and not nest.reduces:
             results = self._placed(nest, self._at_row).results
             kept = tuple(store for result in results for store in self._keep(result, self._rows.lane, self._rows.width))

@@ -32,6 +32,16 @@ INLINE f32 maximum(f32 a, f32 b) {
 
 INLINE f32 minimum(f32 a, f32 b) { return -maximum(-a, -b); }
 
+/* 1 / b, or NaN where b is so far from 1 that `divide` could meet the ends of the range. */
+INLINE f32 reciprocal(f32 b) { return fabsf(b) >= 0x1p-30f && fabsf(b) <= 0x1p30f ? 1 / b : NAN_VALUE; }
+
+/* a / b, correctly rounded: the product with the reciprocal, corrected by its remainder. An overflow leaves NaN, so one
+   test finds all that this cannot divide. */
+INLINE f32 divide(f32 a, f32 b, f32 inverse) {
+    const f32 rough = a * inverse, y = fmaf(fmaf(-rough, b, a), inverse, rough);
+    return __builtin_expect(fabsf(y) >= 0x1p-63f, 1) ? y : a / b;
+}
+
 INLINE f32 from_bf16(bf16 x) { return __uint_as_float((u32)x << 16); }
 
 INLINE f32 from_f16(f16 x) {

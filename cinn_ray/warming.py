@@ -5,6 +5,7 @@ import os
 import platform
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from cinn_ray.backends.cuda.compiler import find_nvrtc
 from cinn_ray.backends.cuda.target import ANY_GPU
 from cinn_ray.backends.targets import is_cuda
 from cinn_ray.coordinator import Coordinator, Progress
-from cinn_ray.errors import ReadOnlyError, UsageError
+from cinn_ray.errors import CinnRayError, ReadOnlyError, UsageError
+from cinn_ray.frontends.opening import open_model
 from cinn_ray.frontends.source import ModelSource
 from cinn_ray.intake import dim_names, plan_models
 from cinn_ray.job import Job, RangeLike, make_job
@@ -25,7 +27,7 @@ from cinn_ray.scheduler.placement import Resources, Wants, local_resources, plac
 from cinn_ray.storage import store
 from cinn_ray.storage.connection import Database, Location
 from cinn_ray.storage.leases import Leases
-from cinn_ray.storage.plans import is_fresh, save_plan
+from cinn_ray.storage.plans import has_plans, is_fresh, save_plan
 from cinn_ray.storage.serving import PlanEntry, find_runner, plans_of
 from cinn_ray.summary import Mode, Summary, summarize
 from cinn_ray.traffic import Traffic
@@ -75,6 +77,31 @@ def run_job(job: Job, progress: Progress = lambda done, total: None, mode: Mode 
     start = time.monotonic()
     database = Database(job.db)
     database.exists()  # A wrong file is refused before any work is done.
+    with ExitStack() as cleanup:
+        early = _begin_ray(job, database, cleanup) if mode == "build" else None
+        return _run(job, database, early, start, progress, mode)
+
+
+def _begin_ray(job: Job, database: Database, cleanup: ExitStack) -> RayJob | None:
+    """For a file that was never warmed, Ray starts while the model is planned. Each takes seconds."""
+    files = [model for model in job.models if isinstance(model, str | os.PathLike)]
+    with suppress(CinnRayError):  # The job meets any such error again, in its turn.
+        sources = (open_model(file, job.fallback, job.denied) for file in files)
+        if not (job.address or job.misses) and any(not has_plans(database, source.key) for source in sources):
+            setup = _setup(job, database)
+            place_targets(setup.wants, local_resources(setup.wants))
+            (ray_job := cleanup.enter_context(RayJob(setup))).begin()
+            return ray_job
+    return None
+
+
+def _setup(job: Job, database: Database) -> Setup:
+    wants = Wants(job.targets, job.gpus, job.threads, job.wait if job.address else 0)
+    runner_code = (find_runner(database, platform.machine()) or compile_runner()) if wants.uses_cpus else None
+    return Setup(wants, runner_code, job.address, job.workers)
+
+
+def _run(job: Job, database: Database, early: RayJob | None, start: float, progress: Progress, mode: Mode) -> Summary:
     plans, failures = plan_models(job)
     models = [model for some in plans for model in some]
     traffic = Traffic(job, database, models) if job.misses else None
@@ -89,7 +116,7 @@ def run_job(job: Job, progress: Progress = lambda done, total: None, mode: Mode 
     if not models or not job.targets:
         works = []
     elif mode == "build":
-        works = _build(job, database, models, demands, start, progress)
+        works = _build(job, database, early or RayJob(_setup(job, database)), models, demands, start, progress)
         if traffic and job.trials:
             traffic.forget(works)
     else:
@@ -118,15 +145,14 @@ def _resources(job: Job, wants: Wants, ray_job: RayJob) -> Resources:
 def _build(
     job: Job,
     database: Database,
+    ray_job: RayJob,
     models: Sequence[PlannedModel],
     demands: Sequence[Demand],
     start: float,
     progress: Progress,
 ) -> list[Work]:
-    wants = Wants(job.targets, job.gpus, job.threads, job.wait if job.address else 0)
-    stored_runner = find_runner(database, platform.machine())
-    runner_code = (stored_runner or compile_runner()) if wants.uses_cpus else None
-    with RayJob(Setup(wants, runner_code, job.address, job.workers)) as ray_job, Leases(database) as leases:
+    wants, runner_code = ray_job.setup.wants, ray_job.setup.runner_code
+    with ray_job, Leases(database) as leases:
         placements = place_targets(wants, resources := _resources(job, wants, ray_job))
         works = find_work(demands, placements, job, database)
         if resources is _NOT_ASKED and any(work.missing for work in works):
@@ -136,7 +162,7 @@ def _build(
         if any(work.missing for work in works):  # So that pruning leaves these models alone.
             database.stop_being_a_bundle()
             leases.claim([(model.key, "", leases.owner) for model in models])
-        if runner_code and not stored_runner:
+        if runner_code and runner_code != find_runner(database, platform.machine()):
             store.save_runner(database, platform.machine(), runner_code)
         for model in models:
             _save_plan(database, model)

@@ -40,9 +40,10 @@ class RayJob:
     """Ray starts when it is first needed, and stops when the `with` block ends."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+        self.setup = setup
         self._cleanup = ExitStack()
         self._resources: Resources | None = None
+        self._has_begun = self._is_awaited = False
         self.capacity = 1  # Tasks worth having in flight. It follows the cluster's size.
 
     def __enter__(self) -> "RayJob":
@@ -51,12 +52,20 @@ class RayJob:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
+    def begin(self) -> None:
+        """Let Ray start while the caller does other work."""
+        if not self._has_begun:
+            self._has_begun = True
+            self._spawn()
+            with self._talking():
+                self._connection.send(self.setup)
+
     def start(self) -> Resources:
         """What the runners have, once that is all that the job wants or the time to wait is over."""
         if self._resources is None:
-            self._spawn()
+            self.begin()
             with self._talking():
-                self._connection.send(self._setup)
+                self._is_awaited = True
                 self._resources, self.capacity = self._read()
         assert self._resources
         return self._resources
@@ -103,7 +112,7 @@ class RayJob:
         with theirs, self._log.open("wb") as output:
             child = subprocess.Popen(
                 [sys.executable, "-m", "cinn_ray.scheduler.driver", str(theirs.fileno())],
-                env=ray_environment(Path(folder), embedded=self._setup.address is None),
+                env=ray_environment(Path(folder), embedded=self.setup.address is None),
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -116,7 +125,7 @@ class RayJob:
     def _stop(self, child: subprocess.Popen[bytes]) -> None:
         self._connection.close()  # The child takes this as the order to stop.
         with suppress(subprocess.TimeoutExpired):
-            child.wait(_SHUTDOWN_SECONDS)
+            child.wait(_SHUTDOWN_SECONDS if self._is_awaited else 0)
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
         child.wait()

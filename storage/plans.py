@@ -9,6 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from cinn_ray.backends.targets import REVISION
 from cinn_ray.records import UNNAMED
 from cinn_ray.runtime.plan import Plan, format_of
 from cinn_ray.storage import schema
@@ -44,6 +45,11 @@ def hashes_in(text: str) -> set[str]:
 
 def is_intact(row: Mapping[str, Any]) -> bool:
     return bool(digest(row["plan"]) == row["checksum"])
+
+
+def has_plans(database: Database, graph_hash: str) -> bool:
+    query = sa.select(schema.plans.c.revision).filter_by(graph_hash=graph_hash, revision=REVISION).limit(1)
+    return database.exists() and database.read(lambda connection: connection.scalar(query)) is not None
 
 
 @retried

@@ -57,7 +57,7 @@ def test_every_shape_in_the_ranges_runs_tuned_and_any_other_runs_generic(block, 
 
 
 def test_warming_again_or_with_other_weights_needs_neither_ray_nor_a_compiler(block, db, warmed, monkeypatch):
-    monkeypatch.delattr(warming.RayJob, "start")
+    monkeypatch.delattr(warming.RayJob, "begin")
     monkeypatch.setenv("PATH", "")
     before = db.read_bytes()
     for model in (block, make_model(seed=1)):
@@ -115,7 +115,7 @@ def test_the_leaves_of_a_broadcast_tree_are_warmed_and_served(without_ray, db):
 
 
 def test_a_dry_run_counts_what_is_left_and_writes_nothing(block, db, warmed, monkeypatch):
-    monkeypatch.delattr(warming.RayJob, "start")
+    monkeypatch.delattr(warming.RayJob, "begin")
     before = db.read_bytes()
     summary = cinn_ray.warm(block, RANGES | {"batch": (1, 8)}, db=db, dry_run=True)
     assert (summary.cached, summary.compiled, summary.failed) == (warmed[1].kernels, 0, 0)

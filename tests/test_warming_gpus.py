@@ -56,7 +56,7 @@ def test_without_a_gpu_cubins_are_stored_untuned_and_then_serve_on_one(without_r
 
 
 def test_a_job_that_needs_a_gpu_says_so_before_ray_starts(db, monkeypatch):
-    monkeypatch.delattr("cinn_ray.scheduler.client.RayJob.start")
+    monkeypatch.delattr("cinn_ray.scheduler.client.RayJob.begin")
     with pytest.raises(DeviceError, match=r"needs a GPU.*--target cuda:sm_90"):
         cinn_ray.warm(MODEL, RANGE, "cuda", db)
     assert not db.exists()

@@ -13,7 +13,7 @@ class InProcessJob:
     capacity = 2
 
     def __init__(self, setup):
-        self._workers, self._tasks = LocalWorkers(setup.runner_code), []
+        self.setup, self._workers, self._tasks = setup, LocalWorkers(setup.runner_code), []
 
     def __enter__(self):
         return self
@@ -23,6 +23,8 @@ class InProcessJob:
 
     def start(self):
         pass
+
+    begin = start
 
     def send(self, number, task):
         self._tasks.append((number, task))

@@ -16,6 +16,7 @@ from cinn_ray.symbolic.dims import evaluate_dims
 # (lowest float, highest float, lowest integer, highest integer), tried in turn until the results are informative.
 DRAWS = ((-2.0, 2.0, -9, 9), (0.1, 0.9, 1, 4), (1.1, 3.0, 0, 1), (0.0, 0.0, 0, 0))
 _PERIOD = 262147  # A prime, so that repeating a block of random numbers repeats no row.
+_MOST_COPIED_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class InputFactory:
         """The first draw whose results are mostly finite and varied, or else the best of them."""
         best, best_score = None, -2.0
         for draw in range(len(DRAWS)):
-            inputs = [np.array(values) for values in self.draw(body, point, draw)]
+            # A small copy lets go of the block that it came from. A large table would be copied for each shape.
+            inputs = [it if it.nbytes > _MOST_COPIED_BYTES else np.array(it) for it in self.draw(body, point, draw)]
             expected = expected_bounds(body, point, inputs)
             score = -1.0 if expected is None else min(map(_information, expected))
             if score > best_score:
@@ -84,7 +86,10 @@ class InputFactory:
         kind, block = self._floats
         if kind != (dtype, draw) or block.size < size:
             period = self._random.uniform(*DRAWS[draw][:2], min(size, _PERIOD)).astype(dtype.numpy)
-            self._floats = (dtype, draw), np.resize(period, size)
+            self._floats = (
+                (dtype, draw),
+                np.resize(period, size + size // 8),
+            )  # The next shape is often a little larger.
         return self._floats[1]
 
 

@@ -42,6 +42,12 @@ def strided_offsets(nest: Nest, loop: Expr) -> list[Expr]:
     return [offset for offset in offsets if step_size(offset, loop) > 1]
 
 
+def transposed_partner(nest: Nest, vector: Expr, loops: Sequence[Expr]) -> Expr | None:
+    """The loop along which an access that the vector loop strides through is contiguous."""
+    offsets = strided_offsets(nest, vector)
+    return next((loop for offset in offsets for loop in loops if step_size(offset, loop) == 1), None)
+
+
 def rank_vector_loops(loops: Sequence[Expr], nest: Nest, extents: Extents, lanes: int) -> list[Expr]:
     """Best first: the fewest strided accesses, and the fewest idle lanes."""
 

@@ -110,7 +110,7 @@ class StageBuilder:
         if vector is not None and vector in rows:
             tile = schedule.tile if len(nests) > 1 or main.reduced else 0
             multiples[vector] = tile or _VECTOR_CHUNK
-            if not tile and (partner := self._transposed_partner(main, vector, rows)):
+            if not tile and (partner := layout.transposed_partner(main, vector, rows)):
                 rows = [*(loop for loop in rows if loop not in (partner, vector)), partner, vector]
                 multiples, caps = {partner: _CACHE_LINE}, {vector: schedule.tile}
         elif len(nests) > 1 and rows:
@@ -121,7 +121,7 @@ class StageBuilder:
         task = self._workspace.fresh("task")
         task_count, chunks = self._cut_into_tasks(task, rows, work, multiples, caps)
         outer_rows = rows if tile == 1 else rows[:-1]
-        hints = plan_prefetches(nests, main, rows, vector, schedule)
+        hints = plan_prefetches(nests, main, rows, vector, extents, schedule)
 
         def emit(tile_range: Range | None = None) -> Block:
             inner = {loop: span for loop, span in ranges.items() if loop not in rows}
@@ -158,11 +158,6 @@ class StageBuilder:
         best, *others = ranked
         across = [loop for loop in others if not is_fused or (loop in rows) != (best in rows)]
         return across[0] if across and self._schedule.vector == "across" else best
-
-    def _transposed_partner(self, nest: Nest, vector: Expr, rows: Sequence[Expr]) -> Expr | None:
-        """The loop along which an access that the vector loop strides through is contiguous."""
-        offsets = layout.strided_offsets(nest, vector)
-        return next((loop for offset in offsets for loop in rows if layout.step_size(offset, loop) == 1), None)
 
     def _cut_into_tasks(
         self, task: Expr, rows: Sequence[Expr], work: Expr, multiples: Mapping[Expr, int], caps: Mapping[Expr, int]

@@ -41,7 +41,8 @@ def transpose_in_registers(stmt: Stmt) -> Block:
         return index.rewrite(value, known.get, lambda part: stmt.variable in part.variables)
 
     def copy(each: Stmt, row: int, loop: For) -> Stmt:
-        if isinstance(each, Prefetch):  # The rows of a tile are the vector's lanes, so each copy asks for one of those.
+        if isinstance(each, Prefetch) and index.stride(each.offset, stmt.variable) is index.ONE:
+            # The rows of a transposed tile are the vector's lanes, so each copy asks for one of those.
             return replace(each, offset=index.substitute(each.offset, {loop.variable: index.add(loop.variable, row)}))
         return map_expressions(each, partial(iteration, row))
 

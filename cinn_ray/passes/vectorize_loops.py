@@ -95,7 +95,9 @@ def _fold_lanes(accumulator: Accumulator, copies: Sequence[Accumulator], lanes: 
         return [let.variable for let in lets[-len(values) :]]
 
     parts: list[Sequence[Expr]] = [copy.variables for copy in copies]
-    total = reduce(merge, parts)
+    while len(parts) > 1:  # In pairs, since a short row waits for the whole chain.
+        parts = [*parts[2:], merge(*parts[:2])]
+    (total,) = parts
     for distance in (lanes >> shift for shift in range(1, lanes.bit_length())):
         partners = tuple(number ^ distance for number in range(lanes))
         total = merge(total, [Expr("shuffle", value.dtype, (value, value), partners, lanes) for value in total])
@@ -215,9 +217,9 @@ def _jam(block: Block, vectors: Sequence[_Vector], copies: Copies) -> Block:
                     for each in vectors
                 ]
             case Prefetch(buffer, offset):
-                is_dense = index.stride(offset, vectors[0].variable) is index.ONE
-                per_line = max(_CACHE_LINE // (vectors[0].lanes * buffer.dtype.size), 1) if is_dense else 1
-                result += [Prefetch(buffer, each.address(offset).args[0]) for each in vectors[::per_line]]
+                if stride := index.stride(offset, vectors[0].variable):  # Else each lane has an address of its own.
+                    per_line = _CACHE_LINE // (vectors[0].lanes * buffer.dtype.size) if stride is index.ONE else 1
+                    result += [Prefetch(buffer, each.address(offset).args[0]) for each in vectors[:: per_line or 1]]
             case Accumulate(accumulator):
                 result += [Accumulate(copies[accumulator][each.copy], _terms(stmt, each)) for each in vectors]
             case Reduce(accumulators, body):

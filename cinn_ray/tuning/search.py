@@ -27,10 +27,10 @@ _RESTARTS = 8
 
 def tune(task: Task, workers: Workers, report: Callable[[float], None] = lambda share: None) -> TaskResult:
     """`report` hears roughly what share of the search is done."""
-    return _Search(task, workers).run(report)
+    return Search(task, workers).run(report)
 
 
-class _Search:
+class Search:
     def __init__(self, task: Task, workers: Workers) -> None:
         self._task, self._workers, self._started = task, workers, time.monotonic()
         self._candidates = Candidates(task, workers)

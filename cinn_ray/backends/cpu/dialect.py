@@ -9,6 +9,8 @@ from cinn_ray.ir.expr import TRUE, Buffer, Expr, Scope, var
 from cinn_ray.ir.stmt import Kernel, LoopKind, Prefetch, Stage, Stmt, Store, all_expressions, statements
 
 _LARGEST_STACK_BUFFER = 16384  # Bytes.
+# Bytes. A core fetches ahead of its own rows, and would take the lines that its neighbour is writing.
+_BETWEEN_WORKERS = 4096
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"equal": "==", "less": "<", "less_equal": "<="}
 # float32 functions of math.h. Our own serve scalars too.
@@ -73,7 +75,8 @@ class _CpuPrinter(CPrinter):
         return (f"    const i64 {size.attr} = f->{size.attr};" for size in self._sizes)
 
     def _bytes(self, buffer: Buffer) -> str:
-        return f"aligned_size({self.expr(index.mul(buffer.size, buffer.dtype.size))})"
+        size = index.mul(buffer.size, buffer.dtype.size)
+        return f"aligned_size({self.expr(index.add(size, _BETWEEN_WORKERS * (buffer.scope is Scope.LOCAL)))})"
 
     def _stage(self, number: int, stage: Stage) -> Iterator[str]:
         yield f"static __attribute__((noinline)) void stage{number}(void *state, i64 begin, i64 end, i64 worker) {{"

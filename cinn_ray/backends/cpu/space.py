@@ -18,8 +18,8 @@ from cinn_ray.records import Point
 
 GENERIC_SCHEDULE = Schedule()
 _PAST_OWN_CACHE_BYTES = 256 << 10
+_LARGE_BYTES = 1 << 20
 _PAST_CACHE_BYTES = 12 << 20
-_PAST_ANY_CACHE_BYTES = 64 << 20
 _SHORT_ROW = 32  # Beyond this, gathering a row's elements into lanes costs more than folding lanes saves.
 _STREAMED: dict[str, Any] = {"stream": True, "prefetch": "inputs"}
 
@@ -56,6 +56,7 @@ def measure_workload(info: FusionInfo, point: Point, lanes: int) -> Workload:
     main = max(program.nests, key=lambda nest: (layout.size_of(nest.loops, program.extents), len(nest.reduced)))
     vector = layout.rank_vector_loops(main.loops, main, program.extents, lanes)[:1]
     rows, bare = shared_rows(program.nests), program_of(info, "none").nests
+    largest = [nest for nest in program.nests if set(nest.loops) == set(main.loops)]
     tiles = -(-count([loop for loop in rows if loop in vector]) // GENERIC_SCHEDULE.tile)
     return Workload(
         lanes=lanes,
@@ -68,7 +69,7 @@ def measure_workload(info: FusionInfo, point: Point, lanes: int) -> Workload:
         reduces=bool(main.reduced),
         is_columnar=bool(main.reduced) and any(loop in main.spatial for loop in vector),
         is_transposed=any(layout.strided_offsets(nest, loop) for nest in program.nests for loop in vector),
-        divides=any(with_reciprocals(nest, loop) != nest for nest in program.nests for loop in vector),
+        divides=any(with_reciprocals(nest, loop) != nest for nest in largest for loop in vector),
         has_follower=any(find_follower(nest, bare[at + 1 :]) for at, nest in enumerate(bare) if nest.reduced),
     )
 
@@ -85,10 +86,9 @@ def default_schedule(work: Workload) -> Schedule:
         schedule = replace(schedule, block=256)  # Rows this narrow are read in order however many are taken.
     if work.is_short_of_rows and work.rows == 1 and work.elements >= 32768:
         return replace(schedule, fuse_rows=False, split=8)
-    if work.bytes >= _PAST_ANY_CACHE_BYTES and not work.is_columnar:
-        # A transposition writes pieces of lines, which cannot go past the cache.
-        return replace(schedule, prefetch="all") if work.is_transposed else replace(schedule, **_STREAMED)
-    return schedule
+    # A divider takes as long for each lane however wide the vector, and the multipliers do not.
+    schedule = replace(schedule, reciprocals=work.divides and work.lanes >= 16)
+    return replace(schedule, prefetch="all") if work.bytes >= _LARGE_BYTES else schedule
 
 
 def _across(schedule: Schedule, work: Workload) -> Schedule:
@@ -121,7 +121,7 @@ def neighbours(schedule: Schedule, work: Workload) -> Iterator[Schedule]:
     is_across = schedule.vector == "across"
     tiles = work.is_columnar or work.is_transposed or is_across
     may_thread = schedule.threads and work.elements >= 2048
-    is_large = work.bytes >= 4 * _PAST_OWN_CACHE_BYTES
+    is_large = work.bytes >= _LARGE_BYTES
     steps: list[tuple[bool, dict[str, Any]]] = [
         (not schedule.stream, _STREAMED),
         (True, {"stream": False, "prefetch": "all"}),

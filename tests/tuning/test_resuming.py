@@ -89,7 +89,7 @@ def test_a_new_revision_without_tuning_takes_the_old_winners_and_a_later_job_rac
 
 def test_a_search_that_time_cut_short_counts_only_the_trials_that_it_had(tuned, db, monkeypatch):
     """Time ends with the first round, which has half of the seven new trials."""
-    monkeypatch.setattr(search._Search, "_deadline", lambda _, share: math.inf if share <= search._ROUNDS[0][2] else 0)
+    monkeypatch.setattr(search.Search, "_deadline", lambda _, share: math.inf if share <= search._ROUNDS[0][2] else 0)
     assert cinn_ray.warm(tuned, RANGES, db=db, trials=9).trials == 4
     assert max(row["trial_budget"] for row in tuned_rows(db)) == 2 + 4
 

@@ -1,5 +1,10 @@
 /* What scalar.h and generated code need of the C compiler and library. */
 
+/* Interleaves the unrolled copies of a loop's body, whose chains are longer than a core can look ahead. */
+#if !defined(__clang__)
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#endif
+
 #define INLINE static inline __attribute__((always_inline, unused))
 #define INF_VALUE __builtin_inf()
 #define NAN_VALUE __builtin_nan("")

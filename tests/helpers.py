@@ -41,7 +41,9 @@ FAMILIES = {
     "across": Schedule(
         vector="across", keep="all", unroll=1, tile=16, block=4, grain=64, order="input", reciprocals=True
     ),
-    "split": Schedule(fuse_rows=False, split=4, keep="none", grain=64, unroll=1, block=8, online=True, prefetch="all"),
+    "split": Schedule(
+        fuse_rows=False, split=4, keep="none", grain=64, unroll=1, online=True, prefetch="all", pack_rows=True
+    ),
 }
 GPU_FAMILIES = {
     "gpu-generic": GpuSchedule(),

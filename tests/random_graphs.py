@@ -29,6 +29,7 @@ def random_schedule(rng):
         prefetch=rng.choice(["none", "inputs", "all"]),
         reciprocals=rng.random() < 0.5,
         online=rng.random() < 0.7,
+        pack_rows=rng.random() < 0.5,
     )
 
 

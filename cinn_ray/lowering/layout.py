@@ -48,6 +48,17 @@ def transposed_partner(nest: Nest, vector: Expr, loops: Sequence[Expr]) -> Expr 
     return next((loop for offset in offsets for loop in loops if step_size(offset, loop) == 1), None)
 
 
+def row_width(nest: Nest, row: Expr, column: Expr) -> Expr | None:
+    """The width w, if all that the nest does at each point depends on the two loops only through row * w + column."""
+    offsets = [expr.args[0] for expr in nest.loads if column in expr.variables]
+    width = index.stride(offsets[0], row) if offsets else None
+    if width is None or width is ZERO or not width.variables.isdisjoint(nest.loops):
+        return None
+    flat = {row: ZERO, column: index.add(index.mul(row, width), column)}
+    parts = [part for each in nest.results for part in (*each.values, *[each.offset] * (not each.combiner))]
+    return width if all(index.substitute(part, flat) is part for part in parts) else None
+
+
 def rank_vector_loops(loops: Sequence[Expr], nest: Nest, extents: Extents, lanes: int) -> list[Expr]:
     """Best first: the fewest strided accesses, and the fewest idle lanes."""
 

@@ -1,13 +1,16 @@
 """One nest as statements, over given ranges of its loops."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from cinn_ray.dtypes import DType
 from cinn_ray.ir import index
 from cinn_ray.ir.combiners import combine, identity
-from cinn_ray.ir.expr import Buffer, Expr, cast, load, walk
-from cinn_ray.ir.stmt import Accumulate, Accumulator, Block, For, LoopKind, Reduce, Store
+from cinn_ray.ir.expr import Buffer, Expr, apply, cast, load, walk
+from cinn_ray.ir.index import ONE, ZERO
+from cinn_ray.ir.stmt import Accumulate, Accumulator, Block, For, LoopKind, Reduce, Store, map_block
+from cinn_ray.lowering import layout
 from cinn_ray.lowering.nests import Nest, Result
 from cinn_ray.lowering.schedule import Schedule
 from cinn_ray.lowering.workspace import Workspace
@@ -15,6 +18,7 @@ from cinn_ray.lowering.workspace import Workspace
 # A float sum adds at most this many elements before it moves to a wider total, which keeps long sums accurate.
 _SUM_BLOCK = 2048
 _SMALL_BLOCK = 64
+_FEWEST_PACKED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class NestEmitter:
         if schedule.reciprocals and vector is not None:
             nest = with_reciprocals(nest, vector)
         self._ranges, self._vector, self._schedule, self._workspace = ranges, vector, schedule, workspace
+        self._nest = nest
         self._spatial = [loop for loop in ranges if loop in nest.spatial and loop is not vector]
         self._reduced = [loop for loop in ranges if loop in nest.reduced and loop is not vector]
         self._along_reduction = vector in nest.reduced
@@ -80,25 +85,60 @@ class NestEmitter:
             return self._vector_loop(
                 (Reduce(accumulators, self._serial(self._reduced, body)), *self._finish(accumulators))
             )
-        columns = self._ranges[self._vector]
+        *outer, inner = self._reduced
+        columns, rows = self._ranges[self._vector], self._ranges[inner]
+        width = layout.row_width(self._nest, inner, self._vector) if self._schedule.pack_rows else None
+        packed = self._rows_to_pack(rows, columns, width) if width else ONE
         slot = index.sub(self._vector, columns.start)
         start: Block = ()
         update: Block = ()
         finish: Block = ()
         for result, accumulator in zip(self._reductions, accumulators, strict=True):
             dtypes = _total_types(result)
-            totals = [self._workspace.local(dtype, columns.most) for dtype in dtypes]
+            size = index.add(self._schedule.tile, columns.most) if width else columns.most
+            totals = [self._workspace.local(dtype, size) for dtype in dtypes]
             so_far = [cast(load(total, slot), dtype) for total, dtype in zip(totals, dtypes, strict=True)]
             start += _stores(totals, slot, identity(result.combiner, dtypes[0]))
             update += _stores(totals, slot, combine(result.combiner, so_far, _cast_like(accumulator.variables, so_far)))
-            finish += self._store(result, so_far)
-        *outer, inner = self._reduced
+            finish += self._unpack(result, so_far, packed, width) if width else self._store(result, so_far)
 
-        def add_rows(span: Range) -> Block:
-            return self._vector_loop((Reduce(accumulators, (For(inner, span.start, span.stop, body),)), *update))
+        def add_rows(body: Block, across: Range, span: Range) -> Block:
+            reduction = Reduce(accumulators, (For(inner, span.start, span.stop, body),))
+            return self._vector_loop((reduction, *update), across)
 
-        blocks = self._serial(outer, self._in_blocks(inner, self._schedule.block, add_rows))
-        return *self._vector_loop(start, unrolled=False), *blocks, *self._vector_loop(finish, unrolled=False)
+        rest: Block = ()
+        wide = columns
+        if width:  # Several rows make one long row, and those left over a shorter one.
+            height = index.sub(rows.stop, rows.start)
+            count = index.floordiv(height, packed)
+            body = map_block(
+                body, lambda it: index.substitute(it, {inner: index.add(rows.start, index.mul(inner, packed))})
+            )
+            rows = Range(ZERO, count, rows.most)
+            wide = replace(columns, stop=index.add(columns.stop, index.mul(index.sub(packed, 1), width)))
+            left_over = index.mul(index.sub(height, index.mul(count, packed)), width)
+            last = Range(count, index.add(count, 1), ONE)
+            rest = add_rows(body, replace(columns, stop=index.add(columns.start, left_over)), last)
+        blocks = in_blocks(rows, self._schedule.block, partial(add_rows, body, wide), self._workspace)
+        return (
+            *self._vector_loop(start, wide, unrolled=False),
+            *self._serial(outer, blocks + rest),
+            *self._vector_loop(finish, unrolled=False),
+        )
+
+    def _rows_to_pack(self, rows: Range, columns: Range, width: Expr) -> Expr:
+        """As many as fill a tile, if the columns in hand are whole rows, but so few that unpacking them is cheap."""
+        most = index.minimum(index.floordiv(self._schedule.tile, width), index.floordiv(rows.most, _FEWEST_PACKED_ROWS))
+        are_whole = apply("equal", index.sub(columns.stop, columns.start), width)
+        return apply("select", are_whole, index.maximum(most, 1), ONE)
+
+    def _unpack(self, result: Result, totals: Sequence[Expr], packed: Expr, width: Expr) -> Block:
+        """Combine the totals that packed rows keep for one column."""
+        assert self._vector is not None
+        accumulator, row = self._accumulator(result, _total_types(result)), self._workspace.fresh("packed")
+        moved = {self._vector: index.add(self._vector, index.mul(row, width))}
+        step = Accumulate(accumulator, tuple(index.substitute(total, moved) for total in totals))
+        return Reduce((accumulator,), (For(row, ZERO, packed, (step,)),)), *self._store(result, accumulator.variables)
 
     def _is_at_most(self, size: int) -> bool:
         return self._reduced_size is not None and self._reduced_size <= size

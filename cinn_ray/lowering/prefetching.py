@@ -20,7 +20,13 @@ _LINE_BYTES = 64
 
 
 def plan_prefetches(
-    nests: Sequence[Nest], main: Nest, rows: Sequence[Expr], vector: Expr | None, extents: Extents, schedule: Schedule
+    nests: Sequence[Nest],
+    main: Nest,
+    rows: Sequence[Expr],
+    vector: Expr | None,
+    extents: Extents,
+    schedule: Schedule,
+    lanes: int,
 ) -> list[Block]:
     """For each nest of a stage, what its vector loop asks for. `rows` are the loops that they share."""
     plan: list[Block] = [()] * len(nests)
@@ -37,6 +43,11 @@ def plan_prefetches(
         if index.stride(offset, vector) is not ONE:
             if partner and index.stride(offset, partner) is ONE and not offset.buffers:
                 ahead = index.add(offset, 2 * line)  # The next line may be partly in hand already.
+            elif vector in rows and (along := [it for it in main.reduced if index.stride(offset, it) is ONE]):
+                # A vector of short rows is one stretch of memory, which each step along them asks for a piece of.
+                ahead = index.substitute(
+                    offset, {vector: index.add(vector, schedule.tile), along[0]: index.mul(along[0], lanes)}
+                )
         elif has_phases or offset.buffers:
             if row and row in offset.variables:
                 following = index.add(row, schedule.rows)
@@ -49,7 +60,7 @@ def plan_prefetches(
             continue  # A broadcast operand is in cache already.
         elif partner:
             ahead = _moved(offset, partner, line)
-        elif vector in nests[user].spatial and nests[user].reduced:
+        elif vector in nests[user].spatial and nests[user].reduced and not schedule.pack_rows:
             ahead = _moved(offset, nests[user].reduced[-1], schedule.block)
         else:
             ahead = index.add(offset, _AHEAD_BYTES // buffer.dtype.size)

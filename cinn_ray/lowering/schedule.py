@@ -22,6 +22,8 @@ class Schedule:
     tile: int = 1024
     # Rows added in registers before a reduction down columns updates its totals in memory.
     block: int = 8
+    # Let such a reduction take a tile's worth of narrow rows as one long row, so that no lane is idle.
+    pack_rows: bool = False
     # The most parts that a reduction is cut into, so that threads can share it. Needs stages over whole tensors.
     split: int = 1
     threads: bool = True

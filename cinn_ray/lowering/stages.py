@@ -121,7 +121,7 @@ class StageBuilder:
         task = self._workspace.fresh("task")
         task_count, chunks = self._cut_into_tasks(task, rows, work, multiples, caps)
         outer_rows = rows if tile == 1 else rows[:-1]
-        hints = plan_prefetches(nests, main, rows, vector, extents, schedule)
+        hints = plan_prefetches(nests, main, rows, vector, extents, schedule, self._lanes)
 
         def emit(tile_range: Range | None = None) -> Block:
             inner = {loop: span for loop, span in ranges.items() if loop not in rows}

@@ -63,6 +63,7 @@ def test_every_family_matches_the_reference_on_every_workload(name, schedule):
         ("log_softmax", {"stream": True}),
         ("column_dot", {"split": 8}),
         ("column_dot", {"block": 4}),
+        ("column_dot", {"pack_rows": True}),
         ("split_heads", {"tile": 64}),
     ],
 )

@@ -21,6 +21,8 @@ _PAST_OWN_CACHE_BYTES = 256 << 10
 _LARGE_BYTES = 1 << 20
 _PAST_CACHE_BYTES = 12 << 20
 _SHORT_ROW = 32  # Beyond this, gathering a row's elements into lanes costs more than folding lanes saves.
+_WIDEST_PACKED_ROW = 128
+_PACKED: dict[str, Any] = {"pack_rows": True, "tile": 2 * _WIDEST_PACKED_ROW, "block": 16}
 _STREAMED: dict[str, Any] = {"stream": True, "prefetch": "inputs"}
 
 
@@ -39,6 +41,7 @@ class Workload:
     is_columnar: bool  # Lanes hold different results of a reduction.
     is_transposed: bool
     divides: bool  # By a value that is the same along the contiguous loop.
+    can_pack: bool  # Its narrow rows lie end to end, and there are enough of them to pack.
     has_follower: bool  # A reduction that can go online with an earlier one.
 
     @property
@@ -57,6 +60,7 @@ def measure_workload(info: FusionInfo, point: Point, lanes: int) -> Workload:
     vector = layout.rank_vector_loops(main.loops, main, program.extents, lanes)[:1]
     rows, bare = shared_rows(program.nests), program_of(info, "none").nests
     largest = [nest for nest in program.nests if set(nest.loops) == set(main.loops)]
+    is_columnar = bool(main.reduced) and any(loop in main.spatial for loop in vector)
     tiles = -(-count([loop for loop in rows if loop in vector]) // GENERIC_SCHEDULE.tile)
     return Workload(
         lanes=lanes,
@@ -67,40 +71,38 @@ def measure_workload(info: FusionInfo, point: Point, lanes: int) -> Workload:
         elements=count(main.loops),
         bytes=sum(index.substitute(buffer.size, sizes).attr * buffer.dtype.size for buffer in program.arguments),
         reduces=bool(main.reduced),
-        is_columnar=bool(main.reduced) and any(loop in main.spatial for loop in vector),
+        is_columnar=is_columnar,
         is_transposed=any(layout.strided_offsets(nest, loop) for nest in program.nests for loop in vector),
         divides=any(with_reciprocals(nest, loop) != nest for nest in largest for loop in vector),
+        can_pack=is_columnar
+        and count(vector) <= _WIDEST_PACKED_ROW
+        and count(main.reduced) >= 32
+        and any(layout.row_width(main, loop, vector[0]) for loop in main.reduced),
         has_follower=any(find_follower(nest, bare[at + 1 :]) for at, nest in enumerate(bare) if nest.reduced),
     )
 
 
 def default_schedule(work: Workload) -> Schedule:
     """Each distinct default is one more compile for a job that does not tune, so they are few."""
-    schedule = GENERIC_SCHEDULE
+    # A divider takes as long for each lane however wide the vector, and the multipliers do not.
+    schedule = replace(GENERIC_SCHEDULE, reciprocals=work.divides and work.lanes >= 16)
     is_short = work.width <= min(3 * work.lanes, _SHORT_ROW) if work.nests > 1 else work.width < work.lanes
     if work.reduces and not work.is_columnar and is_short and work.rows >= work.lanes:
         return _across(schedule, work)
     if work.is_transposed:
         schedule = replace(schedule, unroll=1)  # A tile of the transposition already fills the registers.
-    if work.is_columnar and work.width <= 64:
+    if work.can_pack:
+        schedule = replace(schedule, **_PACKED)
+    elif work.is_columnar and work.width <= 64:
         schedule = replace(schedule, block=256)  # Rows this narrow are read in order however many are taken.
     if work.is_short_of_rows and work.rows == 1 and work.elements >= 32768:
         return replace(schedule, fuse_rows=False, split=8)
-    # A divider takes as long for each lane however wide the vector, and the multipliers do not.
-    schedule = replace(schedule, reciprocals=work.divides and work.lanes >= 16)
     return replace(schedule, prefetch="all") if work.bytes >= _LARGE_BYTES else schedule
 
 
 def _across(schedule: Schedule, work: Workload) -> Schedule:
-    return Schedule(
-        vector="across",
-        unroll=1,
-        tile=4 * work.lanes,
-        keep="all",
-        block=64,
-        threads=schedule.threads,
-        grain=schedule.grain,
-    )
+    kept = {name: getattr(schedule, name) for name in ("threads", "grain", "reciprocals")}
+    return Schedule(vector="across", unroll=1, tile=4 * work.lanes, keep="all", block=64, **kept)
 
 
 def suits(schedule: Schedule, work: Workload) -> bool:
@@ -111,6 +113,7 @@ def suits(schedule: Schedule, work: Workload) -> bool:
         and (schedule.threads or work.elements <= 1 << 18)
         and (schedule.split == 1 or work.is_short_of_rows)
         and (schedule.fuse_rows or work.is_short_of_rows or work.is_columnar or work.width <= 64 * work.lanes)
+        and (not schedule.pack_rows or (work.can_pack and schedule.vector == "along"))
         and (not schedule.stream or work.bytes >= _PAST_CACHE_BYTES)
         and (schedule.prefetch == "none" or work.bytes >= _PAST_OWN_CACHE_BYTES)
     )
@@ -125,6 +128,7 @@ def neighbours(schedule: Schedule, work: Workload) -> Iterator[Schedule]:
     steps: list[tuple[bool, dict[str, Any]]] = [
         (not schedule.stream, _STREAMED),
         (True, {"stream": False, "prefetch": "all"}),
+        (work.is_transposed, _STREAMED | {"tile": 32}),  # Few rows at once, lest they evict each other.
         (schedule.split == 1, {"fuse_rows": False, "split": 8}),
         (schedule.split > 1, {"fuse_rows": True, "split": 1, "online": False}),
         (work.has_follower and is_large, {"fuse_rows": False, "split": 64, "keep": "none", "online": True}),
@@ -136,6 +140,7 @@ def neighbours(schedule: Schedule, work: Workload) -> Iterator[Schedule]:
         (tiles, {"tile": max(schedule.tile // 4, work.lanes * schedule.unroll)}),
         (tiles, {"tile": schedule.tile * 4}),
         (work.is_columnar or is_across, {"block": 256 if work.width <= 64 else 4}),
+        (work.can_pack, {"pack_rows": False, "block": 256} if schedule.pack_rows else _PACKED),
         (work.is_transposed, {"vector": "along" if is_across else "across"}),
         (work.elements >= 8192, {"threads": not schedule.threads}),
         (may_thread and work.elements >= 1 << 17, {"grain": 65536}),

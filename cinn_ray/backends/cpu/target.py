@@ -3,12 +3,14 @@
 import math
 import os
 import platform
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 SYSTEM = platform.system().lower()
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,22 @@ def runnable_targets() -> tuple[CpuTarget, ...]:
 
 
 def available_threads() -> int:
-    """The cores that this process may use, within its container's quota."""
-    cores = len(os.sched_getaffinity(0))
-    with suppress(OSError, ValueError):  # No such file, or "max": no quota.
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    """The cores that this process may use, within the quotas of its cgroup and of those above it."""
+    return min([len(os.sched_getaffinity(0)), *_quotas()])
+
+
+def _quotas() -> Iterator[int]:
+    """In cores. A container sees its own group at the root, whatever path the process is listed under."""
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+                for group in (Path(path), *Path(path).parents):
+                    folder = _CGROUPS / controllers / group.relative_to("/")
+                    with suppress(OSError, ValueError):  # No such file, or "max": no quota.
+                        quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+                        yield from [math.ceil(quota / period)] * (quota > 0)
 
 
 def device_model() -> str:

@@ -86,9 +86,9 @@ def _gather_nd(operands: list[Array], shape: tuple[int, ...], attrs: tuple[int, 
 
 def _matmul(operands: list[Array], shape: tuple[int, ...], panel: tuple[int, ...], _: object) -> Array:
     left, right = operands
-    if not panel:
-        return np.asarray(left @ right)
-    return np.asarray(left @ right).transpose(1, 0, 2).reshape(len(left), len(right) * panel[0])[:, : shape[1]]
+    if panel:
+        right = right.transpose(1, 0, 2).reshape(left.shape[1], len(right) * panel[0])[:, : shape[1]]
+    return np.asarray(left @ right)
 
 
 _ROWS = [

@@ -48,23 +48,25 @@ def pack_block(
     whole = index.floordiv(length(columns), PANEL)
     rest = index.sub(length(columns), index.mul(whole, PANEL))
 
-    def copy(number: Expr, lanes: Expr, source: Expr) -> For:
+    def copy(number: Expr, lanes: Expr, source: Expr, kind: LoopKind = LoopKind.VECTOR) -> For:
         offset = index.add(index.mul(number, stride), index.mul(index.sub(term, terms.start), PANEL), lane)
         element = index.substitute(source, {column: index.add(columns.start, index.mul(number, PANEL), lane)})
-        return For(lane, ZERO, lanes, (Store(buffer, offset, element),), LoopKind.VECTOR)
+        return For(lane, ZERO, lanes, (Store(buffer, offset, element),), kind)
 
     def down(inner: For) -> For:
         return For(term, terms.start, terms.stop, (inner,))
 
     full = copy(panel, const(PANEL), value)
-    if _runs_along(value, term):
+    if is_transposed := _runs_along(value, term):
         block: Block = (For(panel, ZERO, whole, (down(full),)),)
     else:
         block = (down(For(panel, ZERO, whole, (full,))),)
     if rest is not ZERO:
         # The lanes past the end are multiplied too, and whatever lay there could be slow denormals.
         clear = down(copy(whole, const(PANEL), const(0, DType.F32)))
-        block += (If(index.less(0, rest), (clear, down(copy(whole, rest, value)))),)
+        # A ragged transposition in registers would take as long to compile as all the rest.
+        last = copy(whole, rest, value, LoopKind.SERIAL if is_transposed else LoopKind.VECTOR)
+        block += (If(index.less(0, rest), (clear, down(last))),)
     return block, Matrix(buffer, ZERO, stride)
 
 

@@ -89,20 +89,19 @@ class ProductBackend:
         )
 
     def neighbours(self, schedule: ProductSchedule, work: ProductWork) -> Iterator[ProductSchedule]:
-        is_double, is_deep = self._is_double, (work.columns if self._is_double else work.depth) > schedule.depth
+        is_double, depth = self._is_double, work.columns if self._is_double else work.depth
         steps: list[tuple[bool, dict[str, Any]]] = [
             (True, {"threads": not schedule.threads}),
             (schedule.block_rows <= 256, {"block_rows": 2 * schedule.block_rows}),
+            (depth > schedule.depth <= 512, {"depth": 2 * schedule.depth}),
             (schedule.block_rows >= 48, {"block_rows": schedule.block_rows // 2}),
-            (is_deep and schedule.depth <= 512, {"depth": 2 * schedule.depth}),
             (not is_double and schedule.tasks > 4, {"tasks": 4}),
-            (True, {"copy_left": not schedule.copy_left}),
-            (is_double, {"unroll": 1 if work.columns <= 32 else 2}),
+            (is_double, {"unroll": 1 if work.columns <= 32 else 4}),
             (is_double, {"rows": 16 if work.columns <= 128 else 2}),
-            (not is_double and work.depth > 128 and schedule.depth > 128, {"depth": schedule.depth // 2}),
-            (work.elements >= 1 << 24, {"tasks": 64}),
-            *((panels > 1, {"tile_rows": rows, "tile_panels": panels}) for rows, panels in self._tiles[:2]),
-            (is_double, {"keep": "costly"}),
+            (True, {"copy_left": not schedule.copy_left}),
+            (not is_double and work.columns > 192, {"block_columns": 192}),
+            (not is_double and min(depth, schedule.depth) > 256, {"depth": schedule.depth // 2}),
+            *((True, {"tile_rows": rows, "tile_panels": panels}) for rows, panels in self._tiles[:2]),
         ]
         found = (replace(schedule, **changes) for applies, changes in steps if applies)
         return (each for each in found if each != schedule and self.suits(each, work))

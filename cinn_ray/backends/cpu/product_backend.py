@@ -18,6 +18,7 @@ from cinn_ray.passes.pipeline import On, optimize
 from cinn_ray.records import Point
 from cinn_ray.symbolic.dims import evaluate_dims
 
+_ALIASED = 256  # Rows that are a multiple of this many terms apart crowd into few sets of the first cache.
 _TILES = ((8, 3), (6, 3), (6, 1), (5, 1), (3, 1))  # Rows and panels, best first.
 
 
@@ -89,19 +90,19 @@ class ProductBackend:
         )
 
     def neighbours(self, schedule: ProductSchedule, work: ProductWork) -> Iterator[ProductSchedule]:
-        is_double, depth = self._is_double, work.columns if self._is_double else work.depth
+        """Only those of the default. Speed changes little around it, and the search itself joins changes that help."""
+        usual, is_double = self.generic, self._is_double
+        depth = work.columns if is_double else work.depth
         steps: list[tuple[bool, dict[str, Any]]] = [
-            (True, {"threads": not schedule.threads}),
-            (schedule.block_rows <= 256, {"block_rows": 2 * schedule.block_rows}),
-            (depth > schedule.depth <= 512, {"depth": 2 * schedule.depth}),
-            (schedule.block_rows >= 48, {"block_rows": schedule.block_rows // 2}),
-            (not is_double and schedule.tasks > 4, {"tasks": 4}),
-            (is_double, {"unroll": 1 if work.columns <= 32 else 4}),
-            (is_double, {"rows": 16 if work.columns <= 128 else 2}),
-            (True, {"copy_left": not schedule.copy_left}),
-            (not is_double and work.columns > 192, {"block_columns": 192}),
-            (not is_double and min(depth, schedule.depth) > 256, {"depth": schedule.depth // 2}),
-            *((True, {"tile_rows": rows, "tile_panels": panels}) for rows, panels in self._tiles[:2]),
+            (True, {"threads": False}),
+            (True, {"block_rows": 2 * usual.block_rows}),
+            (not is_double, {"block_rows": usual.block_rows // 2}),
+            (depth > usual.depth, {"depth": 2 * usual.depth}),
+            (is_double, {"unroll": 4}),
+            (is_double, {"rows": 2 if work.columns > 256 else 16}),
+            (not is_double and work.columns > usual.block_columns, {"block_columns": usual.block_columns // 2}),
+            (not is_double and work.depth % _ALIASED == 0, {"copy_left": True}),
+            *((not is_double, {"tile_rows": rows, "tile_panels": panels}) for rows, panels in self._tiles[1:2]),
         ]
-        found = (replace(schedule, **changes) for applies, changes in steps if applies)
+        found = (replace(usual, **changes) for applies, changes in steps if applies)
         return (each for each in found if each != schedule and self.suits(each, work))

@@ -36,8 +36,10 @@ def transpose_in_registers(stmt: Stmt) -> Block:
     if not strided or reads_own_writes or lanes * len(values) > _MOST_EXPRESSIONS:
         return (stmt,)
 
+    tiles = {expr: _transposed(expr) for expr in strided}
+
     def iteration(row: int, value: Expr) -> Expr:
-        known = {expr: _transposed(expr)[row] for expr in strided} | {stmt.variable: index.add(stmt.variable, row)}
+        known = {expr: tile[row] for expr, tile in tiles.items()} | {stmt.variable: index.add(stmt.variable, row)}
         return index.rewrite(value, known.get, lambda part: stmt.variable in part.variables)
 
     def copy(each: Stmt, row: int, loop: For) -> Stmt:

@@ -158,10 +158,10 @@ def test_rows_are_packed_only_where_nothing_tells_them_apart(body, packs):
         assert_within_reference(model, feeds, runner.run(feeds))
 
 
-@pytest.mark.parametrize("bounds", ["starts = {0, 0}, int64[2] ends = {999, 5}, int64[2] steps = {1, 1}",
-                                    "starts = {999, 0}, int64[2] ends = {-999, 7}, int64[2] steps = {-1, 1}"])  # fmt: skip
-def test_rows_with_gaps_or_in_reverse_are_not_taken_for_one(bounds):
-    model = f"""(float[n, 7] x) => (float[1, k] y) <int64[1] down = {{0}}, int64[2] axes = {{0, 1}}, int64[2] {bounds}> {{
+@pytest.mark.parametrize(("start", "ends", "step"), [(0, "999, 5", 1), (999, "-999, 7", -1)])
+def test_rows_with_gaps_or_in_reverse_are_not_taken_for_one(start, ends, step):
+    model = f"""(float[n, 7] x) => (float[1, k] y) <int64[1] down = {{0}}, int64[2] axes = {{0, 1}},
+        int64[2] starts = {{{start}, 0}}, int64[2] ends = {{{ends}}}, int64[2] steps = {{{step}, 1}}> {{
         t = Slice(x, starts, ends, axes, steps)  y = ReduceSum(t, down) }}"""
     feeds = {"x": random(301, 7)}
     assert_within_reference(model, feeds, build(model, PACKED).run(feeds))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -165,7 +165,7 @@ class Table:
             shape: grid(BACKEND.measure(self.task.info, shape.bucket.points[-1])) + grid(self.work_at(shape))
             for shape in self.shapes
         }
-        self.binaries = workers.binaries(self.task, (each for found in self.grids.values() for each in found))
+        self.binaries = workers.binaries(self.task, chain([BACKEND.generic], *self.grids.values()))
         self._path, self.watch = work / f"{name}.json", Stopwatch(self.task)
         self._times: dict[str, dict[str, float]] = json.loads(self._path.read_text()) if self._path.exists() else {}
 

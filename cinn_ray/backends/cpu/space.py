@@ -23,6 +23,7 @@ _PAST_CACHE_BYTES = 12 << 20
 _SHORT_ROW = 32  # Beyond this, gathering a row's elements into lanes costs more than folding lanes saves.
 _WIDEST_PACKED_ROW = 128
 _PACKED: dict[str, Any] = {"pack_rows": True, "tile": 2 * _WIDEST_PACKED_ROW, "block": 16}
+_SPLIT: dict[str, Any] = {"fuse_rows": False, "split": 8, "grain": 4096}  # Coarser tasks would join the parts again.
 _STREAMED: dict[str, Any] = {"stream": True, "prefetch": "inputs"}
 
 
@@ -94,9 +95,10 @@ def default_schedule(work: Workload) -> Schedule:
     if work.can_pack:
         schedule = replace(schedule, **_PACKED)
     elif work.is_columnar and work.width <= 64:
-        schedule = replace(schedule, block=256)  # Rows this narrow are read in order however many are taken.
+        # Rows this narrow are read in order however many are taken, and leave nothing to unroll.
+        schedule = replace(schedule, block=256, unroll=1)
     if work.is_short_of_rows and work.rows == 1 and work.elements >= 32768:
-        return replace(schedule, fuse_rows=False, split=8)
+        schedule = replace(schedule, **_SPLIT)
     return replace(schedule, prefetch="all") if work.bytes >= _LARGE_BYTES else schedule
 
 
@@ -129,7 +131,7 @@ def neighbours(schedule: Schedule, work: Workload) -> Iterator[Schedule]:
         (not schedule.stream, _STREAMED),
         (True, {"stream": False, "prefetch": "all"}),
         (work.is_transposed, _STREAMED | {"tile": 32}),  # Few rows at once, lest they evict each other.
-        (schedule.split == 1, {"fuse_rows": False, "split": 8}),
+        (schedule.split == 1, _SPLIT),
         (schedule.split > 1, {"fuse_rows": True, "split": 1, "online": False}),
         (work.has_follower and is_large, {"fuse_rows": False, "split": 64, "keep": "none", "online": True}),
         (is_across, {"vector": "along", "unroll": 1, "tile": Schedule.tile, "keep": Schedule.keep}),

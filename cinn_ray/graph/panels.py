@@ -45,7 +45,7 @@ def arrange_products(roots: Sequence[Node]) -> Arranged:
         elif is_own_product(node) and (matrix := _shared_matrix(node)):
             depth, width = node.inputs[1].shape[-2:]
             height = dims.product(node.shape[:-1])
-            if is_packed := matrix in constants and node not in constants:
+            if is_packed := matrix in constants and node not in constants and width != 1:
                 if matrix not in panels:
                     panels[matrix] = Node(
                         "packed", (), node.dtype, (-(-width // PANEL), depth, PANEL), name=matrix.name

@@ -57,7 +57,7 @@ def pack_block(
         return For(term, terms.start, terms.stop, (inner,))
 
     full = copy(panel, const(PANEL), value)
-    if is_transposed := _runs_along(value, term):
+    if is_transposed := runs_along(value, term):
         block: Block = (For(panel, ZERO, whole, (down(full),)),)
     else:
         block = (down(For(panel, ZERO, whole, (full,))),)
@@ -75,5 +75,5 @@ def packed_block(buffer: Buffer, depth: Expr, first_panel: Expr) -> Matrix:
     return Matrix(buffer, index.mul(first_panel, stride), stride)
 
 
-def _runs_along(value: Expr, loop: Expr) -> bool:
+def runs_along(value: Expr, loop: Expr) -> bool:
     return any(part.op == "load" and step_size(part.args[0], loop) == 1 for part in walk([value]))

@@ -5,17 +5,18 @@ A task multiplies a block into memory of its own, and takes that through the ops
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from cinn_ray.dtypes import PANEL
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.graph.node import Node
 from cinn_ray.ir import index
-from cinn_ray.ir.expr import Buffer, Expr, Scope, cast, load
+from cinn_ray.ir.expr import FALSE, TRUE, Buffer, Expr, Scope, apply, cast, load
 from cinn_ray.ir.index import ONE, ZERO
-from cinn_ray.ir.stmt import Block, For, Kernel, Let, LoopKind, Matrix, Multiply, Stage
+from cinn_ray.ir.stmt import Block, For, If, Kernel, Let, LoopKind, Matrix, Multiply, Stage
 from cinn_ray.lowering.loops import NestEmitter, Range, in_blocks
-from cinn_ray.lowering.nests import Program, Result, argument_buffers
-from cinn_ray.lowering.operands import left_block, length, local_matrix, pack_block, packed_block, round_up
+from cinn_ray.lowering.nests import Nest, Program, Result, argument_buffers
+from cinn_ray.lowering.operands import left_block, length, local_matrix, pack_block, packed_block, round_up, runs_along
 from cinn_ray.lowering.product_schedule import ProductSchedule
 from cinn_ray.lowering.schedule import Schedule
 from cinn_ray.lowering.spine import lower_spine
@@ -87,11 +88,14 @@ class _Lowering:
             return self._pack(product, terms, columns)
 
         sums = local_matrix(rows.most, columns.most, self.workspace)
+        is_thin = FALSE if product.attrs else TRUE if width is ONE else index.less(self._height, 2)
+        thin = () if product.attrs else self._add_up(product, sums, partial(self._operand, product, 0), rows, columns)
         body = (
             Let(panel, index.mul(across, panels)),
             *name_rows,
             *name_columns,
-            *self._multiply(product, sums, self._left(product, rows), right, rows, columns),
+            *_only_if(is_thin, thin),
+            *_unless(is_thin, self._multiply(product, sums, self._left(product, rows), right, rows, columns)),
             *self._finish(product, sums, rows, columns),
         )
         return once("parts", index.mul(downs, acrosses)), index.mul(work, columns.most), body
@@ -106,6 +110,8 @@ class _Lowering:
         down = reshaped((unit,), [ZERO], [self._matrices, downs], {})[1]
         name_rows, own = self._span(index.mul(down, height), height, self._height)
         (pack_keys, keys), (pack_values, values) = self._pack(first, depth, middle), self._pack(second, middle, width)
+        # With as many keys as queries, one row is too little work to be worth its code.
+        is_thin = FALSE if self._height is middle.stop else index.less(self._height, 2)
 
         def block(rows: Range) -> Block:
             scores, sums = (local_matrix(rows.most, each.most, workspace) for each in (middle, width))
@@ -118,13 +124,19 @@ class _Lowering:
                 return (), replace(scores, offset=terms.start)
 
             return (
-                *self._multiply(first, scores, self._left(first, rows), _whole(keys), rows, middle),
+                *_only_if(is_thin, self._add_up(first, scores, partial(self._operand, first, 0), rows, middle)),
+                *_unless(is_thin, self._multiply(first, scores, self._left(first, rows), _whole(keys), rows, middle)),
                 *in_blocks(rows, schedule.rows, some_rows, workspace),
-                *self._multiply(second, sums, weights, _whole(values), rows, width),
+                *_only_if(is_thin, self._add_up(second, sums, lambda *at: load(*place(*at)), rows, width)),
+                *_unless(is_thin, self._multiply(second, sums, weights, _whole(values), rows, width)),
                 *self._finish(second, sums, rows, width),
             )
 
-        body = (*name_rows, *pack_keys, *pack_values, *in_blocks(own, schedule.block_rows, block, workspace))
+        body = (
+            *name_rows,
+            *_unless(is_thin, pack_keys + pack_values),
+            *in_blocks(own, schedule.block_rows, block, workspace),
+        )
         each_score = index.add(depth.stop, width.stop, 2 * PANEL)
         return downs, index.mul(index.maximum(height, _FEWEST_ROWS), middle.stop, each_score), body
 
@@ -153,15 +165,31 @@ class _Lowering:
         multiply = Multiply(sums, lefts, rights, length(rows), length(columns), length(terms), start)
         return (For(step, ZERO, index.maximum(count, 1), (*copy_left, *copy_right, multiply)),)
 
+    def _add_up(
+        self, product: Node, sums: Matrix, left: Callable[[Expr, Expr], Expr], rows: Range, columns: Range
+    ) -> Block:
+        """As an ordinary reduction. With one row or column each element is used once, so packing it would not pay."""
+        row, column, term = map(self.workspace.fresh, "ijk")
+        factors, depth = (left(row, term), self._operand(product, 1, term, column)), _depth(product)
+        matrix, across = (factors[0], row) if product.shape[-1] == 1 else (factors[1], column)
+        buffer, offset = _in_block(sums, rows, columns)(row, column)
+        nest = Nest((row, column), (term,), (Result((buffer,), offset, (apply("mul", *factors),), "sum"),))
+        ranges = {row: rows, column: columns, term: Range(ZERO, depth, depth)}
+        vector = term if runs_along(matrix, term) else across
+        return NestEmitter(nest, ranges, vector, Schedule(unroll=self._schedule.unroll), self.workspace).emit()
+
     def _left(self, product: Node, rows: Range) -> _Operand:
         row, term = self.workspace.fresh("i"), self.workspace.fresh("k")
-        value = self._element(_stretched(product, 0), row, term)
+        value = self._operand(product, 0, row, term)
         return lambda terms: left_block(value, row, term, rows, terms, self._schedule.copy_left, self.workspace)
 
     def _pack(self, product: Node, terms: Range, columns: Range) -> tuple[Block, Matrix]:
         term, column = self.workspace.fresh("k"), self.workspace.fresh("j")
-        value = self._element(_stretched(product, 1), term, column)
+        value = self._operand(product, 1, term, column)
         return pack_block(value, term, column, terms, columns, self.workspace)
+
+    def _operand(self, product: Node, side: int, row: Expr, column: Expr) -> Expr:
+        return self._element(_stretched(product, side), row, column)
 
     def _element(self, node: Node, *last: Expr) -> Expr:
         """Of a tensor with the products' batch."""
@@ -221,6 +249,14 @@ class _Lowering:
             )
             block += NestEmitter(placed, ranges, vector, schedule, self.workspace).emit()
         return block
+
+
+def _only_if(condition: Expr, block: Block) -> Block:
+    return block if condition is TRUE else () if condition is FALSE else (If(condition, block),)
+
+
+def _unless(condition: Expr, block: Block) -> Block:
+    return _only_if(apply("not", condition), block)
 
 
 def _depth(product: Node) -> Expr:

@@ -7,9 +7,27 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from cinn_ray.backends.cpu.compiler import compile_runner
 from cinn_ray.backends.cpu.target import runnable_targets
+from cinn_ray.ir.stmt import Multiply, statements
 from cinn_ray.lowering.product_schedule import ProductSchedule
-from tests.helpers import DEFAULT, EXHAUSTIVE, FAMILIES, assert_within_reference, build, parse, planned, random
+from cinn_ray.lowering.products import lower_products
+from cinn_ray.planning.demand import collect_demands
+from cinn_ray.tuning.search import tune
+from cinn_ray.tuning.task import CpuPlace, Task
+from cinn_ray.tuning.workers import LocalWorkers
+from tests.helpers import (
+    DEFAULT,
+    EXHAUSTIVE,
+    FAMILIES,
+    HOST,
+    assert_within_reference,
+    build,
+    only_info,
+    parse,
+    planned,
+    random,
+)
 from tests.random_products import RandomProducts, random_product_schedule
 
 WEIGHTS = {"w": random(37, 53), "bias": random(53), "table": random(53, 37), "half": random(37, 53, dtype=np.float16)}
@@ -30,6 +48,7 @@ CASES = {
     "stretched": ("float[b, 1, m, 5] x, float[k, 5, n] z, float[n] c", "p = MatMul(x, z) y = Less(p, c)", 1),
     "tied": ("int64[m] ids", "e = Gather(table, ids) y = Gemm<transB = 1>(e, table)", 2),
     "half": ("float16[m, 37] x", "y = MatMul(x, half)", 1),
+    "column": ("float[m, 53] x", "y = MatMul(x, bias)", 1),
     "vector": ("float[k] x, float[b, k, n] z", "y = MatMul(x, z)", 1),
     "attention": ("float[b, m, 36] q, float[b, n, 36] k, float[b, n, 36] v, float[b, 1, 1, n] mask", HEADS, 1),
 }
@@ -102,7 +121,7 @@ def test_bits_depend_on_neither_threads_nor_blocks_nor_the_other_rows():
     feeds = {"x": random(150, 300), "z": random(300, 200)}
     expected = build(model, threads=1).run(feeds)["y"]
     np.testing.assert_array_equal(build(model, threads=3).run(feeds)["y"], expected)
-    np.testing.assert_array_equal(build(model).run(feeds | {"x": feeds["x"][7:8]})["y"], expected[7:8])
+    np.testing.assert_array_equal(build(model).run(feeds | {"x": feeds["x"][7:9]})["y"], expected[7:9])
     other = ProductSchedule(tile_rows=2, block_rows=10, block_columns=32, depth=256)
     np.testing.assert_array_equal(build(model, other).run(feeds)["y"], expected)
 
@@ -118,3 +137,26 @@ def check_random_products(rng):
 @pytest.mark.parametrize("seed", range(200 if EXHAUSTIVE else 8))
 def test_any_schedule_of_any_graph_around_products_gives_the_reference_values(seed):
     check_random_products(Random(seed))
+
+
+def test_one_row_or_column_is_added_up_where_it_lies_unless_its_matrix_is_packed_already():
+    def multiplies(text):
+        info = only_info(parse(text, w=WEIGHTS["w"]))
+        kernel = lower_products(info, ProductSchedule(), lanes=8)
+        return any(isinstance(stmt, Multiply) for stmt in statements(kernel.stages[0].tasks.body))
+
+    assert not multiplies("(float[1, k] x, float[k, n] z) => (y) { y = MatMul(x, z) }")
+    assert not multiplies("(float[m, k] x, float[k, 1] z) => (y) { y = MatMul(x, z) }")
+    assert multiplies("(float[1, 37] x) => (y) { y = MatMul(x, w) }")
+
+
+def test_buckets_are_tuned_but_for_those_too_large_to_time():
+    (demand,) = collect_demands([planned(model_of("dense"))], {"b": (1, 1), "m": (1, 1 << 20)})
+    timed = [label for label, request in demand.buckets.items() if request.fits_memory]
+    assert (timed[2], len(demand.buckets) - len(timed)) == ("B=1,M=5..16,N=53,K=37", 1)
+    task = Task(
+        demand.info.text, HOST.name, CpuPlace(HOST.name), True, demand.check_points, (demand.buckets[timed[2]],), 1
+    )
+    result = tune(task, LocalWorkers(compile_runner()))
+    assert [trial.outcome for trial in result.trials] == ["timed", "timed"]
+    assert [kernel.status for kernel in result.kernels] == ["tuned", "untuned"]

@@ -1,0 +1,52 @@
+"""Weights in panels: their layout, and that a model holds nothing else of them."""
+
+import numpy as np
+import onnx
+import pytest
+
+import cinn_ray
+from cinn_ray.dtypes import PANEL
+from cinn_ray.runtime.cpu.packing import Layout, pack
+from tests.helpers import assert_within_reference, build, parse, random, save
+
+
+@pytest.mark.parametrize("is_transposed", [0, 1])
+@pytest.mark.parametrize("width", [2, 16, 35])
+def test_each_element_goes_to_its_panel_and_the_rest_is_zero(width, is_transposed):
+    matrix, panels = random(5, width), np.full((-(-width // PANEL), 5, PANEL), np.nan, np.float32)
+    source = np.frombuffer(b"." + (matrix.T if is_transposed else matrix).tobytes(), np.float32, offset=1)
+    pack(source, Layout(5, width, is_transposed), panels.reshape(-1).view(np.uint8))
+    np.testing.assert_array_equal(np.hstack(panels), np.pad(matrix, [(0, 0), (0, -width % PANEL)]))
+
+
+def test_a_table_that_is_also_a_weight_is_held_once_and_still_checks_its_indices():
+    model = parse(
+        "(int64[n] ids) => (y) { e = Gather(table, ids)  y = Gemm<transB = 1>(e, table) }", table=random(53, 37)
+    )
+    loaded = build(model)
+    assert [array.nbytes for array in loaded._constants.values()] == [64 * 37 * 4]
+    with pytest.raises(cinn_ray.CinnRayError, match="out of bounds"):
+        loaded.run({"ids": [53]})  # The last panel has room for it.
+
+
+def test_a_loaded_model_needs_its_files_no_more(tmp_path, db):
+    model = parse("(float[n, 512] x) => (y) { y = MatMul(x, w) }", w=random(512, 512))
+    feeds, path = {"x": random(3, 512)}, tmp_path / "model.onnx"
+    onnx.save(onnx.load_from_string(model.SerializeToString()), path, save_as_external_data=True, location="weights")
+    loaded = cinn_ray.load(path, db)
+    with (tmp_path / "weights").open("r+b") as file:
+        file.write(bytes(1 << 20))
+    assert_within_reference(model, feeds, loaded.run(feeds))
+
+
+def test_one_stored_plan_serves_a_cpu_and_a_gpu_each_with_its_own_groups(emulator, without_ray, tmp_path, db):
+    path = save(tmp_path, "(float[n, 5] x) => (y) { p = MatMul(x, w)  y = Neg(p) }", w=random(5, 3))
+    assert cinn_ray.warm(path, {"n": 2}, "cpu", db, trials=0).library_ops == {}
+    summary = cinn_ray.warm(path, {"n": 2}, ["cpu", "cuda:sm_90"], db, trials=0)
+    made = {(group.target[:3], group.ops.partition(" ->")[0]): group.compiled for group in summary.details}
+    assert (made, summary.library_ops) == ({("cpu", "matmul neg"): 0, ("cud", "neg"): 2}, {"MatMul": 1})
+    assert len(cinn_ray.KernelDatabase(db).models()) == 1
+    for target, steps in (("cpu", 1), ("cuda", 2)):
+        model, feeds = cinn_ray.load(path, db, target, on_miss="error"), {"x": random(2, 5)}
+        assert_within_reference(path, feeds, model.run(feeds))
+        assert len(model.profile(feeds)["steps"]) == steps

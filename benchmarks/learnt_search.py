@@ -5,7 +5,7 @@
 Searches are replayed on the times of `search_table.py`, so they can build only what its grid holds. The model is a
 forest of randomised regression trees from a bucket's sizes and a schedule's choices to the log of its time. It learns
 from the trials that default searches of the other groups stored, and again in each round from the group's own so far.
-A figure is the winners' time over the exhaustive search's, at shapes that neither was timed at.
+A figure is the winners' time over the exhaustive search's, at the shapes that both time each bucket at.
 """
 
 import argparse
@@ -29,8 +29,8 @@ from cinn_ray.tuning.search import Search
 from cinn_ray.tuning.standings import Standings
 from cinn_ray.tuning.workers import Calls
 
-BUDGETS = (6, 12, 24)
-TREES, LEAF, CUTS = 20, 6, 8
+BUDGETS = (8, 24)
+TREES, LEAF, CUTS = 10, 8, 8
 WORDS = ("none", "inputs", "costly", "most", "all", "along", "across", "output", "input")
 Example = tuple[list[float], float]
 Predictor = Callable[[np.ndarray], np.ndarray]
@@ -81,7 +81,14 @@ def grow(x: np.ndarray, y: np.ndarray, random: np.random.Generator) -> Predictor
     sides = x[:, columns] <= cuts
     best = ((y @ sides) ** 2 / sides.sum(axis=0) + (y @ ~sides) ** 2 / (~sides).sum(axis=0)).argmax()
     below, above = (grow(x[side], y[side], random) for side in (sides[:, best], ~sides[:, best]))
-    return lambda rows: np.where(rows[:, columns[best]] <= cuts[best], below(rows), above(rows))
+
+    def predict(rows: np.ndarray) -> np.ndarray:
+        is_below, found = rows[:, columns[best]] <= cuts[best], np.empty(len(rows))
+        if len(rows):
+            found[is_below], found[~is_below] = below(rows[is_below]), above(rows[~is_below])
+        return found
+
+    return predict
 
 
 class LearntSearch(Search):
@@ -112,8 +119,8 @@ def replay(table: Table, trials: int, stored: Sequence[Example] = ()) -> tuple[f
     winners, behind, learnt = {kernel.bucket: kernel.binary.hash for kernel in result.kernels}, [], []
     for shape in table.shapes:
         label, points = shape.bucket.label, shape.bucket.points
-        tuned_at, scored_at = table.times(shape, points), table.times(shape, [shape.point])
-        behind.append(scored_at[winners[label]] / scored_at[min(tuned_at, key=tuned_at.get)])
+        tuned_at = table.times(shape, points)
+        behind.append(tuned_at[winners[label]] / min(tuned_at.values()))
         learnt += examples(BACKEND.measure(task.info, points[-1]), (it for it in result.trials if it.bucket == label))
     return statistics.geometric_mean(behind), learnt
 

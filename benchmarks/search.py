@@ -1,8 +1,8 @@
 """How near the default search comes to an exhaustive one, and a bucket's kernel to one tuned for an exact shape.
 
-    python -m benchmarks.search [--groups a,b] [--work DIR] [--json FILE]
+    python -m benchmarks.search [--groups a,b] [--shapes N] [--work DIR] [--json FILE]
 
-Each group is tuned over its ranges with the default trials, as `warm` does it. Each bucket's kernel is then timed at a
+Each group is tuned over its ranges with the default trials, as `warm` does it. A bucket's kernel is then timed at a
 shape that the tuner never timed, in turns with the bucket's default and with two rivals from `search_table.py`:
 
     exhaustive   the best of the grid at the two shapes that the tuner times this bucket at
@@ -25,10 +25,10 @@ Times = dict[str, float]  # Microseconds at one shape, by whose kernel it is.
 FIGURES = (("bucket", "exhaustive"), ("bucket", "exact"), ("exhaustive", "exact"), ("default", "exhaustive"))
 
 
-def compare(table: Table, workers: RememberingWorkers) -> dict[str, Times]:
+def compare(table: Table, workers: RememberingWorkers, count: int) -> dict[str, Times]:
     tuned = {kernel.bucket: kernel.binary for kernel in tune(table.task, workers).kernels}
     found = {}
-    for shape in table.shapes:
+    for shape in table.shapes[:count]:
         own, points = tuned[shape.bucket.label], shape.bucket.points
         binaries = {
             "bucket": own,
@@ -48,6 +48,7 @@ def report(name: str, shapes: int, figures: Sequence[float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--groups", default=DEFAULT_GROUPS, help="any of those in workloads/groups.py")
+    parser.add_argument("--shapes", type=int, default=24, help="the most for a group, each in a bucket of its own")
     parser.add_argument("--work", type=Path, help="keep the grid's binaries and times here, and reuse them")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
@@ -56,7 +57,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         workers = RememberingWorkers(work := args.work or Path(scratch))
         for name in args.groups.split(","):
-            everything |= (found := compare(Table(name, work, workers), workers))
+            everything |= (found := compare(Table(name, work, workers), workers, args.shapes))
             figures.append([statistics.geometric_mean(row[a] / row[b] for row in found.values()) for a, b in FIGURES])
             report(name, len(found), figures[-1])
     report("mean of the groups", len(everything), list(map(statistics.geometric_mean, zip(*figures, strict=True))))

@@ -178,9 +178,7 @@ def main() -> None:
                 if options.json:
                     options.json.write_text(json.dumps({"threads": THREADS, "peak_rate": peak, "rows": rows}, indent=1))
             if speeds:
-                print(
-                    f"{model}: {statistics.geometric_mean(speeds):.2f}x the faster peer, at least {min(speeds):.2f}x"
-                )
+                print(f"{model}: {statistics.geometric_mean(speeds):.2f}x the faster peer, at least {min(speeds):.2f}x")
 
 
 if __name__ == "__main__":

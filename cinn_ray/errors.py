@@ -58,6 +58,12 @@ class OverLimitError(CompileError):
     """A kernel needs more registers or memory than its target has."""
 
 
+class OutOfMemoryError(CinnRayError, MemoryError):
+    """A call, or a model's constants, need more memory than this machine gives."""
+
+    exit_code = 1
+
+
 class DeviceError(CinnRayError):
     """A GPU or its driver is missing or has failed. After a fault in a kernel, the process has lost its GPU."""
 

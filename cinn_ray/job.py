@@ -6,6 +6,7 @@ import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from io import TextIOWrapper
 from numbers import Integral
 from pathlib import Path
 from types import UnionType
@@ -13,13 +14,14 @@ from typing import Any, TypeAlias
 
 from cinn_ray.backends.targets import default_targets, is_cuda, parse_target
 from cinn_ray.errors import UsageError, suggest
+from cinn_ray.files import open_input, with_home
 from cinn_ray.frontends.source import ModelSource
+from cinn_ray.limits import LARGEST_COUNT, LARGEST_DIM
 from cinn_ray.passes.pipeline import check_optional
 from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.records import DEFAULT_TRIALS
 from cinn_ray.units import parse_time
 
-_LARGEST_DIM = 2**40
 RangeLike: TypeAlias = int | str | Sequence[int]
 
 _FILE_KEYS: dict[str, tuple[type | UnionType, str]] = {
@@ -92,6 +94,8 @@ def make_job(
     if not isinstance(dims, Mapping | None):
         raise UsageError("dims must be a dict such as {'batch': (1, 64)}.")
     settings |= {name: value for name, value in options.items() if value is not None}
+    if not isinstance(settings.get("values", {}), Mapping):
+        raise UsageError("values must be a dict such as {'shape': [2, 3]}.")
     misses = bool(settings.get("misses") or settings.get("misses_file"))
     if not sources and not misses:
         raise UsageError("There is no model to warm. Give the path of one, or ask for the recorded misses.")
@@ -133,13 +137,14 @@ def parse_address(address: str | None) -> str | None:
     # Given "local", Ray would start a cluster of its own, outside the environment that keeps it off the network.
     if address in (None, "", "local"):
         return None
-    if address != "auto" and not re.fullmatch(r"[^/\s]+:\d{1,5}", str(address)):
+    parts = re.fullmatch(r"[^/\s\0]+:(\d{1,5})", str(address))
+    if address != "auto" and not (parts and 0 < int(parts[1]) < 2**16):
         raise UsageError(f"The address of a Ray cluster is its head's HOST:PORT, or auto, not {address!r}.")
     return address
 
 
 def _count(name: str, value: Any, least: int) -> int:
-    if not _is_integer(value) or value < least:
+    if not _is_integer(value) or not least <= value <= LARGEST_COUNT:
         raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     return int(value)
 
@@ -168,9 +173,9 @@ def _parse_ranges(dims: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
 
 def _parse_range(name: str, value: Any) -> tuple[int, int]:
     ends = list(value) if isinstance(value, list | tuple) else [value, value]
-    if isinstance(value, str) and (match := re.fullmatch(r"\s*(\d+)\s*(?:\.\.\s*(\d+)\s*)?", value)):
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*(\d{1,40})\s*(?:\.\.\s*(\d{1,40})\s*)?", value)):
         ends = [int(match[1]), int(match[2] or match[1])]
-    if len(ends) != 2 or not all(_is_integer(end) and 0 <= end <= _LARGEST_DIM for end in ends):
+    if len(ends) != 2 or not all(_is_integer(end) and 0 <= end <= LARGEST_DIM for end in ends):
         raise UsageError(f"The range of {name} must be LO..HI, a pair or one size, from 0 to 2^40, not {value!r}.")
     low, high = map(int, ends)
     if low > high:
@@ -180,12 +185,11 @@ def _parse_range(name: str, value: Any) -> tuple[int, int]:
 
 def _read_job_file(path: Path) -> dict[str, Any]:
     try:
-        settings = tomllib.loads(path.read_text("utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+        with TextIOWrapper(open_input(path, UsageError), "utf-8-sig") as file:
+            settings = tomllib.loads(file.read())
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from error
     for key, value in settings.items():
         if key not in _FILE_KEYS:
@@ -201,8 +205,8 @@ def _read_job_file(path: Path) -> dict[str, Any]:
     if not settings.get("models"):
         raise UsageError(f'{path} names no model. Add a line such as models = ["model.onnx"].')
     # Paths count from the file, so that a job means the same from any folder.
-    settings["models"] = [path.parent / Path(model).expanduser() for model in settings["models"]]
+    settings["models"] = [path.parent / with_home(model) for model in settings["models"]]
     # What may hold a password stays as it is, for storage to accept or to refuse unseen.
     if not re.search(r"://|:.*@|password\s*=", settings.get("db", "://")):
-        settings["db"] = path.parent / Path(settings["db"]).expanduser()
+        settings["db"] = path.parent / with_home(settings["db"])
     return settings

@@ -4,7 +4,7 @@ and for a file no SQLAlchemy."""
 import os
 import platform
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from cinn_ray.lookup import Found, look_up, look_up_stored
 from cinn_ray.records import CALL_SEED, StoredKernel
 from cinn_ray.runtime.cpu.model import CpuModel
 from cinn_ray.runtime.cpu.packing import PackedWeights, Weights
+from cinn_ray.runtime.feeds import check_feeds
 from cinn_ray.runtime.host import Host, count_threads, find_host
 from cinn_ray.runtime.model import Model, NativeModel, Stats
 from cinn_ray.runtime.plan import Plan, kernel_steps, stored_hashes
@@ -47,8 +48,12 @@ def load(
     disable_passes: Sequence[str] | None = None,
     misses_file: Location = None,
     deny_ops: Sequence[str] | None = None,
+    sample: Mapping[str, object] | None = None,
 ) -> Model:
-    """A model ready to run from the database's kernels."""
+    """A model ready to run from the database's kernels.
+
+    `sample` holds inputs in host memory. If they do not fit the model, nothing is compiled or stored.
+    """
     if on_miss not in ("compile", "error", "record"):
         raise UsageError(f"on_miss must be 'compile', 'error' or 'record', not {on_miss!r}.")
     if misses_file and on_miss != "record":
@@ -62,13 +67,16 @@ def load(
     source = open_model(model, fallback, [deny_ops] if isinstance(deny_ops, str) else deny_ops or ())
     file = misses_file or os.environ.get(MISSES_VARIABLE)
     misses = Database(file) if file else None
-    loader = _Loader(model, Database(db), host, target is None, on_miss, fallback, misses)
+    loader = _Loader(model, Database(db), host, target is None, on_miss, fallback, misses, sample)
     try:
         return loader.load(source)
     except Question as question:
         from cinn_ray.runtime.specialised import SpecialisedModel
 
+        if sample is not None:
+            check_feeds(question.inputs, sample)
         source.share_weights()
+        loader.sample = None  # Later calls bring their own.
         loader.may_use_gpu, first = False, question.with_traceback(None)
         return SpecialisedModel(
             first, lambda answers: loader.load(source.given(answers)), host.stored_names[0], host.hardware, loader.stats
@@ -84,6 +92,7 @@ class _Loader:
     on_miss: str
     allows_fallback: bool
     misses_file: Database | None
+    sample: Mapping[str, object] | None
     packed: PackedWeights = field(default_factory=dict)
     stats: Stats = field(default_factory=Stats)
 
@@ -105,6 +114,8 @@ class _Loader:
             entries.append(PlanEntry(Path(source.label).name, planned.key, planned.constants, planned.plan))
             found = look_up(database, planned.plan, self.host)
         found.report_damage(database)
+        if self.sample is not None:
+            check_feeds([spec for spec in found.plan["inputs"] if spec["name"] != CALL_SEED], self.sample)
         if self.on_miss == "error" and not found.is_complete:
             from cinn_ray.remedy import miss_message
 

@@ -6,23 +6,26 @@ from datetime import timedelta
 from cinn_ray.errors import UsageError
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_NUMBER = r"(\d{1,40}(?:\.\d+)?)"
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def parse_time(name: str, value: object) -> float:
     if isinstance(value, timedelta) and value >= timedelta(0):
         return value.total_seconds()
-    if match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([smhdw]?)\s*", str(value).lower()):
+    if match := re.fullmatch(rf"{_NUMBER}\s*([smhdw]?)", str(value).lower().strip()):
         return float(match[1]) * _SECONDS[match[2]]
     raise UsageError(f"{name} must be seconds, or a time such as 90s, 30m, 8h or 14d, not {value!r}.")
 
 
 def parse_size(name: str, value: object) -> int:
-    if match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(value).lower()):
+    if match := re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])(i?))?b?", str(value).lower().strip()):
         return int(float(match[1]) * (1024 if match[3] else 1000) ** _POWERS[match[2] or ""])
     raise UsageError(f"{name} must be bytes, or a size such as 500MB or 2GiB, not {value!r}.")
 
 
 def format_size(size: int) -> str:
+    if size >= 10**18:
+        return "over a million TB"
     power = min((len(str(size)) - 1) // 3, 4)
     return f"{size / 1000**power:.1f} {'kMGT'[power - 1]}B" if power else f"{size} B"

@@ -56,7 +56,12 @@ class RayJob:
         """Let Ray start while the caller does other work."""
         if not self._has_begun:
             self._has_begun = True
-            self._spawn()
+            try:
+                self._spawn()
+            except OSError as error:
+                raise BuildError(
+                    f"Cannot start Ray: {error}. The temporary folder, which $TMPDIR can name, must have room."
+                ) from error
             with self._talking():
                 self._connection.send(self.setup)
 

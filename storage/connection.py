@@ -203,6 +203,8 @@ class Database:
             raise DatabaseError(
                 f"{problem}: a row has been altered. `cinn-ray db verify --repair` drops it."
             ) from error
+        except UnicodeEncodeError as error:
+            raise DatabaseError(f"{problem}: a name that was given is not UTF-8 text. Spell it anew.") from error
         except OSError as error:
             is_refusal = error.errno in (errno.EACCES, errno.EROFS)
             raise (ReadOnlyError if is_refusal else DatabaseError)(f"{problem}: {error.strerror}.") from error

@@ -11,10 +11,13 @@ class Fault:
     may_be_full: bool
     is_read_only: bool
     is_lost: bool = False
+    is_foreign: bool = False  # The file is damaged, or of another kind.
 
     def explain(self, problem: str) -> DatabaseError:
         cause = self.text.partition("\n")[0].rstrip(".")
         message = f"{problem}: {cause}."
         if self.may_be_full:
             message += " Its disk may be full. What was stored is safe: make room, and run this again."
+        if self.is_foreign:
+            message += " Check the path. If it is right, copy the file again, or remove it and warm again."
         return (ReadOnlyError if self.is_read_only else ConnectionLostError if self.is_lost else DatabaseError)(message)

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from urllib.parse import unquote
 
 from cinn_ray.errors import DatabaseError
+from cinn_ray.files import cause_of, is_file, is_lfs_pointer
 
 Location: TypeAlias = str | os.PathLike[str] | None
 
@@ -52,15 +53,17 @@ def default_misses_file() -> Path:
 
 
 def resolve(location: Location) -> Path | ServerAddress:
+    if not isinstance(location, str | os.PathLike | None):
+        raise DatabaseError(f"The database must be a file's path or a URL, not a {type(location).__name__}.")
     text = os.fspath(location or os.environ.get("CINN_RAY_DB") or _cache_folder() / "kernels.db")
     scheme, separator, rest = text.partition("://")
     if not separator:
-        if _MEANT_FOR_A_SERVER.search(text) and not os.access(text, os.F_OK):
+        if _MEANT_FOR_A_SERVER.search(text) and not is_file(text):
             raise DatabaseError(_MALFORMED)
-        return Path(text).expanduser().resolve()
+        return _file(text, expands=True)
     if scheme.lower() in _SCHEMES:
         return _server_address(rest)
-    if scheme.partition("+")[0] == "sqlite":
+    if scheme.lower().partition("+")[0] == "sqlite":
         return _sqlite_path(text)
     named = f", not {scheme}://" if re.fullmatch(r"[\w+]+", scheme) else ""
     raise DatabaseError(f"The database must be a file's path, or a URL that starts sqlite:// or postgresql://{named}.")
@@ -75,7 +78,21 @@ def _sqlite_path(text: str) -> Path:
         raise DatabaseError("The database must be a path, or a URL such as sqlite:///kernels.db.") from None
     if not name or name == ":memory:":
         raise DatabaseError("A database in memory would be lost when this process ends. Give a file's path.")
-    return Path(name).resolve()
+    return _file(name, expands=False)
+
+
+def _file(name: str, expands: bool) -> Path:
+    """It need not exist yet."""
+    try:
+        path = (Path(name).expanduser() if expands else Path(name)).resolve()
+        if path.is_fifo() or path.is_dir():  # SQLite would wait for ever on a pipe.
+            raise DatabaseError(f"{path} is not a file, so it is no kernel database. Give a path such as kernels.db.")
+        if path.is_file() and os.access(path, os.R_OK) and is_lfs_pointer(path):
+            raise DatabaseError(f"{path} is a Git LFS pointer; run `git lfs pull`.")
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = str(error).rstrip(".") if isinstance(error, RuntimeError) else cause_of(error)
+        raise DatabaseError(f"Cannot use {name} as the kernel database: {cause}. Give another path.") from error
+    return path
 
 
 def _server_address(text: str) -> ServerAddress:

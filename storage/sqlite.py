@@ -95,6 +95,7 @@ class SqliteFile:
             may_be_full=_name(cause) in ("SQLITE_FULL", "SQLITE_IOERR_WRITE"),
             # On a read-only mount, it is the journal that cannot be opened.
             is_read_only=_name(cause).startswith(("SQLITE_READONLY", "SQLITE_CANTOPEN")),
+            is_foreign=_name(cause).startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")),
         )
 
     @cached_property

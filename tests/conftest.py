@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import tarfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -65,6 +66,18 @@ def tuned(tuned_once, tmp_path):
     """The file of a layer norm, which `db` holds for n from 5 to 64 after two trials."""
     shutil.copytree(tuned_once, tmp_path, dirs_exist_ok=True)
     return tmp_path / "model.onnx"
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folder of what paddle/save_models.py saved: just now under `make paddle-check`, or else with 3.3.1."""
+    if fresh := os.environ.get("CINN_RAY_TEST_PADDLE_MODELS"):
+        return Path(fresh).absolute()
+    folder = tmp_path_factory.mktemp("paddle")
+    with tarfile.open(Path(__file__).parent / "frontends/paddle/saved.tar.xz") as archive:
+        for member in archive:
+            (folder / member.name).write_bytes(archive.extractfile(member).read())
+    return folder
 
 
 @pytest.fixture

@@ -1,29 +1,49 @@
 """Arrays in .npz files."""
 
 import zipfile
-import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import UsageError
+from cinn_ray.files import is_folder, open_input
+from cinn_ray.zips import ZIP_FAULTS
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            arrays = {name: np.asarray(archive[name]) for name in archive.files}
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(
-            f"{path} is not an .npz file of arrays ({error}). Write it with numpy.savez(path, name=array)."
-        ) from error
+    # numpy.load would give the array called "a" for one called "a.npy".
+    with open_input(path, UsageError) as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                arrays = {name.removesuffix(".npy"): _read_member(archive, name) for name in archive.namelist()}
+        except (*ZIP_FAULTS, TypeError, SyntaxError, TokenError) as error:  # numpy parses a header as Python.
+            cause = str(error).partition("\n")[0]
+            raise UsageError(
+                f"{path} is not an .npz file of arrays ({cause}). Write it with numpy.savez(path, name=array)."
+            ) from error
     # The format has no name for bfloat16, so numpy saves it as pairs of raw bytes.
     return {name: array.view(DType.BF16.numpy) if array.dtype == "V2" else array for name, array in arrays.items()}
+
+
+def _read_member(archive: zipfile.ZipFile, name: str) -> Array:
+    with archive.open(name) as member:
+        return np.asarray(np.lib.format.read_array(member))
+
+
+def check_output(path: Path, others: Mapping[str, str]) -> None:
+    """Before any work is done. `others` are the paths that it must not replace, by what each is."""
+    for what, other in others.items():
+        with suppress(OSError, ValueError):
+            if path.samefile(other):
+                raise UsageError(f"{path} is the {what} itself. Give --outputs another name.")
+    if is_folder(path) or not is_folder(path.parent):
+        cause = "it is a folder" if is_folder(path) else f"there is no folder {path.parent}"
+        raise UsageError(f"Cannot write {path}: {cause}. Choose another --outputs.")
 
 
 def as_arrays(outputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -49,4 +69,4 @@ def write_arrays(path: Path, arrays: dict[str, Array]) -> None:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)
     except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another --outputs.") from error

@@ -1,8 +1,10 @@
 """The cinn-ray program."""
 
+import errno
 import signal
 import sys
-from typing import Annotated
+import warnings
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -46,7 +48,19 @@ def _options(
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop Ray and clean up, as for Ctrl-C.
     try:
-        app(prog_name="cinn-ray")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: console(stderr=True).print(f"warning: {message}")
+            app(prog_name="cinn-ray")
     except CinnRayError as error:
-        console(stderr=True).print(f"error: {error}")
-        sys.exit(error.exit_code)
+        _fail(str(error), error.exit_code)
+    except MemoryError:
+        _fail("This machine has run out of memory. Give smaller inputs or ranges, or use a larger one.", 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _fail(f"Cannot write {error.filename or 'the output'}: {error.strerror}. Make room, and run this again.", 1)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    console(stderr=True).print(f"error: {message}")
+    sys.exit(code)

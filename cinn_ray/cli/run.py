@@ -38,11 +38,23 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run a model once from the database's kernels."""
-    from cinn_ray.cli.arrays import as_arrays, read_arrays, write_arrays
+    from cinn_ray.cli.arrays import as_arrays, check_output, read_arrays, write_arrays
     from cinn_ray.loading import load
+    from cinn_ray.storage.location import resolve
 
     feeds = read_arrays(inputs)
-    loaded = load(model, db, target, on_miss, threads, not no_fallback, disable_passes=disable_pass, deny_ops=deny_op)
+    check_output(outputs, {"model": model, "kernel database": str(resolve(db))})
+    loaded = load(
+        model,
+        db,
+        target,
+        on_miss,
+        threads,
+        not no_fallback,
+        disable_passes=disable_pass,
+        deny_ops=deny_op,
+        sample=feeds,
+    )
     start = perf_counter()
     results = loaded.run(feeds)
     milliseconds = (perf_counter() - start) * 1e3

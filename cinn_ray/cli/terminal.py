@@ -62,7 +62,7 @@ def parse_values(options: list[str] | None) -> dict[str, Any] | None:
         name, _, numbers = option.rpartition("=")
         try:
             values[name] = json.loads(f"[{numbers.strip('[] ').lower()}]")
-        except ValueError:
+        except (ValueError, RecursionError):
             name = ""
         if not name:
             raise UsageError(f"--value takes INPUT=N or INPUT=N,N,..., not {option!r}.")

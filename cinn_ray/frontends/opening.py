@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from cinn_ray.errors import UsageError
+from cinn_ray.files import is_file
 from cinn_ray.frontends.onnx.outline import Outline
 from cinn_ray.frontends.source import ModelSource, Source
 
@@ -37,5 +38,5 @@ def _as_paddle(path: str) -> tuple[str, str] | None:
     """The prefix and the suffix of one of Paddle's files. Its users often give the prefix alone."""
     if (suffix := Path(path).suffix) in _PADDLE_SUFFIXES:
         return path.removesuffix(suffix), suffix
-    is_prefix = not Path(path).is_file() and any(Path(path + each).is_file() for each in (".json", ".pdmodel"))
+    is_prefix = not is_file(path) and any(is_file(path + each) for each in (".json", ".pdmodel"))
     return (path, "") if is_prefix else None

@@ -11,6 +11,8 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
 
 from cinn_ray.dtypes import Array
+from cinn_ray.errors import ModelError
+from cinn_ray.limits import MOST_NODES
 from cinn_ray.symbolic.formulas import Formula
 
 if TYPE_CHECKING:
@@ -69,6 +71,11 @@ class Source(ABC):
 
 
 ModelSource: TypeAlias = str | os.PathLike[str] | ModelProto | Source
+
+
+def check_node_count(count: int, label: str) -> None:
+    if count > MOST_NODES:
+        raise ModelError(f"{label} has over {MOST_NODES:,} nodes, which is the limit. Export it in several parts.")
 
 
 @dataclass(eq=False)

@@ -4,28 +4,18 @@ import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from cinn_ray.errors import ModelError
+from cinn_ray.files import open_input
 
 _FEWEST_DROPPED = 1 << 16  # Bytes.
 
 
 def map_file(path: Path) -> memoryview:
-    try:
-        with path.open("rb") as file:
+    with open_input(path, ModelError) as file:
+        try:
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise ModelError(f"{path} is empty.") from error
-
-
-def drop_pages(data: memoryview) -> None:
-    """A part of a mapped file stops counting as this process's memory, until it is read again."""
-    if isinstance(data.obj, mmap.mmap) and len(data) >= _FEWEST_DROPPED:
-        start = np.frombuffer(data, np.uint8).ctypes.data - np.frombuffer(data.obj, np.uint8).ctypes.data
-        data.obj.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, len(data))
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot map {path} into memory ({error}). Copy it to a local disk.") from error
 
 
 def read_varint(data: memoryview, position: int) -> tuple[int, int]:

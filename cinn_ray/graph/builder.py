@@ -1,6 +1,6 @@
 """Building a graph op by op, with types and shapes inferred and checked on the way."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import TypeAlias
@@ -12,6 +12,7 @@ from cinn_ray.errors import ModelError
 from cinn_ray.graph.node import Graph, Node, Piece
 from cinn_ray.graph.ops import OPS
 from cinn_ray.graph.rewrites import NodePool, constant_node, rename_dims
+from cinn_ray.limits import MOST_AXES
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.constraints import Constraints
 from cinn_ray.symbolic.dims import Dim, Shape
@@ -27,6 +28,15 @@ def normalize_axis(axis: int, rank: int) -> int:
 
 def normalize_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(sorted({normalize_axis(axis, rank) for axis in axes}))
+
+
+def _check_ranks(arrays: Iterable[Node], others: Iterable[Node]) -> None:
+    """Inside kernels, axes of size 1 do not count."""
+    ranks = [(node.rank, node.name) for node in arrays]
+    ranks += ((sum(dim != 1 for dim in node.shape), node.name) for node in others if node.rank > MOST_AXES)
+    rank, name = max(ranks, default=(0, ""))
+    if rank > MOST_AXES:
+        raise ModelError(f"The tensor of {name} has {rank} axes, and the limit is {MOST_AXES}. Merge some of them.")
 
 
 class GraphBuilder:
@@ -50,6 +60,7 @@ class GraphBuilder:
             return replace(piece, inputs=given, outputs=got, stated_shapes=shapes)
 
         results = {name: resolved[node] for name, node in outputs.items()}
+        _check_ranks({*self._inputs.values(), *results.values()}, resolved.values())
         return Graph(self._inputs, results, self.literals, self.constraints, list(map(respell, pieces)), names)
 
     def shape(self, node: Node) -> Shape:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import product
 
+from cinn_ray.limits import LARGEST_DIM
 from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.planning.sampling import DEFAULT_RANGE, Ranges
 
@@ -22,14 +23,14 @@ def ranges_of(model: PlannedModel, given: Ranges) -> dict[str, tuple[int, int]]:
     names = model.plan["dims"]
     ranges = {name: ends for name, ends in {**model.ranges, **given}.items() if name in names}
     for name in names:
-        with suppress(SyntaxError, KeyError, ValueError, ZeroDivisionError):
+        with suppress(SyntaxError, KeyError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
             tree = ast.parse(name.strip(), mode="eval").body
             parts = sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} & set(names) - {name})
             if name not in ranges and 0 < len(parts) <= _MOST_PARTS:
                 corners = product(*(ranges.get(part, DEFAULT_RANGE) for part in parts))
                 sizes = [max(_evaluate(tree, dict(zip(parts, corner, strict=True))), 0) for corner in corners]
                 ranges[name] = min(sizes), max(sizes)
-    return ranges
+    return {name: (min(low, LARGEST_DIM), min(high, LARGEST_DIM)) for name, (low, high) in ranges.items()}
 
 
 def _evaluate(node: ast.expr, sizes: Mapping[str, int]) -> int:

@@ -16,6 +16,7 @@ from cinn_ray.fusion.info import Body
 from cinn_ray.fusion.leaves import Leaf
 from cinn_ray.graph.node import Node
 from cinn_ray.graph.ops import OPS, Kind
+from cinn_ray.limits import GROWTH_BUDGET, MEMORY_BUDGET, MOST_CHECKED_ELEMENTS
 from cinn_ray.records import Point
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.buckets import UPPER_EDGES, Extent, bucket_label
@@ -25,10 +26,8 @@ from cinn_ray.symbolic.formulas import relation_holds
 from cinn_ray.tuning.task import BucketRequest
 
 DEFAULT_RANGE = (1, 512)
-GROWTH_BUDGET = 128 << 20  # Bytes that a timed shape may take beyond the group's smallest. Well past any cache.
-MEMORY_BUDGET = 2 << 30
 _MOST_TIMED_MULTIPLICATIONS = 1 << 29  # Beyond the smallest shape's. A larger product is only more of the same blocks.
-_MOST_CHECKED_ELEMENTS = 1 << 25  # The float64 reference of more would take gigabytes.
+
 _QUICKLY_CHECKED_ELEMENTS = 1 << 17
 _MOST_SAMPLES = 1 << 16
 _LARGEST_EXACT = 2.0**52
@@ -112,9 +111,9 @@ def check_points(leaves: Sequence[Leaf], constraints: Constraints) -> tuple[Poin
     grid = np.hstack([wanted, *(combinations([np.array(sizes)] * count) for sizes in ((1, 19), _SMALL_SIZES))])
     samples = _sample(leaves, constraints, dict(zip(symbols, grid, strict=True)), {})
     filled = samples.elements[(samples.model_dims > 0).all(axis=0)]
-    if not filled.size or filled.min() > _MOST_CHECKED_ELEMENTS:
+    if not filled.size or filled.min() > MOST_CHECKED_ELEMENTS:
         return ()
-    affordable = samples.elements <= max(_QUICKLY_CHECKED_ELEMENTS, min(4 * filled.min(), _MOST_CHECKED_ELEMENTS))
+    affordable = samples.elements <= max(_QUICKLY_CHECKED_ELEMENTS, min(4 * filled.min(), MOST_CHECKED_ELEMENTS))
     columns = np.flatnonzero(affordable & (samples.bytes <= max(MEMORY_BUDGET, samples.bytes.min())))
     distances = (
         np.abs(np.log(samples.model_dims[:, columns] + 0.01).T - np.log(wish + 0.01)).sum(axis=1) for wish in wanted.T

@@ -8,12 +8,11 @@ import numpy as np
 from cinn_ray.dtypes import Array
 from cinn_ray.errors import ModelError, UsageError
 from cinn_ray.frontends.source import Question, Source
+from cinn_ray.limits import MOST_VARIANTS
 from cinn_ray.planning.planner import PlannedModel, plan_model
 from cinn_ray.planning.sampling import combinations
 from cinn_ray.runtime.specialised import read_answer
 from cinn_ray.symbolic.formulas import dims_under, evaluate
-
-MOST_VARIANTS = 32
 
 
 def plan_variants(source: Source, values: Mapping[str, Any]) -> list[PlannedModel]:

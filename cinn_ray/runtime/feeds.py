@@ -1,18 +1,27 @@
 """Checking a caller's arrays against a plan, in the caller's own words."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
+from typing import cast
 
 import numpy as np
 
 from cinn_ray.dtypes import Array, DType
-from cinn_ray.errors import InputError, suggest
-from cinn_ray.runtime.plan import InputSpec, Plan
+from cinn_ray.errors import InputError, OutOfMemoryError, suggest
+from cinn_ray.limits import LARGEST_COUNT, LARGEST_TENSOR
+from cinn_ray.runtime.plan import BufferSpec, InputSpec, Plan
 from cinn_ray.symbolic.formulas import evaluate, relation_holds
+from cinn_ray.units import format_size
 
 
 def read_feeds(plan: Plan, feeds: Mapping[str, object]) -> list[Array]:
     """The model's inputs in order, as contiguous and aligned arrays."""
     return list(map(as_array, plan["inputs"], order_feeds(plan, feeds)))
+
+
+def check_feeds(specs: Sequence[InputSpec], feeds: Mapping[str, object]) -> None:
+    arrays = read_feeds(cast(Plan, {"inputs": specs}), feeds)
+    read_dims(specs, [array.shape for array in arrays])
 
 
 def order_feeds(plan: Plan, feeds: Mapping[str, object]) -> list[object]:
@@ -22,8 +31,9 @@ def order_feeds(plan: Plan, feeds: Mapping[str, object]) -> list[object]:
     listing = f"The model's inputs are {', '.join(map(repr, names)) or 'none'}."
     if not isinstance(feeds, Mapping):
         raise InputError(f"run takes a dict from input names to arrays, not a {type(feeds).__name__}. {listing}")
+    known = set(names)
     for name in feeds:
-        if name not in names:
+        if name not in known:
             raise InputError(f"The model has no input {name!r}.{suggest(str(name), names)} {listing}")
     if missing := [name for name in names if name not in feeds]:
         raise InputError(f"Input {missing[0]!r} is missing. {listing}")
@@ -34,10 +44,8 @@ def as_array(spec: InputSpec, value: object) -> Array:
     name, dtype = spec["name"], DType(spec["dtype"])
     try:
         array = np.asarray(value)
-        # Python numbers have no width of their own, so they take the input's, but a float never becomes an integer.
-        is_plain = not hasattr(value, "dtype") and array.dtype.kind in "biuf"
-        if is_plain and (dtype.is_float or not array.size or (dtype.is_integer and array.dtype.kind != "f")):
-            array = np.asarray(value, dtype.numpy)
+        if not hasattr(value, "dtype") and array.dtype.kind in "biuf":
+            array = _in_type(array, dtype)
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise InputError(f"Input {name!r} cannot be read as an array of {dtype}: {error}") from error
     if array.dtype.name != dtype:
@@ -47,14 +55,44 @@ def as_array(spec: InputSpec, value: object) -> Array:
     return np.require(array, dtype.numpy, ["C_CONTIGUOUS", "ALIGNED"])
 
 
+def _in_type(array: Array, dtype: DType) -> Array:
+    """Python numbers have no width of their own, so they take the input's, but a float never becomes an integer."""
+    if dtype.is_float or not array.size:
+        return array.astype(dtype.numpy, copy=False)
+    if array.dtype.kind == "f":
+        return array
+    converted = array.astype(dtype.numpy, copy=False)
+    if (changed := array[converted != array]).size:
+        raise OverflowError(f"{changed[0]} is out of bounds")
+    return converted
+
+
 def compute_sizes(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> list[int]:
     """The value of each of the plan's formulas for inputs of these shapes."""
     seen = read_dims(plan["inputs"], shapes)
     sizes = evaluate(plan["formulas"], [seen[dim][0] for dim in plan["dims"]])
-    check_requirements(
-        plan["requirements"], sizes, ", ".join(f"{dim}={size} ({at})" for dim, (size, at) in seen.items())
-    )
+    given = ", ".join(f"{dim}={size} ({at})" for dim, (size, at) in seen.items())
+    check_requirements(plan["requirements"], sizes, given)
+    if max(sizes, default=0) > LARGEST_TENSOR:
+        _check_addressable(plan.get("buffers", ()), sizes)
     return sizes
+
+
+def _check_addressable(buffers: Sequence[BufferSpec], sizes: Sequence[int]) -> None:
+    for spec in buffers:
+        shape = [sizes[row] for row in spec["shape"]]
+        # Even an empty array has strides, which must fit 64 bits.
+        span = prod(filter(None, shape)) * DType(spec["dtype"]).size
+        if span > (LARGEST_TENSOR if all(shape) else LARGEST_COUNT):
+            raise too_large(spec, shape)
+
+
+def too_large(spec: BufferSpec, shape: Sequence[int]) -> OutOfMemoryError:
+    name = f"Output {spec['key']!r}" if spec["kind"] == "output" else "A tensor inside the model"
+    size = format_size(prod(shape) * DType(spec["dtype"]).size)
+    return OutOfMemoryError(
+        f"{name} would be {spec['dtype']}{list(shape)}, {size}, which cannot be allocated. Give smaller inputs."
+    )
 
 
 def check_requirements(requirements: Sequence[tuple[str, int, int, str]], sizes: Sequence[int], given: str) -> None:

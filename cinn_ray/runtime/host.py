@@ -9,6 +9,7 @@ from cinn_ray.backends.cuda import target as cuda
 from cinn_ray.backends.cuda.driver import find_gpus
 from cinn_ray.backends.targets import is_cuda, parse_target, stored_name
 from cinn_ray.errors import DeviceError, UsageError
+from cinn_ray.limits import MOST_THREADS
 from cinn_ray.records import Timing
 
 
@@ -42,8 +43,8 @@ class Host:
 
 
 def count_threads(threads: int | None) -> int:
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise UsageError(f"threads must be a whole number, 1 or more, not {threads!r}.")
+    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= MOST_THREADS):
+        raise UsageError(f"threads must be a whole number, 1 or more and at most {MOST_THREADS}, not {threads!r}.")
     return threads or available_threads()
 
 

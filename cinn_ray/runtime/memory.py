@@ -8,6 +8,8 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from cinn_ray.dtypes import Array
+from cinn_ray.errors import OutOfMemoryError
+from cinn_ray.units import format_size
 
 ALIGNMENT = 64
 POOLED_FROM = 1 << 16  # Bytes. The allocator recycles smaller blocks well by itself.
@@ -20,7 +22,13 @@ def aligned_bytes(size: int) -> Array:
     """Large arrays from numpy start just after a page border. An output that started just after its input would
     have each store mistaken for a later load's address, which makes some kernels twice as slow."""
     border = _PAGE if size >= POOLED_FROM else ALIGNMENT
-    block = np.empty(size + border, np.uint8)
+    try:
+        block = np.empty(size + border, np.uint8)
+    except (MemoryError, ValueError):
+        raise OutOfMemoryError(
+            f"The model needs {format_size(size)} in one piece, which cannot be allocated. Give smaller inputs, or "
+            "use a machine with more memory."
+        ) from None
     start = -block.ctypes.data % border
     return block[start : start + size]
 

@@ -14,6 +14,8 @@ from cinn_ray.errors import BuildError, CompileError
 
 _SECONDS = 120
 _NEEDED = "cinn-ray needs gcc 12 or clang 14 or later, which $CC can name."
+_NO_ROOM = "The temporary folder, which $TMPDIR can name, must have room."
+_LEAST_ROOM = 1 << 20
 # Contraction stays off: fusing x * s into x * s - max would leave the maximum minus itself nonzero.
 # Null checks stay in: gcc 12 writes some addresses of backward loops as offsets from 0, then takes those for null
 # dereferences and deletes the whole call.
@@ -53,6 +55,13 @@ def compile_runner() -> bytes:
 
 
 def _compile(source: str, flags: list[str]) -> bytes:
+    try:
+        return _run_compiler(source, flags)
+    except OSError as error:
+        raise BuildError(f"Cannot compile: {error}. {_NO_ROOM} {_NEEDED}") from error
+
+
+def _run_compiler(source: str, flags: list[str]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="cinn-ray-") as folder:
         library = Path(folder, "kernel.so")
         command = [*find_compiler(), *_FLAGS.split(), "-pipe", "-x", "c", "-", "-o", str(library), *flags]
@@ -65,6 +74,8 @@ def _compile(source: str, flags: list[str]) -> bytes:
             except subprocess.TimeoutExpired:
                 os.killpg(run.pid, signal.SIGKILL)
                 raise CompileError(f"{command[0]} did not finish in {_SECONDS} s.") from None
+        if run.returncode and shutil.disk_usage(folder).free < _LEAST_ROOM:
+            raise BuildError(f"Cannot compile, since {Path(folder).parent} is full. {_NO_ROOM}")
         if run.returncode:
             raise CompileError(f"{command[0]} ended with status {run.returncode}. {_NEEDED}\n{log[:2000]}".strip())
         return library.read_bytes()

@@ -11,11 +11,14 @@ from cinn_ray.dtypes import DType
 from cinn_ray.errors import ModelError, suggest
 from cinn_ray.graph.builder import GraphBuilder
 from cinn_ray.graph.node import Node
+from cinn_ray.limits import LARGEST_COUNT
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.dims import Dim
 
 Size: TypeAlias = int | str
 Axes: TypeAlias = int | Sequence[int] | None
+
+_MOST_SHOWN_BITS = 256
 
 
 class Draft(GraphBuilder):
@@ -28,8 +31,8 @@ class Draft(GraphBuilder):
         self.constraints.origin = name
         try:
             yield
-        except ModelError as error:
-            subject = f" of {' and '.join(map(repr, operands))}" if operands else ""
+        except (ModelError, OverflowError) as error:  # Python's integers can be too large for any type.
+            subject = f" of {' and '.join(map(_shown, operands))}" if operands else ""
             raise ModelError(f"Cannot build {name}{subject}: {error}.") from None
 
     def spell(self, node: Node) -> tuple[Size, ...]:
@@ -55,8 +58,13 @@ class Draft(GraphBuilder):
         if not isinstance(value, int | float):
             raise ModelError(f"a {type(value).__name__} is no tensor or number; pass arrays through Group.weight")
         if not dtype.is_float and (isinstance(value, float) or not dtype.limits[0] <= value <= dtype.limits[1]):
-            raise ModelError(f"{value} is no {dtype}; convert the tensor with astype")
+            raise ModelError(f"{_shown(value)} is no {dtype}; convert the tensor with astype")
         return self.const(value, dtype)
+
+
+def _shown(operand: object) -> str:
+    is_long = isinstance(operand, int) and operand.bit_length() > _MOST_SHOWN_BITS
+    return "a very large integer" if is_long else repr(operand)
 
 
 def unpacked(arguments: Sequence[Any]) -> Sequence[Any]:
@@ -67,6 +75,8 @@ def unpacked(arguments: Sequence[Any]) -> Sequence[Any]:
 def whole_number(value: object, rule: str) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool):
         raise ModelError(f"{rule}, not {value!r}")
+    if abs(int(value)) > LARGEST_COUNT:
+        raise ModelError(f"{rule}, of at most 64 bits")
     return int(value)
 
 

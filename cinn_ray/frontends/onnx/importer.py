@@ -13,7 +13,7 @@ from cinn_ray.frontends.onnx.handover import Handover, Probe
 from cinn_ray.frontends.onnx.outline import Outline
 from cinn_ray.frontends.onnx.partition import partition
 from cinn_ray.frontends.onnx.reader import UnreadNodeError, opset_of
-from cinn_ray.frontends.onnx.wiring import needed_nodes, op_name
+from cinn_ray.frontends.onnx.wiring import inputs_of, needed_nodes, op_name
 from cinn_ray.frontends.source import ReadWeight
 from cinn_ray.graph.node import Graph
 
@@ -21,8 +21,12 @@ from cinn_ray.graph.node import Graph
 def import_model(outline: Outline, read_weight: ReadWeight) -> Graph:
     model = _parse(outline)
     outputs = [value.name for value in model.graph.output]
+    needed = needed_nodes(model.graph.node, outputs, outline.label)
+    for name in dict.fromkeys([*(name for node in needed for name in inputs_of(node)), *outputs]):
+        if name in outline.tensors:
+            outline.check(name)
     probe = Probe(model, outline, read_weight)
-    nodes = probe.read_all(needed_nodes(model.graph.node, outputs, outline.label))
+    nodes = probe.read_all(needed)
     if probe.has_branched:  # Again, without what only the other branches need.
         probe = Probe(model, outline, read_weight, probe.assumptions)
         nodes = probe.read_all(needed_nodes(nodes, outputs, outline.label))
@@ -44,16 +48,17 @@ def _parse(outline: Outline) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(outline.graph_bytes)
     except DecodeError as error:
-        raise ModelError(f"{outline.label} is not an ONNX model, or is damaged.") from error
+        raise ModelError(f"{outline.label} is not an ONNX model, or is damaged. Copy or export it again.") from error
     if opset_of(model) > (newest := onnx.defs.onnx_opset_version()):
         raise ModelError(
             f"{outline.label} uses opset {opset_of(model)}, and the installed onnx knows none after {newest}. "
             "Upgrade onnx, or export the model with an older opset."
         )
     if not model.graph.output:
-        raise ModelError(f"{outline.label} has no outputs.")
+        raise ModelError(f"{outline.label} has no outputs. Export it again, with at least one.")
     if not _is_text_throughout(model.graph):
-        raise ModelError(f"{outline.label} is damaged: some of its names are not text.")
+        raise ModelError(f"{outline.label} is damaged: some of its names are not text. Copy or export it again.")
+    _check_names_are_unique(model.graph, outline.label)
     for name in outline.denied:
         if name not in CONVERTERS and not onnx.defs.has(name):
             raise UsageError(f"ONNX has no op {name!r} to deny.{suggest(name, CONVERTERS)}")
@@ -71,6 +76,15 @@ def _is_text_throughout(graph: onnx.GraphProto) -> bool:
     ]
     names += [name for node in graph.node for name in (node.op_type, node.domain, *node.input, *node.output)]
     return all(isinstance(name, str) for name in names)
+
+
+def _check_names_are_unique(graph: onnx.GraphProto, label: str) -> None:
+    """Which of two values a name stands for would be a guess. An initializer may also be listed as an input."""
+    weights = {each.name for each in graph.initializer}
+    counts = Counter([*weights, *(each.name for each in graph.input if each.name not in weights)])
+    counts.update(name for node in graph.node for name in node.output if name)
+    if repeated := next((name for name, count in counts.items() if count > 1), None):
+        raise ModelError(f"{label} defines {repeated!r} more than once. Give each value a name of its own.")
 
 
 def _list_ops(refused: Sequence[tuple[onnx.NodeProto, str]]) -> str:

@@ -8,8 +8,7 @@ import base64
 import hashlib
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from math import prod
@@ -20,10 +19,10 @@ import numpy as np
 
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import ModelError
+from cinn_ray.frontends.onnx.external import ExternalFiles
 from cinn_ray.frontends.onnx.sessions import Session, WholePiece
-from cinn_ray.frontends.source import ModelSource, ReadWeight, RunPiece, Source
+from cinn_ray.frontends.source import ModelSource, ReadWeight, RunPiece, Source, check_node_count
 from cinn_ray.frontends.wire import (
-    drop_pages,
     encode_field,
     map_file,
     read_fields,
@@ -31,6 +30,7 @@ from cinn_ray.frontends.wire import (
     read_varint,
     read_varints,
 )
+from cinn_ray.limits import MOST_AXES
 from cinn_ray.records import DENIED_DIGITS, UNNAMED
 
 if TYPE_CHECKING:
@@ -70,21 +70,22 @@ class Outline(Source):
     def __init__(self, source: ModelSource, allows_fallback: bool = True, denied: Collection[str] = ()) -> None:
         self.allows_fallback, self.denied = allows_fallback, sorted(set(denied))
         self.tensors: dict[str, StoredTensor] = {}
-        self._files: dict[Path, memoryview] = {}
+        self._files: ExternalFiles | None = None
         if isinstance(source, str | os.PathLike):
-            self.label = os.fspath(source)
-            self.folder: Path | None = Path(source).absolute().parent
-            data = map_file(Path(source))
+            self.label, data = os.fspath(source), map_file(Path(source))
+            self._files = ExternalFiles(Path(source))
         elif hasattr(source, "SerializeToString"):
-            self.label, self.folder, data = UNNAMED, None, memoryview(source.SerializeToString())
+            self.label, data = UNNAMED, memoryview(source.SerializeToString())
         else:
             raise ModelError(f"A model is the path of a file or a ModelProto, not a {type(source).__name__}.")
         try:
             self.graph_bytes = self._strip_model(data)
         except (IndexError, ValueError) as error:
-            pointer = bytes(data[:23]) == b"version https://git-lfs"
-            cause = "is a Git LFS pointer; run `git lfs pull`" if pointer else "is not an ONNX model, or is cut short"
-            raise ModelError(f"{self.label} {cause}.") from error
+            raise ModelError(f"{self.label} is not an ONNX model, or is cut short. Copy or export it again.") from error
+
+    @property
+    def folder(self) -> Path | None:
+        return self._files.folder if self._files else None
 
     @property
     def key(self) -> str:
@@ -124,54 +125,56 @@ class Outline(Source):
             for alias, name in weights.items()
         )
         outside = (name for name in weights.values() if self.tensors[name].external)
-        files = {self.tensors[name].external["location"]: self._external_file(name) for name in outside}
+        files = {self.tensors[name].external.get("location", ""): self._external_file(name) for name in outside}
         return WholePiece(base64.b64decode(model) + encode_field(_MODEL_GRAPH, b"".join(tensors)), files, self.folder)
 
     def read(self, name: str) -> Array:
         """A copy, so that changing the file later cannot change a loaded model. Large external data stays mapped."""
-        with self.lend(name) as values:
-            stays_mapped = self.tensors[name].external and values.nbytes >= _SMALLEST_MAPPED and values.flags.aligned
-            return values if stays_mapped else values.copy()
-
-    @contextmanager
-    def lend(self, name: str) -> Iterator[Array]:
-        yield self._view(name)
-        for piece in self._payload(name):
-            drop_pages(piece)
-
-    def _payload(self, name: str) -> list[memoryview]:
         tensor = self.tensors[name]
-        return [self._read_external(name, tensor.external)] if tensor.external else tensor.payload
-
-    def _view(self, name: str) -> Array:
-        tensor, pieces = self.tensors[name], self._payload(name)
-        dtype = ELEMENT_TYPES[tensor.element_type]
+        dtype, pieces = ELEMENT_TYPES[tensor.element_type], self._payload(name)
         data = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
         try:
             if tensor.is_varints:
                 values = np.fromiter(read_varints(data), np.uint64).astype(f"u{dtype.size}").view(dtype.numpy)
             else:
                 values = np.frombuffer(data, dtype.numpy)
+                stays_mapped = tensor.external and values.nbytes >= _SMALLEST_MAPPED and values.flags.aligned
+                values = values if stays_mapped else values.copy()
             return values.reshape(tensor.shape)
         except (IndexError, ValueError, OverflowError) as error:
-            raise ModelError(
-                f"Weight {name!r} of {self.label} does not hold the {prod(tensor.shape)} {dtype} values that its "
-                "shape needs. The file is damaged; export it again."
-            ) from error
+            raise self._misfit(name) from error
 
-    def _read_external(self, name: str, entries: dict[str, str]) -> memoryview:
-        data = self._external_file(name)[int(entries.get("offset", 0)) :]
-        return data[: int(entries.get("length", len(data)))]
+    def check(self, name: str) -> None:
+        """That a weight is all there, without reading it. A ModelProto can be warmed without its external data."""
+        tensor = self.tensors[name]
+        if tensor.external and not self._files:
+            return
+        size = sum(map(len, self._payload(name)))
+        if dtype := ELEMENT_TYPES.get(tensor.element_type):
+            count = prod(tensor.shape)
+            if size < count if tensor.is_varints else size != count * dtype.size:
+                raise self._misfit(name)
+
+    def _misfit(self, name: str) -> ModelError:
+        tensor = self.tensors[name]
+        return ModelError(
+            f"Weight {name!r} of {self.label} does not hold the {prod(tensor.shape)} "
+            f"{ELEMENT_TYPES[tensor.element_type]} values that its shape needs. The file is damaged; export it again."
+        )
+
+    def _payload(self, name: str) -> list[memoryview]:
+        tensor = self.tensors[name]
+        if not tensor.external:
+            return tensor.payload
+        return [self._outside(name).part(tensor.external, f"Weight {name!r} of {self.label}")]
 
     def _external_file(self, name: str) -> memoryview:
-        if self.folder is None:
+        return self._outside(name).whole(self.tensors[name].external, f"Weight {name!r} of {self.label}")
+
+    def _outside(self, name: str) -> ExternalFiles:
+        if not self._files:
             raise ModelError(f"Weight {name!r} is stored outside {self.label}. Pass the model's path instead.")
-        location = Path(self.tensors[name].external.get("location", ""))
-        if location.is_absolute() or ".." in location.parts:
-            raise ModelError(f"Weight {name!r} of {self.label} points outside the model's folder, at {location}.")
-        if location not in self._files:  # Each map holds a descriptor.
-            self._files[location] = map_file(self.folder / location)
-        return self._files[location]
+        return self._files
 
     def _strip_model(self, model: memoryview) -> bytes:
         fields = list(read_fields(model))
@@ -184,7 +187,9 @@ class Outline(Source):
 
     def _strip_graph(self, graph: memoryview) -> bytes:
         parts: list[bytes | memoryview] = []
+        nodes = 0
         for number, value, whole in read_fields(graph):
+            check_node_count(nodes := nodes + (number == _GRAPH_NODE), self.label)
             if number == _GRAPH_INITIALIZER:
                 parts.append(encode_field(number, self._strip_tensor(value, read_text(value, _TENSOR_NAME))))
             elif number == _GRAPH_NODE and (len(value) > _LARGEST_INLINE_CONSTANT or _LOCATION_KEY in bytes(value)):
@@ -222,6 +227,8 @@ class Outline(Source):
                 kept.append(whole)
                 if number == _TENSOR_DIMS:
                     tensor.shape.extend(read_varints(value))
+                    if len(tensor.shape) > MOST_AXES:
+                        raise ModelError(f"Weight {name!r} of {self.label} has over {MOST_AXES} axes. Reshape it.")
                 elif number == _TENSOR_TYPE:
                     tensor.element_type = read_varint(value, 0)[0]
         return b"".join(kept)

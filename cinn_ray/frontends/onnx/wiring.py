@@ -37,7 +37,10 @@ def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], label:
     try:
         TopologicalSorter(needs).prepare()
     except CycleError as error:
-        raise ModelError(f"{label} has a cycle through {first_output(nodes[error.args[1][0]])!r}.") from error
+        name = first_output(nodes[error.args[1][0]])
+        raise ModelError(
+            f"{label} has a cycle through {name!r}, so no order of its nodes can run. Export it again."
+        ) from error
     roots = [makers[name] for name in outputs if name in makers]
     return [nodes[position] for position in postorder(roots, needs.__getitem__)]
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from cinn_ray.dtypes import Array
 from cinn_ray.errors import ModelError
+from cinn_ray.files import is_file
 from cinn_ray.frontends.paddle.parameters import find_payloads
 from cinn_ray.frontends.paddle.program import PARAMETER, TensorType, parse_program
-from cinn_ray.frontends.source import ReadWeight, Source
+from cinn_ray.frontends.source import ReadWeight, Source, check_node_count
 from cinn_ray.frontends.wire import map_file
 
 if TYPE_CHECKING:
@@ -27,10 +28,11 @@ class SavedModel(Source):
             raise ModelError(
                 f"{prefix}{suffix} is a checkpoint, which has no program. Load it into its layer, and call {_SAVE}."
             )
-        if suffix == ".pdmodel" or (not Path(self.label).exists() and Path(f"{prefix}.pdmodel").exists()):
+        if suffix == ".pdmodel" or (not is_file(self.label) and is_file(f"{prefix}.pdmodel")):
             raise ModelError(f"{prefix}.pdmodel is in the format of Paddle 2. Save the model again with {_SAVE}.")
         self._text = bytes(map_file(Path(self.label)))
         self.ops = parse_program(self._text, self.label)
+        check_node_count(len(self.ops), self.label)
         self._types: dict[str, TensorType] = {}
         for op in self.ops:
             if op.name == PARAMETER:

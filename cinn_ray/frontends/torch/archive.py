@@ -7,13 +7,16 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from operator import index
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import ModelError
-from cinn_ray.frontends.source import ReadWeight, RunPiece, Source
+from cinn_ray.files import open_input
+from cinn_ray.frontends.source import ReadWeight, RunPiece, Source, check_node_count
+from cinn_ray.zips import ZIP_FAULTS
 
 if TYPE_CHECKING:
     from cinn_ray.graph.node import Graph
@@ -28,6 +31,7 @@ class Archive(Source):
     def __init__(self, path: str | os.PathLike[str], allows_fallback: bool = True) -> None:
         self.label, self.allows_fallback = os.fspath(path), allows_fallback
         self.payloads: dict[str, Any] = {}  # Parameters, buffers and constants, by name.
+        open_input(path, ModelError).close()
         with self._reading():
             self._zip = zipfile.ZipFile(path)  # Kept open, so that a file put in its place changes nothing.
             root = self._zip.namelist()[0].partition("/")[0]
@@ -36,24 +40,26 @@ class Archive(Source):
                 folder = f"{root}/data/{kind}"
                 for name, entry in json.loads(self._zip.read(f"{folder}/model_{kind}_config.json"))["config"].items():
                     self.payloads[name] = entry | {"path_name": f"{folder}/{entry['path_name']}"}
+            check_node_count(len(self.program["graph_module"]["graph"]["nodes"]), self.label)
 
     @property
     def key(self) -> str:
-        return hashlib.sha256(json.dumps(_essence(self.program), sort_keys=True).encode()).hexdigest()
+        with self._reading():
+            return hashlib.sha256(json.dumps(_essence(self.program), sort_keys=True).encode()).hexdigest()
 
     def read(self, name: str) -> Array:
         """A copy. The file holds a tensor's whole storage, which others may share."""
         with self._reading():
-            meta = self.payloads[name]["tensor_meta"]
-            dtype = _SCALAR_TYPES[meta["dtype"]].numpy
-            shape = [size["as_int"] for size in meta["sizes"]]
+            dtype, shape, offset, strides = self._layout(name)
             if 0 in shape:
                 return np.empty(shape, dtype)
-            strides = [stride["as_int"] * dtype.itemsize for stride in meta["strides"]]
-            offset = meta["storage_offset"]["as_int"] * dtype.itemsize
             return np.ndarray(shape, dtype, self._zip.read(self.payloads[name]["path_name"]), offset, strides).copy()
 
     def graph(self, read_weight: ReadWeight) -> "Graph":
+        with self._reading():
+            for name, entry in self.payloads.items():
+                if not entry["use_pickle"] and entry["tensor_meta"]["dtype"] in _SCALAR_TYPES:
+                    self._layout(name)
         self._require_torch("Compiling")
         from cinn_ray.frontends.torch.exported import import_program
 
@@ -70,13 +76,25 @@ class Archive(Source):
         if not find_spec("torch"):
             raise ModelError(f"{purpose} {self.label} needs PyTorch. Install it: pip install 'cinn-ray[torch]'")
 
+    def _layout(self, name: str) -> tuple[np.dtype[Any], list[int], int, list[int]]:
+        """A weight's type, shape, and offset and strides in bytes, all of which stay within its storage."""
+        meta = self.payloads[name]["tensor_meta"]
+        dtype = _SCALAR_TYPES[meta["dtype"]].numpy
+        shape, strides = ([index(each["as_int"]) for each in meta[field]] for field in ("sizes", "strides"))
+        offset = index(meta["storage_offset"]["as_int"])
+        if min(offset, *shape, *strides, 0) < 0:
+            raise ValueError(f"{name!r} has a negative size")
+        if 0 not in shape:
+            last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            if (last + 1) * dtype.itemsize > self._zip.getinfo(self.payloads[name]["path_name"]).file_size:
+                raise ValueError(f"{name!r} runs past its data")
+        return dtype, shape, offset * dtype.itemsize, [stride * dtype.itemsize for stride in strides]
+
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
-            raise ModelError(f"Cannot read {self.label}: {error.strerror}.") from error
-        except (zipfile.BadZipFile, LookupError, TypeError, ValueError) as error:
+        except (*ZIP_FAULTS, LookupError, TypeError, AttributeError) as error:
             raise ModelError(
                 f"{self.label} is not a file from torch.export.save, or is damaged or from an older PyTorch ({error}). "
                 "Export the model again."

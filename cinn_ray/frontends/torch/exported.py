@@ -90,8 +90,11 @@ def _is_composite(op: Any) -> bool:
 
 class _Importer:
     def __init__(self, archive: "Archive") -> None:
-        self._archive, self._signature = archive, Signature(archive.program)
-        program = _decomposed(archive, len(self._signature.input_names))
+        try:
+            self._archive, self._signature = archive, Signature(archive.program)
+            program = _decomposed(archive, len(self._signature.input_names))
+        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            raise ModelError(f"its program is damaged ({error!r}). Export the model again") from error
         graph, specs = program.graph, program.graph_signature
         for spec in specs.output_specs:
             if spec.kind is not OutputKind.USER_OUTPUT:

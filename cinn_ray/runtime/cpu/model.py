@@ -14,7 +14,7 @@ from cinn_ray.runtime.cpu.preparing import prepare
 from cinn_ray.runtime.cpu.profile import time_programs
 from cinn_ray.runtime.cpu.programs import Dispatcher, Program
 from cinn_ray.runtime.dispatch import KernelTable
-from cinn_ray.runtime.feeds import compute_sizes, read_feeds
+from cinn_ray.runtime.feeds import compute_sizes, read_feeds, too_large
 from cinn_ray.runtime.memory import POOLED_FROM, OutputPool, aligned_bytes, with_headroom
 from cinn_ray.runtime.model import (
     MOST_BOUND_SHAPES,
@@ -65,10 +65,14 @@ class CpuModel(NativeModel):
             arrays = read_feeds(self._plan, feeds)
             call = self._bind(arrays)
         program = call.program
-        outputs = [
-            np.empty(shape, dtype) if size < POOLED_FROM else self._pool.empty(shape, dtype, size)
-            for shape, dtype, size in call.outputs
-        ]
+        try:
+            outputs = [
+                np.empty(shape, dtype) if size < POOLED_FROM else self._pool.empty(shape, dtype, size)
+                for shape, dtype, size in call.outputs
+            ]
+        except (MemoryError, ValueError):
+            (shape, _, _), number = max(zip(call.outputs, self._plan["outputs"], strict=True), key=lambda it: it[0][2])
+            raise too_large(self._plan["buffers"][number], shape) from None
         status = self._launch(program, arrays + outputs)
         if status == NEEDS_A_COPY:
             status = self._launch(program, read_feeds(self._plan, feeds) + outputs)

@@ -1,6 +1,6 @@
 """The limits that docs/limits.md states. Each is far above what a real model needs."""
 
-MOST_NODES = 1_000_000  # In a model's file.
+MOST_NODES = 500_000  # In a model's file.
 MOST_AXES = 64  # numpy's own limit.
 LARGEST_DIM = 2**40  # In a range to tune for.
 LARGEST_TENSOR = 2**47  # Bytes. All that an x86-64 process can address.

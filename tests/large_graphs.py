@@ -9,7 +9,8 @@ ROWS, COLUMNS = 3, 8
 CONSTANTS = {
     "one": np.float32(1), "half": np.float32(0.5), "w": np.arange(COLUMNS, dtype=np.float32) % 3 - 1,
     "zero": np.array([0]), "last": np.array([1]), "unit": np.array([1]), "cube": np.array([-1, 2, 4]),
-    "flat": np.array([-1, COLUMNS]), "width": np.array([COLUMNS]), "turn": np.roll(np.eye(COLUMNS, dtype=np.float32), 1, 1),
+    "flat": np.array([-1, COLUMNS]), "width": np.array([COLUMNS]),
+    "turn": np.roll(np.eye(COLUMNS, dtype=np.float32), 1, 1),
 }  # fmt: skip
 
 
@@ -73,7 +74,7 @@ def wide(op, shape_of, count, **attributes):
     g, names = Graph(), [f"x{number}" for number in range(count)]
     g(op, *names, **attributes)
     shapes = {name: shape_of(number) for number, name in enumerate(names)}
-    sizes = [[ROWS if isinstance(dim, str) else dim for dim in shape] for shape in shapes.values()]
+    sizes = [[dim if isinstance(dim, int) else ROWS for dim in shape] for shape in shapes.values()]
     arrays = [np.rint(4 * random(*size, seed=seed)) for seed, size in enumerate(sizes)]
     expected = sum(arrays) if op == "Sum" else np.concatenate(arrays, attributes["axis"])
     return g, shapes, dict(zip(names, arrays, strict=True)), expected
@@ -83,6 +84,7 @@ WIDE = {
     "concat": lambda count: wide("Concat", lambda number: ["n", 1 + number % 5], count, axis=1),
     "concat-rows": lambda count: wide("Concat", lambda _: ["n", COLUMNS], count, axis=0),
     "concat-ragged": lambda count: wide("Concat", lambda number: [f"n{number or ''}", COLUMNS], count, axis=0),
+    "concat-unnamed": lambda count: wide("Concat", lambda _: [None, COLUMNS], count, axis=1),
     "sum": lambda count: wide("Sum", lambda _: ["n", COLUMNS], count),
 }
 LINKS = (elementwise, reductions, views, shapes, diamonds, products)

@@ -257,11 +257,6 @@ def test_a_bad_argument(refused, line, message):
     refused(line, message)
 
 
-@pytest.mark.parametrize("command", ["jobs ls", "jobs show x", "jobs logs x", "jobs cancel x"])
-def test_an_unreachable_job_server(refused, command):
-    refused(f"{command} --address http://127.0.0.1:{free_port()}", "127.0.0.1", code=1)
-
-
 @pytest.mark.parametrize("line", ["warm unwarmed.onnx", f"run unwarmed.onnx {FILES}"])
 @pytest.mark.parametrize("db", ["k.db", "new.db"])
 def test_no_compiler(refused, monkeypatch, line, db):

@@ -58,8 +58,13 @@ def _match(left: Axis, right: Axis, end: int) -> bool:
         return True
     if left.owners & right.owners:
         return False  # Two axes of one tensor, as in x + x.T, need a loop each.
+    if left.extent == right.extent:
+        joined, kept = sorted((left, right), key=lambda axis: len(axis.owners))  # So that paths stay short.
+        joined.parts = (kept,)
+        kept.owners |= joined.owners
+        return True
     for large, small in ((left, right), (right, left)):
-        rest = 1 if large.extent == small.extent else dims.exact_quotient(large.extent, small.extent)
+        rest = dims.exact_quotient(large.extent, small.extent)
         if rest is not None and rest != 0:
             other = Axis(rest, set(large.owners))
             large.parts = (other, small) if end else (small, other)

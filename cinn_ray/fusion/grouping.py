@@ -6,8 +6,9 @@ broadcasts that follow them. Views and cheap ops are copied into every reader. L
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, count
 from typing import Literal
 
 from cinn_ray.fusion.products import find_product_groups
@@ -59,12 +60,15 @@ def find_groups(outputs: Sequence[Node], with_products: bool) -> list[Group]:
 
 @dataclass(eq=False)
 class _Unit:
-    bit: int
+    number: int
+    last: int  # The position of the last node that it owns.
     nodes: set[Node]
     owned: set[Node]  # Unlike its copies of other nodes, these are what other units read.
     closed: Refusal | None  # Why nothing merges into it.
-    readers: set["_Unit"] = field(default_factory=set)
-    downstream: int = 0  # The bits of every unit that waits for this one.
+    exposed: set[Node]  # Those that it owns and that may still be needed outside.
+    readers: set["_Unit"]
+    producers: set["_Unit"] = field(default_factory=set)
+    downstream: int = 0  # A bit for the number of each unit that waits for this one.
 
     @property
     def is_fusible(self) -> bool:
@@ -78,6 +82,7 @@ class _Fuser:
         self._results = {stored_as(node) for node in outputs}
         self._products = find_product_groups(self._order, self._results) if with_products else {}
         self._units: dict[_Unit, None] = {}
+        self._numbers = count()
         self._merged_into: dict[_Unit, _Unit] = {}
         self._users: dict[Node, list[_Unit]] = defaultdict(list)
         self._refused: list[tuple[Node, _Unit, _Unit, Refusal]] = []
@@ -162,29 +167,40 @@ class _Fuser:
         """The unit that now holds `first`. `second` reads `link`, which `first` makes or also reads."""
         if first is second:
             return first
-        others = {self._current(reader) for reader in first.readers | second.readers} - {first, second}
-        if refusal := self._refusal(first, second, others):
+        if refusal := self._refusal(first, second):
             self._refused.append((link, first, second, refusal))
             return first
-        known = first.downstream | second.downstream
-        changes_order = len(first.nodes) > 1 or known != second.downstream | second.bit
+        second.exposed = set(self._outputs([first, second]))
         second.nodes |= first.nodes
         second.owned |= first.owned
-        second.readers = others
-        second.bit |= first.bit
-        second.downstream = known & ~second.bit
+        second.producers |= first.producers
+        second.readers = set(self._other_readers(first, second))
+        second.last = max(first.last, second.last)
+        second.downstream = (first.downstream | second.downstream) & ~(1 << first.number | 1 << second.number)
+        first.downstream = 0  # Or the memory would grow with the square of a chain's length.
         self._merged_into[first] = second
         del self._units[first]
-        if changes_order:
-            for unit in self._units:
-                if unit.downstream & second.bit:
-                    unit.downstream |= second.downstream | second.bit
+        self._tell_producers(second)
         return second
 
-    def _refusal(self, first: _Unit, second: _Unit, other_readers: set[_Unit]) -> Refusal | None:
+    def _tell_producers(self, merged: _Unit) -> None:
+        """All that came before either half now come before all that followed either."""
+        following, stack = merged.downstream | 1 << merged.number, list(merged.producers)
+        while stack:
+            unit = self._current(stack.pop())
+            if unit is not merged and following & ~unit.downstream:
+                unit.downstream |= following
+                stack.extend(unit.producers)
+
+    def _other_readers(self, first: _Unit, second: _Unit) -> Iterator[_Unit]:
+        readers = map(self._current, chain(first.readers, second.readers))
+        return (reader for reader in readers if reader is not first and reader is not second)
+
+    def _refusal(self, first: _Unit, second: _Unit) -> Refusal | None:
         if second.closed:
             return second.closed
-        if any(other.downstream & (first.bit | second.bit) for other in other_readers):
+        either = 1 << first.number | 1 << second.number
+        if any(other.downstream & either for other in self._other_readers(first, second)):
             return Refusal.CYCLE
         return self._broken_rule(first.nodes | second.nodes, [first, second])
 
@@ -199,14 +215,17 @@ class _Fuser:
         return self._sorted(
             node
             for unit in units
-            for node in unit.owned
+            for node in unit.exposed
             if node in self._results or any(reader not in units for reader in self._readers(node))
         )
 
     def _new_unit(self, node: Node, closed: Refusal | None) -> _Unit:
-        unit = _Unit(1 << self._position[node], {node}, {node}, closed, set(self._readers(node)))
+        unit = _Unit(
+            next(self._numbers), self._position[node], {node}, {node}, closed, {node}, set(self._readers(node))
+        )
         for reader in unit.readers:
-            unit.downstream |= reader.bit | reader.downstream
+            unit.downstream |= 1 << reader.number | reader.downstream
+            reader.producers.add(unit)
         self._units[unit] = None
         return unit
 
@@ -231,7 +250,7 @@ class _Fuser:
         return sorted(nodes, key=self._position.__getitem__)
 
     def _in_running_order(self) -> list[Group]:
-        units = sorted(self._units, key=lambda unit: unit.bit)
+        units = sorted(self._units, key=lambda unit: unit.last)
         producers: dict[_Unit, list[_Unit]] = {unit: [] for unit in units}
         for unit in units:
             for reader in {self._current(reader) for reader in unit.readers} - {unit}:

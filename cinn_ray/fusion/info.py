@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from cinn_ray.dtypes import DType
+from cinn_ray.fusion.sums import find_sums
 from cinn_ray.graph.node import Node, postorder, topological
 from cinn_ray.graph.ops import OPS, Kind
 from cinn_ray.graph.rewrites import drop_unit_axes
@@ -106,6 +107,11 @@ def describe(
     nodes: Sequence[Node], outputs: Sequence[Node], replacements: Mapping[Dim, Dim] | None = None
 ) -> Described:
     """The record of the group made of `nodes`, which are in topological order, with some dims replaced."""
+    touched = (each for node in nodes for each in (node, *node.inputs))
+    if not replacements and (sums := find_sums(dim for node in touched for dim in (*node.shape, *node.dims))):
+        merged = describe(nodes, outputs, {symbol: 0 for symbols in sums for symbol in symbols[1:]})
+        meanings = {symbols[0]: dims.total(symbols) for symbols in sums}
+        return replace(merged, dims=tuple(dims.substitute(dim, meanings) for dim in merged.dims))
     copies, outside = _isolate(nodes, outputs, replacements or {})
     normal = drop_unit_axes([copies[node] for node in outputs])
     results = {node: normal[copies[node]] for node in outputs}

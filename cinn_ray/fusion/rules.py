@@ -9,7 +9,7 @@ from enum import Enum
 
 from cinn_ray.fusion.axes import AxisMap
 from cinn_ray.graph.node import Node
-from cinn_ray.graph.ops import COSTLY, OPS, Kind
+from cinn_ray.graph.ops import COSTLY, MOST_PIECES, OPS, Kind
 from cinn_ray.symbolic import dims
 
 MOST_OPS = 128
@@ -25,6 +25,7 @@ class Refusal(Enum):
     CYCLE = "a third step lies between the two groups, so one kernel would wait for itself"
     OP_LIMIT = f"one kernel would have more than {MOST_OPS} ops"
     BUFFER_LIMIT = f"one kernel would have more than {MOST_BUFFERS} buffers"
+    PIECE_LIMIT = f"one kernel would join more than {MOST_PIECES} pieces"
     VIEW_LIMIT = f"a value would be computed again for more than {_MOST_VIEWS_OF_A_VALUE} views of it"
     RECOMPUTE = "a costly op would be computed again for each element that it is broadcast to"
     LOOPS = "the loops do not align, so the outputs and reductions would share no rows"
@@ -36,7 +37,18 @@ def find_refusal(nodes: Sequence[Node], outputs: Collection[Node], after_reducti
         return Refusal.OP_LIMIT
     if len({operand for node in nodes for operand in node.inputs}.difference(nodes)) + len(outputs) > MOST_BUFFERS:
         return Refusal.BUFFER_LIMIT
+    if _most_pieces(nodes) > MOST_PIECES:
+        return Refusal.PIECE_LIMIT
     return _excess_work(nodes, outputs, after_reduction) or (None if _loops_align(nodes, outputs) else Refusal.LOOPS)
+
+
+def _most_pieces(nodes: Sequence[Node]) -> int:
+    """Of concats that nest, as the parts of a wide one do."""
+    pieces: dict[Node, int] = {}
+    for node in nodes:
+        if node.op == "concat":
+            pieces[node] = sum(pieces.get(operand, 1) for operand in node.inputs)
+    return max(pieces.values(), default=0)
 
 
 def _excess_work(nodes: Sequence[Node], outputs: Collection[Node], after_reduction: Set[Node]) -> Refusal | None:

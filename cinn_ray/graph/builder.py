@@ -10,7 +10,7 @@ import numpy as np
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import ModelError
 from cinn_ray.graph.node import Graph, Node, Piece
-from cinn_ray.graph.ops import OPS
+from cinn_ray.graph.ops import MOST_PIECES, OPS
 from cinn_ray.graph.rewrites import NodePool, constant_node, rename_dims
 from cinn_ray.limits import MOST_AXES
 from cinn_ray.symbolic import dims
@@ -156,8 +156,11 @@ class GraphBuilder:
         axis = normalize_axis(axis, first.rank)
         if any((node.rank, node.dtype) != (first.rank, first.dtype) for node in nodes):
             raise ModelError("its inputs must all have one rank and one type")
+        if len(nodes) > MOST_PIECES:
+            width = MOST_PIECES // 2
+            return self.concat([self.concat(nodes[at : at + width], axis) for at in range(0, len(nodes), width)], axis)
         shape = [
-            dims.canonical(sum(column)) if position == axis else reduce(self.constraints.unify, column)
+            dims.total(column) if position == axis else reduce(self.constraints.unify, column)
             for position, column in enumerate(zip(*(node.shape for node in nodes), strict=True))
         ]
         filled = [node for node in nodes if node.shape[axis] != 0] or [first]

@@ -158,3 +158,4 @@ OPS = {spec.name: spec for spec in _ROWS}
 VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
 GATHERS = frozenset({"gather", "gather_elements", "gather_nd"})
 COSTLY = 6  # An op of this cost is worth storing rather than computing again.
+MOST_PIECES = 64  # Of one concat. The time to compile it grows faster than their number.

@@ -30,6 +30,7 @@ _MOST_TIMED_MULTIPLICATIONS = 1 << 29  # Beyond the smallest shape's. A larger p
 
 _QUICKLY_CHECKED_ELEMENTS = 1 << 17
 _MOST_SAMPLES = 1 << 16
+_MOST_SAMPLED_SIZES = 1 << 20  # Over all dims.
 _LARGEST_EXACT = 2.0**52
 _RAGGED = (3, 19, 5, 37, 2, 7)
 _SMALL_SIZES = (*range(10), 12, 16, 19, 24, 32, 37, 48, 64, 67, 96, 128, 131, 256, 257, 512, 1024, 2049, 4096, 4099)
@@ -136,12 +137,16 @@ def _spread(low: int, high: int) -> Array:
 def combinations(choices: Sequence[Array]) -> Array:
     """All combinations as columns, or a seeded sample of them that holds the corners."""
     if prod(map(len, choices)) <= _MOST_SAMPLES:
-        return np.array([axis.ravel() for axis in np.meshgrid(*choices)], float).reshape(
-            len(choices), prod(map(len, choices))
-        )
+        # In the order of numpy.meshgrid, which takes at most 32 axes.
+        columns, rows = np.arange(prod(map(len, choices))), {}
+        shape = len(choices), len(columns)
+        for axis in sorted(range(len(choices)), key=lambda axis: 1 - axis if axis < 2 else axis, reverse=True):
+            columns, picks = np.divmod(columns, len(choices[axis]))
+            rows[axis] = choices[axis][picks]
+        return np.array([rows[axis] for axis in range(len(choices))], float).reshape(shape)
     random = np.random.default_rng(0)
     # Some picks lie outside [0, 1] and are clipped to the ends. In half of the columns all dims move together.
-    places = random.uniform(-0.15, 1.15, (len(choices), _MOST_SAMPLES))
+    places = random.uniform(-0.15, 1.15, (len(choices), min(_MOST_SAMPLES, _MOST_SAMPLED_SIZES // len(choices) + 1)))
     places[:, ::2] = np.where(places[:, ::2] < 0, 0, places[0, ::2] + random.normal(0, 0.03, places[:, ::2].shape))
     picks = (np.clip(row, 0, 1) * (len(sizes) - 1) for row, sizes in zip(places, choices, strict=True))
     return np.array([sizes[pick.round().astype(int)] for pick, sizes in zip(picks, choices, strict=True)], float)
@@ -154,6 +159,7 @@ def _sample(
     body, count = leaf.described.info.body, max(map(len, sizes.values()), default=1)
 
     def columns(wanted: Sequence[Dim], at: Mapping[Dim, Array]) -> Array:
+        at = {symbol: at[symbol] for dim in wanted for symbol in dims.free_symbols(dim)}
         return np.array([np.broadcast_to(value, count) for value in evaluate_dims(wanted, at)], float).reshape(
             -1, count
         )
@@ -208,7 +214,7 @@ def _relations(node: Node) -> Iterator[tuple[str, Dim, Dim]]:
             parts = [operand.shape[axis] for operand in node.inputs]
             yield from (
                 ("equal", dim, part)
-                for part in ([sum(parts)] if node.attrs == (axis,) and node.op == "concat" else parts)
+                for part in ([dims.total(parts)] if node.attrs == (axis,) and node.op == "concat" else parts)
             )
     elif node.op == "reshape":
         yield "equal", dims.product(source), dims.product(node.shape)

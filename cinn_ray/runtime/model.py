@@ -70,7 +70,8 @@ class NativeModel(Model):
         self._plan, self._kernels = plan, kernels
         # Where each input and output is in a call's list of arrays.
         inputs = {number: spec["key"] for number, spec in enumerate(plan["buffers"]) if spec["kind"] == "input"}
-        self._positions = {number: self.input_names.index(name) for number, name in inputs.items()}
+        places = {name: place for place, name in enumerate(self.input_names)}
+        self._positions = {number: places[name] for number, name in inputs.items()}
         self._positions |= {number: len(self.input_names) + slot for slot, number in enumerate(plan["outputs"])}
 
     def profile(self, feeds: Mapping[str, Any]) -> Profile:

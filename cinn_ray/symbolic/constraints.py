@@ -37,6 +37,8 @@ class Constraints:
         self.origin = ""  # The model's op that is being read, for messages.
         self.replacements: dict[Dim, Dim] = {}
         self.stage_ends: list[int] = []  # How many symbols are known when each piece starts.
+        self._kept: set[Dim] = set()  # The values of `replacements`, which are often few.
+        self._positions: dict[Dim, int] = {}
         self._requirements: dict[tuple[str, Dim, Dim], Requirement] = {}
 
     @property
@@ -45,7 +47,8 @@ class Constraints:
 
     def declare(self, name: str) -> Dim:
         symbol = dims.symbol(name)
-        if symbol not in self.symbols:
+        if symbol not in self._positions:
+            self._positions[symbol] = len(self.symbols)
             self.symbols.append(symbol)
         return symbol
 
@@ -80,7 +83,7 @@ class Constraints:
         if self.stage_ends and self._stage(kept) > self._stage(dropped):
             kept, dropped = dropped, kept  # What runs before a piece cannot be sized by what comes out of it.
         if kept != dropped and (dims.is_static(kept) or not kept.has(dropped)):
-            self.replacements = {old: dims.substitute(new, {dropped: kept}) for old, new in self.replacements.items()}
+            self._respell(dropped, kept)
             self.replacements[dropped] = kept
         return kept
 
@@ -93,13 +96,19 @@ class Constraints:
         self.require("broadcast", left, right)
         return dims.canonical(dims.Broadcast(left, right))
 
+    def _respell(self, dropped: Dim, kept: Dim) -> None:
+        if any(other.has(dropped) for other in self._kept if not dims.is_static(other)):
+            self.replacements = {old: dims.substitute(new, {dropped: kept}) for old, new in self.replacements.items()}
+            self._kept = set(self.replacements.values())
+        self._kept.add(kept)
+
     def _stage(self, dim: Dim) -> int:
-        return bisect_right(self.stage_ends, max(map(self.symbols.index, dims.free_symbols(dim)), default=-1))
+        return bisect_right(self.stage_ends, max(map(self._positions.__getitem__, dims.free_symbols(dim)), default=-1))
 
     def _complexity(self, dim: Dim) -> tuple[int, list[int]]:
         if dims.is_static(dim):
             return -1, []
-        return sum(1 for _ in sympy.preorder_traversal(dim)), sorted(map(self.symbols.index, dim.free_symbols))
+        return sum(1 for _ in sympy.preorder_traversal(dim)), sorted(map(self._positions.__getitem__, dim.free_symbols))
 
 
 def _can_stretch(left: Dim, right: Dim) -> bool:

@@ -1,5 +1,6 @@
 """Dims: Python integers, or sympy expressions over non-negative symbols kept in expanded form."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, reduce
 from math import prod
@@ -112,6 +113,10 @@ def canonical(dim: Dim) -> Dim:
     return int(expanded) if expanded.is_Integer else expanded
 
 
+def total(dims: Iterable[Dim]) -> Dim:
+    return canonical(sympy.Add(*dims))
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     return _product(tuple(dims))
 
@@ -169,17 +174,40 @@ def exact_quotient(whole: Dim, part: Dim) -> Dim | None:
         return None
     if is_static(whole):
         return whole // part if is_static(part) and whole % part == 0 else None
-    names = {factor: sympy.Dummy() for factor in factors(whole) + factors(part)}
-    quotient, rest = sympy.div(whole.xreplace(names), sympy.sympify(part).xreplace(names), *names.values())
-    if rest != 0 or not all(number.is_Integer for number in quotient.as_coefficients_dict().values()):
-        return None
-    return canonical(quotient.xreplace({name: factor for factor, name in names.items()}))
+    # Long division. sympy's own takes time and stack that grow steeply with the number of symbols.
+    found = list(dict.fromkeys(factors(whole) + factors(part)))
+    numbers = {factor: number for number, factor in enumerate(found)}
+    rest, divisor = _monomials(whole, numbers), _monomials(part, numbers)
+    leading, quotient = max(divisor), []
+    while rest:
+        top = max(rest)
+        others, scale = Counter(top[1:]), rest[top] / divisor[leading]
+        others.subtract(leading[1:])
+        if min(others.values(), default=0) < 0 or not scale.is_Integer:
+            return None
+        quotient.append(sympy.Mul(scale, *(found[number] for number in others.elements())))
+        for monomial, coefficient in divisor.items():
+            key = _monomial([*others.elements(), *monomial[1:]])
+            if left := rest.pop(key, 0) - scale * coefficient:
+                rest[key] = left
+    return total(quotient)
+
+
+def _monomials(dim: Dim, numbers: Mapping[Dim, int]) -> dict[tuple[int, ...], Dim]:
+    coefficients = (term.as_coeff_Mul()[0] for term in sympy.Add.make_args(sympy.sympify(dim)))
+    keys = (_monomial([numbers[part] for part in parts]) for _, parts in terms(dim))
+    return dict(zip(keys, coefficients, strict=True))
+
+
+def _monomial(numbers: Sequence[int]) -> tuple[int, ...]:
+    """Its degree and its factors, which sort in an order that multiplying keeps."""
+    return len(numbers), *sorted(numbers, reverse=True)
 
 
 def substitute(dim: Dim, replacements: Mapping[Dim, Dim]) -> Dim:
     if is_static(dim) or not replacements:
         return dim
-    return canonical(dim.xreplace({old: sympy.sympify(new) for old, new in replacements.items()}))
+    return canonical(dim.xreplace(replacements))
 
 
 @lru_cache(maxsize=1 << 16)

@@ -1,6 +1,6 @@
 """Building a graph op by op, with types and shapes inferred and checked on the way."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import TypeAlias
@@ -10,8 +10,9 @@ import numpy as np
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import ModelError
 from cinn_ray.graph.node import Graph, Node, Piece
-from cinn_ray.graph.ops import OPS
+from cinn_ray.graph.ops import MOST_PIECES, OPS
 from cinn_ray.graph.rewrites import NodePool, constant_node, rename_dims
+from cinn_ray.limits import MOST_AXES
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.constraints import Constraints
 from cinn_ray.symbolic.dims import Dim, Shape
@@ -27,6 +28,15 @@ def normalize_axis(axis: int, rank: int) -> int:
 
 def normalize_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(sorted({normalize_axis(axis, rank) for axis in axes}))
+
+
+def _check_ranks(arrays: Iterable[Node], others: Iterable[Node]) -> None:
+    """Inside kernels, axes of size 1 do not count."""
+    ranks = [(node.rank, node.name) for node in arrays]
+    ranks += ((sum(dim != 1 for dim in node.shape), node.name) for node in others if node.rank > MOST_AXES)
+    rank, name = max(ranks, default=(0, ""))
+    if rank > MOST_AXES:
+        raise ModelError(f"The tensor of {name} has {rank} axes, and the limit is {MOST_AXES}. Merge some of them.")
 
 
 class GraphBuilder:
@@ -50,6 +60,7 @@ class GraphBuilder:
             return replace(piece, inputs=given, outputs=got, stated_shapes=shapes)
 
         results = {name: resolved[node] for name, node in outputs.items()}
+        _check_ranks({*self._inputs.values(), *results.values()}, resolved.values())
         return Graph(self._inputs, results, self.literals, self.constraints, list(map(respell, pieces)), names)
 
     def shape(self, node: Node) -> Shape:
@@ -145,8 +156,11 @@ class GraphBuilder:
         axis = normalize_axis(axis, first.rank)
         if any((node.rank, node.dtype) != (first.rank, first.dtype) for node in nodes):
             raise ModelError("its inputs must all have one rank and one type")
+        if len(nodes) > MOST_PIECES:
+            width = MOST_PIECES // 2
+            return self.concat([self.concat(nodes[at : at + width], axis) for at in range(0, len(nodes), width)], axis)
         shape = [
-            dims.canonical(sum(column)) if position == axis else reduce(self.constraints.unify, column)
+            dims.total(column) if position == axis else reduce(self.constraints.unify, column)
             for position, column in enumerate(zip(*(node.shape for node in nodes), strict=True))
         ]
         filled = [node for node in nodes if node.shape[axis] != 0] or [first]

@@ -1,0 +1,113 @@
+"""The innermost loops of a matrix product, which keep a tile of its sums in registers.
+
+They are assembly. As C, a kernel's two dozen tiles take longer to compile than all the rest of it.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+
+from cinn_ray.backends.cpu.target import CpuTarget
+from cinn_ray.backends.headers import read_native
+from cinn_ray.dtypes import PANEL
+
+_REACH = 3  # Rows or panels that one pointer and one stride can address.
+_MOST_ROWS = 3 * _REACH  # tile.h has three pointers for them.
+_LINE = 4 * PANEL  # Bytes of one term in a panel.
+_TERMS_AHEAD = 8  # How early a panel's line is fetched from the second cache into the first.
+_UNROLLED = 4
+
+
+def fits_registers(rows: int, panels: int, target: CpuTarget) -> bool:
+    """Beside the sums: one element of the left operand, and a row of the right or, without FMA, one product."""
+    vectors = panels * _LINE // target.vector_bytes
+    others = 1 + (vectors if "fma" in target.features else 1)
+    return rows <= _MOST_ROWS and panels <= _REACH and rows * vectors + others <= target.registers
+
+
+@cache
+def multiply_source(tile_rows: int, tile_panels: int, target: CpuTarget) -> str:
+    """`multiply` with a micro-kernel for each height and width. Its vectors are the target's, whatever the group's."""
+    widths = {
+        rows: [
+            panels
+            for panels in range(1, _REACH + 1)
+            if rows * panels <= tile_rows * tile_panels and fits_registers(rows, panels, target)
+        ]
+        for rows in range(1, tile_rows + 1)
+    }
+    table = ("{" + ", ".join(f"tile_{rows}x{panels}" for panels in some) + "}" for rows, some in widths.items())
+    clobbered = ", ".join(f'"xmm{number}"' for number in range(target.registers))
+    lines = [
+        f"enum {{ PANEL = {PANEL}, TILE_ROWS = {tile_rows} }};",
+        f'#define TILE_CLOBBERS "memory", "cc", {clobbered}',
+        read_native("cpu/tile.h"),
+        *(_Tile(rows, panels, target).source() for rows, some in widths.items() for panels in some),
+        f"static void (*const tiles[][{_REACH}])(const tile *) = {{{', '.join(table)}}};",
+        f"static const u8 widest[] = {{{', '.join(str(len(some)) for some in widths.values())}}};\n",
+        read_native("cpu/multiply.h"),
+    ]
+    return "\n".join(lines)
+
+
+class _Tile:
+    """Instructions in AT&T order, over the operands that tile.h names."""
+
+    def __init__(self, rows: int, panels: int, target: CpuTarget) -> None:
+        self._rows, self._panels, self._has_fma = rows, panels, "fma" in target.features
+        self._columns = range(0, panels * _LINE, target.vector_bytes)  # In bytes.
+        names = iter(f"%%{'xyz'[target.vector_bytes // 32]}mm{number}" for number in range(target.registers))
+        self._sums = [[next(names) for _ in self._columns] for _ in range(rows)]
+        self._left, *self._spare = names
+
+    def source(self) -> str:
+        body = "".join(f'\n    "{line}\\n"' for line in self._lines())
+        return f"TILE(tile_{self._rows}x{self._panels},{body})\n"
+
+    def _lines(self) -> Iterator[str]:
+        for row in self._sums:
+            yield "; ".join(f"vxorps {it}, {it}, {it}" if self._has_fma else f"xorps {it}, {it}" for it in row)
+        yield f"sub ${_UNROLLED}, %[count]; jl 2f; .p2align 5; 1:"
+        yield from self._steps(_UNROLLED)
+        yield f"sub ${_UNROLLED}, %[count]; jge 1b; 2: add ${_UNROLLED}, %[count]; jz 4f; 3:"
+        yield from self._steps(1)
+        yield "dec %[count]; jnz 3b; 4: cmpq $0, %[adds]; je 5f; mov %[sums], %[next]"
+        yield from self._each_sum("vaddps {0}, {1}, {1}" if self._has_fma else "addps {0}, {1}")
+        yield "5: mov %[sums], %[next]"
+        yield from self._each_sum("vmovups {1}, {0}" if self._has_fma else "movups {1}, {0}")
+        yield from ["vzeroupper"] * self._has_fma
+
+    def _each_sum(self, instruction: str) -> Iterator[str]:
+        for row in self._sums:
+            own = (instruction.format(f"{column}(%[next])", it) for column, it in zip(self._columns, row, strict=True))
+            yield "; ".join([*own, "add %[sums_stride], %[next]"])
+
+    def _steps(self, count: int) -> Iterator[str]:
+        """So many terms. The assembler repeats the text, and counts them in a symbol."""
+        panels = range(self._panels)
+        yield f".set .Lterm, 0; .rept {count}"
+        rights = [
+            _address("right", "panel_stride", it // _LINE, f"{it % _LINE}+{_LINE}*.Lterm") for it in self._columns
+        ]
+        if self._has_fma:
+            yield "; ".join(f"vmovups {place}, {name}" for place, name in zip(rights, self._spare, strict=False))
+        ahead = f"{_LINE}*(.Lterm+{_TERMS_AHEAD})"
+        yield "; ".join(f"prefetcht0 {_address('right', 'panel_stride', it, ahead)}" for it in panels)
+        fetches = "; ".join(f"prefetcht1 {_address('next', 'panel_stride', it, '0')}" for it in panels)
+        yield f".if .Lterm & 1; {fetches}; add %[pace], %[next]; .endif"
+        for number, row in enumerate(self._sums):
+            place, left = _address(f"left{number // _REACH}", "left_stride", number % _REACH, "4*.Lterm"), self._left
+            if self._has_fma:
+                steps = (f"vfmadd231ps {right}, {left}, {it}" for right, it in zip(self._spare, row, strict=False))
+                yield "; ".join([f"vbroadcastss {place}, {left}", *steps])
+            else:
+                product = self._spare[0]
+                yield f"movss {place}, {left}; shufps $0, {left}, {left}"
+                for right, it in zip(rights, row, strict=True):
+                    yield f"movups {right}, {product}; mulps {left}, {product}; addps {product}, {it}"
+        yield ".set .Lterm, .Lterm + 1; .endr"
+        lefts = (f"add ${4 * count}, %[left{first // _REACH}]" for first in range(0, self._rows, _REACH))
+        yield "; ".join([f"add ${_LINE * count}, %[right]", *lefts])
+
+
+def _address(base: str, stride: str, steps: int, offset: str) -> str:
+    return f"{offset}(%[{base}],%[{stride}],{steps})" if steps else f"{offset}(%[{base}])"

@@ -162,7 +162,18 @@ def _reduce(node: Node, operand: Bounds) -> Bounds:
         smallest = np.minimum(np.abs(operand.low), np.abs(operand.high)).prod(axes)
         slack = (1 + count * epsilon) * magnitude.prod(axes) - smallest
     slack = np.where(np.isfinite(slack), slack, 0)
-    return _rounded(Bounds(result.low - slack, result.high + slack), 1, node.dtype)
+    result = _rounded(Bounds(result.low - slack, result.high + slack), 1, node.dtype)
+    return _unknown(result, _may_leave_range(node, operand, magnitude), node.dtype)
+
+
+def _may_leave_range(node: Node, operand: Bounds, magnitude: Array) -> Array:
+    """Whether some order of the terms overflows, or for a product underflows, on the way."""
+    limits, is_finite = np.finfo(node.dtype.compute.numpy), np.isfinite(magnitude)
+    if node.op == "sum":
+        return np.asarray(magnitude.sum(node.attrs, where=is_finite) > limits.max)
+    smallest = np.minimum(np.abs(operand.low), np.abs(operand.high))
+    overflows = magnitude.prod(node.attrs, where=is_finite & (magnitude > 1)) > limits.max
+    return np.asarray(overflows | (smallest.prod(node.attrs, where=(smallest > 0) & (smallest < 1)) < limits.tiny))
 
 
 def _contract(node: Node, left: Bounds, right: Bounds, shape: tuple[int, ...]) -> Bounds:
@@ -171,12 +182,14 @@ def _contract(node: Node, left: Bounds, right: Bounds, shape: tuple[int, ...]) -
 
     sizes = [reduce(np.maximum, map(np.abs, side.ends)) for side in (left, right)]
     centre = multiply(left.low, right.low)
-    slack = min(left.low.shape[-1], _MOST_SUM_ULPS) * node.dtype.epsilon * multiply(*sizes)
+    magnitude, depth, limits = multiply(*sizes), left.low.shape[-1], np.finfo(node.dtype.compute.numpy)
+    slack = min(depth, _MOST_SUM_ULPS) * node.dtype.epsilon * magnitude + depth * float(limits.smallest_subnormal)
     if left.low is not left.high:
         slack = slack + multiply(left.high - left.low, sizes[1])
     if right.low is not right.high:
         slack = slack + multiply(sizes[0], right.high - right.low)
-    return _unknown(_rounded(Bounds(centre - slack, centre + slack), 1, node.dtype), ~np.isfinite(slack), node.dtype)
+    may_overflow = ~np.isfinite(slack) | (magnitude > limits.max)
+    return _unknown(_rounded(Bounds(centre - slack, centre + slack), 1, node.dtype), may_overflow, node.dtype)
 
 
 def _position(node: Node, operand: Bounds) -> Bounds:

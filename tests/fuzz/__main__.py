@@ -1,0 +1,143 @@
+"""Check random graphs with random schedules, and print a small test for each that fails.
+
+    python -m tests.fuzz [--graphs N] [--first SEED] [--gpu-share 0.25] [--jobs N] [--sanitize]
+
+Every graph runs on the CPU, and a share of them on the GPU or its emulator too. Each runs in a process of its own.
+"""
+
+import argparse
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import onnx
+
+import cinn_ray.runtime.cuda.queue
+import cinn_ray.runtime.memory
+import tests.emulator
+from cinn_ray.backends.cpu.compiler import compile_runner
+from cinn_ray.graph.ops import OPS, Kind
+from cinn_ray.lowering.gpu.schedule import GpuSchedule
+from tests.fuzz.cases import check, random_case
+from tests.fuzz.shrinking import as_test, shrink
+from tests.helpers import planned
+
+_SECONDS = 120
+_FORK = multiprocessing.get_context("fork")
+
+
+def isolated(function, *arguments):
+    """Its result, and what went wrong if it has none."""
+    ours, theirs = _FORK.Pipe()
+    if not (child := os.fork()):
+        signal.alarm(_SECONDS)
+        try:
+            theirs.send((function(*arguments), ""))
+        except Exception:
+            theirs.send((None, traceback.format_exc(-4)))
+        finally:
+            os._exit(0)
+    theirs.close()
+    try:
+        outcome = ours.recv()
+    except EOFError:
+        outcome = None
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return outcome or (None, f"Died: its process ended with {signal.strsignal(-code) if code < 0 else code}.")
+
+
+def traits_of(case):
+    """Checks the case, and gives what it reached."""
+    traits = {"compared with onnxruntime"} if check(case) else set()
+    is_for_gpu = isinstance(case.schedule, GpuSchedule)
+    for group in planned(onnx.parser.parse_model(case.model)).cut_for(is_for_gpu).groups:
+        ops = [node.op for node in group.unsplit.info.body.nodes if OPS[node.op].kind is not Kind.SOURCE]
+        traits.update(f"op {op}" for op in ops)
+        traits.update(["fuse five ops or more"] * (sum(OPS[op].cost > 0 for op in ops) >= 5))
+    return traits | {f"{type(case.schedule).__name__} {name}={value}" for name, value in vars(case.schedule).items()}
+
+
+def try_seed(gpu_share, shrinks, seed):
+    traits, reports = set(), []
+    for is_for_gpu in (False, True)[: 1 + (int((seed + 1) * gpu_share) > int(seed * gpu_share))]:
+        case, fault = isolated(random_case, seed, is_for_gpu)
+        if case:
+            found, fault = isolated(traits_of, case)
+            traits |= (found or set()) | {"ran on the GPU" if is_for_gpu else "ran on the CPU"}
+        if fault and case:
+            kind = _kind(fault)
+            if shrinks:
+                case = shrink(case, lambda it, kind=kind: _kind(isolated(check, it)[1]) == kind)
+                fault = isolated(check, case)[1]
+            fault += f"\n{as_test(case, f'seed_{seed}')}"
+        reports += [f"Seed {seed} failed.\n{fault}"] * bool(fault)
+    return traits, reports
+
+
+def _kind(fault):
+    """So that shrinking keeps to one fault."""
+    lines = [line for line in fault.splitlines() if not line.startswith((" ", "Traceback"))]
+    return (lines[0].partition(":")[0], "onnxruntime" in lines[0]) if lines else None
+
+
+def under_address_sanitizer():
+    compiler = os.environ.get("CC", "gcc")
+    library = subprocess.check_output([*compiler.split(), "-print-file-name=libasan.so"], text=True).strip()
+    # The sanitizer looks up C++'s exception functions as it starts, before Python would load them.
+    settings = {"CC": f"{compiler} -fsanitize=address", "LD_PRELOAD": f"{library} libstdc++.so.6"}
+    settings |= {"ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
+    arguments = [each for each in sys.argv[1:] if each != "--sanitize"]
+    os.execve(sys.executable, [sys.executable, "-m", "tests.fuzz", *arguments, "--gpu-share=0"], os.environ | settings)
+
+
+def report(seen, graphs):
+    for trait in ("ran on the CPU", "ran on the GPU", "compared with onnxruntime", "fuse five ops or more"):
+        print(f"{seen[trait]:6} {trait} ({seen[trait] / graphs:.0%})")
+    ops = {name: seen[f"op {name}"] for name, spec in OPS.items() if spec.kind is not Kind.SOURCE}
+    print("Ops, by the graphs that reached them:", *(f"{name} {ops[name]}," for name in sorted(ops, key=ops.get)))
+    print("Choices:", *(f"{trait} {seen[trait]}," for trait in sorted(seen) if "Schedule" in trait))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--graphs", type=int, default=1000)
+    parser.add_argument("--first", type=int, default=time.time_ns() // 10**6, help="default: a fresh seed")
+    parser.add_argument("--gpu-share", type=float, default=0.25)
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--sanitize", action="store_true", help="CPU kernels under AddressSanitizer")
+    parser.add_argument("--no-shrinking", action="store_true")
+    args = parser.parse_args()
+    if args.sanitize:
+        under_address_sanitizer()
+    # Allocations then end where their data does.
+    cinn_ray.runtime.memory.with_headroom = cinn_ray.runtime.cuda.queue.with_headroom = int
+    seen, failures = Counter(), 0
+    with tempfile.TemporaryDirectory() as folder:
+        if args.gpu_share and not Path("/dev/nvidiactl").exists():
+            tests.emulator.install(folder)
+            os.environ["EMULATED_GPUS"] = "Emulated GPU:9.0"
+        compile_runner()
+        planned("(float[n, m] x) => (float[n, m] y) { y = Softmax(x) }")  # So that no child has to import sympy's parts.
+        print(f"Seeds {args.first} to {args.first + args.graphs - 1}", flush=True)
+        with ProcessPoolExecutor(args.jobs, _FORK) as pool:
+            seeds = range(args.first, args.first + args.graphs)
+            for done, (traits, reports) in enumerate(pool.map(partial(try_seed, args.gpu_share, not args.no_shrinking), seeds), 1):
+                seen.update(traits)
+                failures += len(reports)
+                for line in reports + [f"{done} graphs, {failures} failures"] * (done % 100 == 0):
+                    print(line, flush=True)
+    report(seen, args.graphs)
+    sys.exit(f"{failures} failures." if failures else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""One graph with one schedule at a few shapes: drawing such a case, and checking it."""
+
+import math
+import random
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+
+from cinn_ray.backends.cpu.target import runnable_targets
+from cinn_ray.errors import InputError
+from cinn_ray.graph.node import topological
+from cinn_ray.passes.pipeline import PIPELINE
+from cinn_ray.symbolic.buckets import UPPER_EDGES
+from cinn_ray.symbolic.dims import evaluate_dims, free_symbols
+from tests.fuzz.graphs import SYMBOLS, model_of, random_recipe
+from tests.fuzz.peer import assert_onnxruntime_agrees
+from tests.helpers import HOST, assert_within_reference, build, graph_of
+from tests.fuzz.schedules import random_gpu_schedule, random_product_schedule, random_schedule
+
+MOST_ELEMENTS = 60_000  # In any one tensor.
+_EDGES = [edge + step for edge in UPPER_EDGES[1:7] for step in (-1, 0, 1)]
+_RAGGED = [2, 3, 5, 7, 8, 9, 24, 33, 70, 72, 131]
+# These have no result on an empty axis, so a clear error is right too.
+_NEED_ELEMENTS = {"ArgMax", "ArgMin", "Gather", "GatherElements", "GatherND", "Pad"}
+_ODD_FLOATS = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e-40, 3e38, -1e30, 1e-20, 88.7, -104.0, 2.5, 65504.0]
+
+
+@dataclass(frozen=True)
+class Run:
+    sizes: dict[str, int]
+    seed: int
+    has_odd_values: bool = False  # NaN, infinities, denormals and the ends of integer types.
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str  # In ONNX's text form.
+    schedule: object
+    runs: list[Run]
+    target: str = ""  # For a CPU schedule. Default: this machine.
+    has_buckets: bool = True
+    disabled: tuple[str, ...] = ()
+    recipe: list[int] = field(default_factory=list, repr=False)
+
+
+def text_of(recipe):
+    return onnx.printer.to_text(model_of(recipe))
+
+
+def random_case(seed, is_for_gpu=False):
+    """The same seed gives both back ends the same graph and shapes."""
+    rng = random.Random(seed)
+    while True:
+        graph = graph_of(model := model_of(recipe := random_recipe(rng)))
+        if _largest(graph, dict.fromkeys(SYMBOLS, 2)) <= MOST_ELEMENTS:
+            break
+    runs = []
+    for special in (rng.choice(_RAGGED), rng.choice(_EDGES), rng.choice(_EDGES), 1, 0):
+        sizes = {name: rng.choice([*_RAGGED, 1, 4, 16]) for name in SYMBOLS}
+        chosen = rng.choice(_symbols(model) or SYMBOLS)
+        sizes[chosen] = special
+        while _largest(graph, sizes) > MOST_ELEMENTS:
+            name = max(SYMBOLS, key=lambda name: (sizes[name] > 2, name != chosen, sizes[name]))
+            sizes[name] = max(size for size in (*_EDGES, *_RAGGED) if size < sizes[name])
+        runs.append(Run(sizes, rng.getrandbits(16), has_odd_values=bool(runs) and rng.random() < 0.3))
+    target, has_products = rng.choice(runnable_targets()), any(node.op_type == "MatMul" for node in model.graph.node)
+    if is_for_gpu:
+        schedule = random_gpu_schedule(rng)
+    else:  # Groups of the other kind get their generic schedule.
+        schedule = random_product_schedule(rng, target) if has_products and rng.random() < 0.5 else random_schedule(rng)
+    return Case(
+        model=text_of(recipe),
+        schedule=schedule,
+        runs=runs,
+        target="" if is_for_gpu else target.name,
+        has_buckets=rng.random() < 0.75,
+        disabled=tuple(step.run.__name__ for step in PIPELINE if step.is_optional and rng.random() < 0.03),
+        recipe=recipe,
+    )
+
+
+def check(case):
+    """Gives whether onnxruntime could be compared too."""
+    model = onnx.parser.parse_model(case.model)
+    target = next((each for each in runnable_targets() if each.name == case.target), HOST)
+    compiled = build(model, case.schedule, target, has_buckets=case.has_buckets, disabled=case.disabled)
+    was_compared = False
+    for run in case.runs:
+        feeds = feeds_of(model, run)
+        before = {name: array.tobytes() for name, array in feeds.items()}
+        is_empty = not all(array.size for array in feeds.values())
+        try:
+            outputs = compiled.run(feeds)
+        except InputError:
+            if is_empty and any(node.op_type in _NEED_ELEMENTS for node in model.graph.node):
+                continue
+            raise
+        assert before == {name: array.tobytes() for name, array in feeds.items()}, "an input was written"
+        try:
+            assert_within_reference(model, feeds, outputs)
+        except IndexError:  # Kernels check only the indices that some output depends on.
+            if not is_empty:
+                raise
+        if not (was_compared or is_empty or run.has_odd_values):
+            was_compared = assert_onnxruntime_agrees(model, feeds)
+    return was_compared
+
+
+def feeds_of(model, run):
+    numbers, feeds = np.random.default_rng(run.seed), {}
+    for value in model.graph.input:
+        tensor = value.type.tensor_type
+        shape = [_size(dim.dim_param, run) if dim.dim_param else dim.dim_value for dim in tensor.shape.dim]
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        if dtype.kind in "iub":
+            limits = np.iinfo("u1" if dtype.kind == "b" else dtype)
+            low, high = (0, 2) if dtype.kind == "b" else (max(limits.min, -20), 20)
+            values = np.asarray(numbers.integers(low, high, shape)).astype(dtype)
+            odd = np.array([limits.min, limits.max, 0, limits.max - 1], limits.dtype)
+        else:
+            values, odd = np.asarray(numbers.standard_normal(shape)).astype(dtype), np.array(_ODD_FLOATS)
+        if run.has_odd_values:
+            with np.errstate(over="ignore"):
+                picks = np.asarray(numbers.choice(odd, shape)).astype(dtype)
+            values = np.where(numbers.random(shape) < numbers.choice([0.02, 0.3]), picks, values)
+        feeds[value.name] = values
+    return feeds
+
+
+def _size(name, run):
+    symbol, may_stretch, _ = name.partition("_or_1")
+    return 1 if may_stretch and random.Random(f"{name} {run.seed}").random() < 0.5 else run.sizes[symbol]
+
+
+def _symbols(model):
+    names = {dim.dim_param for value in model.graph.input for dim in value.type.tensor_type.shape.dim}
+    return [name for name in SYMBOLS if name in names]
+
+
+def _largest(graph, sizes):
+    shapes = {node.shape for node in topological(graph.outputs.values())}
+    symbols = {symbol for shape in shapes for dim in shape for symbol in free_symbols(dim)}
+    values = {symbol: sizes[symbol.name[0]] for symbol in symbols}
+    return max(math.prod(max(size, 1) for size in evaluate_dims(shape, values)) for shape in shapes)

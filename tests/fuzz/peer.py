@@ -1,0 +1,68 @@
+"""onnxruntime as a second opinion on what a graph means. The reference is built by our own reader of ONNX."""
+
+from unittest import mock
+
+import numpy as np
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as state
+
+from cinn_ray.graph import reference
+from tests.helpers import expected_bounds
+
+_rounded, _elementwise = reference._rounded, reference._elementwise
+
+
+def assert_onnxruntime_agrees(model, feeds):
+    """False where it cannot say: it lacks a kernel, or meets a value for which ONNX defines nothing."""
+    if any(array.dtype.name in ("float16", "bfloat16") for array in feeds.values()):
+        return False
+    undefined = []
+    with mock.patch.multiple(reference, _rounded=_roughly_rounded, _elementwise=_watching(undefined)):
+        expected = expected_bounds(model, feeds)
+    if undefined:
+        return False
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    except (state.NotImplemented, state.InvalidGraph):
+        return False
+    for (name, bounds), theirs in zip(expected.items(), session.run(list(expected), feeds), strict=True):
+        assert theirs.shape == bounds.low.shape, f"onnxruntime gives {name} the shape {theirs.shape}"
+        wrong = ~bounds.admits(theirs)
+        assert not wrong.any(), (
+            f"onnxruntime's {name}: {theirs[wrong][:4]} is not {bounds.low[wrong][:4]} to {bounds.high[wrong][:4]}"
+        )
+    return True
+
+
+def _roughly_rounded(bounds, ulps, dtype):
+    """Its functions have small absolute errors, and its formulas differ from ours."""
+    exact = _rounded(bounds, max(ulps, 1) * 8, dtype)
+    slack = 1e-6 if ulps > 0.5 else 0
+    return reference.Bounds(exact.low - slack, exact.high + slack)
+
+
+def _watching(undefined):
+    def elementwise(node, operands):
+        result = _elementwise(node, operands)
+        if not _is_defined(node, operands, result):
+            undefined.append(node)
+        return result
+
+    return elementwise
+
+
+def _is_defined(node, operands, result):
+    """onnxruntime drops NaN in some ops, dies of an integer division by 0, and takes powers through floats."""
+    if node.dtype.is_half:  # It leaves out roundings, even those of a Cast.
+        return False
+    if node.dtype.is_float:
+        return np.isfinite(result.low).all() and np.isfinite(result.high).all()
+    if node.op in ("div", "rem", "mod"):
+        return not operands[1].holds_zero.any()
+    if node.op == "cast" and node.inputs[0].dtype.is_float and node.dtype.is_integer:
+        low, high = node.dtype.limits
+        return ((operands[0].low >= low) & (operands[0].high < high)).all()
+    return node.op not in ("pow", "shift_left", "shift_right")

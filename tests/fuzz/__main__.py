@@ -24,7 +24,6 @@ import onnx
 import cinn_ray.runtime.cuda.queue
 import cinn_ray.runtime.memory
 import tests.emulator
-from cinn_ray.backends.cpu.compiler import compile_runner
 from cinn_ray.graph.ops import OPS, Kind
 from cinn_ray.lowering.gpu.schedule import GpuSchedule
 from tests.fuzz.cases import check, random_case
@@ -125,8 +124,7 @@ def main():
         if args.gpu_share and not Path("/dev/nvidiactl").exists():
             tests.emulator.install(folder)
             os.environ["EMULATED_GPUS"] = "Emulated GPU:9.0"
-        compile_runner()
-        planned("(float[n, m] x) => (float[n, m] y) { y = Softmax(x) }")  # So that no child has to import sympy's parts.
+        check(random_case(0))  # So that no child has to import or start anything.
         print(f"Seeds {args.first} to {args.first + args.graphs - 1}", flush=True)
         with ProcessPoolExecutor(args.jobs, _FORK) as pool:
             seeds = range(args.first, args.first + args.graphs)

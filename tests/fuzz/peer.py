@@ -9,7 +9,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 from cinn_ray.graph import reference
 from tests.helpers import expected_bounds
 
-_rounded, _elementwise = reference._rounded, reference._elementwise
+_rounded, _apply = reference._rounded, reference._apply
 
 
 def assert_onnxruntime_agrees(model, feeds):
@@ -17,7 +17,7 @@ def assert_onnxruntime_agrees(model, feeds):
     if any(array.dtype.name in ("float16", "bfloat16") for array in feeds.values()):
         return False
     undefined = []
-    with mock.patch.multiple(reference, _rounded=_roughly_rounded, _elementwise=_watching(undefined)):
+    with mock.patch.multiple(reference, _rounded=_roughly_rounded, _apply=_watching(undefined)):
         expected = expected_bounds(model, feeds)
     if undefined:
         return False
@@ -45,23 +45,26 @@ def _roughly_rounded(bounds, ulps, dtype):
 
 
 def _watching(undefined):
-    def elementwise(node, operands):
-        result = _elementwise(node, operands)
+    def apply(node, operands, *sizes):
+        result = _apply(node, operands, *sizes)
         if not _is_defined(node, operands, result):
             undefined.append(node)
         return result
 
-    return elementwise
+    return apply
 
 
 def _is_defined(node, operands, result):
-    """onnxruntime drops NaN in some ops, dies of an integer division by 0, and takes powers through floats."""
+    """onnxruntime drops NaN in some ops, dies of an integer division by 0, and takes some integers through floats."""
     if node.dtype.is_half:  # It leaves out roundings, even those of a Cast.
         return False
     if node.dtype.is_float:
         return np.isfinite(result.low).all() and np.isfinite(result.high).all()
     if node.op in ("div", "rem", "mod"):
         return not operands[1].holds_zero.any()
+    if node.op in ("sum", "prod"):
+        magnitude = getattr(np.abs(operands[0].high.astype(float)).clip(1), node.op)(node.attrs)
+        return (magnitude < min(node.dtype.limits[1], 2**53)).all()
     if node.op == "cast" and node.inputs[0].dtype.is_float and node.dtype.is_integer:
         low, high = node.dtype.limits
         return ((operands[0].low >= low) & (operands[0].high < high)).all()

@@ -128,7 +128,9 @@ def main():
         print(f"Seeds {args.first} to {args.first + args.graphs - 1}", flush=True)
         with ProcessPoolExecutor(args.jobs, _FORK) as pool:
             seeds = range(args.first, args.first + args.graphs)
-            for done, (traits, reports) in enumerate(pool.map(partial(try_seed, args.gpu_share, not args.no_shrinking), seeds), 1):
+            for done, (traits, reports) in enumerate(
+                pool.map(partial(try_seed, args.gpu_share, not args.no_shrinking), seeds), 1
+            ):
                 seen.update(traits)
                 failures += len(reports)
                 for line in reports + [f"{done} graphs, {failures} failures"] * (done % 100 == 0):

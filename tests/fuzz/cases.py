@@ -15,8 +15,8 @@ from cinn_ray.symbolic.buckets import UPPER_EDGES
 from cinn_ray.symbolic.dims import evaluate_dims, free_symbols
 from tests.fuzz.graphs import SYMBOLS, model_of, random_recipe
 from tests.fuzz.peer import assert_onnxruntime_agrees
-from tests.helpers import HOST, assert_within_reference, build, graph_of
 from tests.fuzz.schedules import random_gpu_schedule, random_product_schedule, random_schedule
+from tests.helpers import HOST, assert_within_reference, build, graph_of
 
 MOST_ELEMENTS = 60_000  # In any one tensor.
 _EDGES = [edge + step for edge in UPPER_EDGES[1:7] for step in (-1, 0, 1)]

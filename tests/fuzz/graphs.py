@@ -93,7 +93,9 @@ class _Graph:
     def constant(self, values, dtype=T.INT64, shape=None):
         """ONNX's text form spells only some types."""
         stored = T.FLOAT if dtype in FLOATS else T.INT64
-        shape, values = ([len(values)] if shape is None else shape, values) if isinstance(values, list) else ([], [values])
+        shape, values = (
+            ([len(values)] if shape is None else shape, values) if isinstance(values, list) else ([], [values])
+        )
         self.weights.append(helper.make_tensor(f"w{len(self.weights)}", stored, shape, values))
         return self.to(Value(self.weights[-1].name, stored, tuple(shape)), dtype)
 
@@ -151,7 +153,9 @@ class _Graph:
         if op == "Mod":
             attributes = {"fmod": int(x.kind == "float" or self.rng.random() < 0.5)}
         elif op == "BitShift":
-            op, attributes = (op, {"direction": self.rng.choice(["LEFT", "RIGHT"])}) if x.dtype in UNSIGNED else ("Add", {})
+            op, attributes = (
+                (op, {"direction": self.rng.choice(["LEFT", "RIGHT"])}) if x.dtype in UNSIGNED else ("Add", {})
+            )
         elif op == "PRelu" and operands[0] is not x:
             operands.reverse()
         return self.op(op, *operands, shape=x.shape, **attributes)

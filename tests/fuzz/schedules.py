@@ -57,5 +57,3 @@ def random_product_schedule(rng, target):
         "unroll": (1, 2),
     }
     return ProductSchedule(*rng.choice(tiles), **{name: rng.choice(values) for name, values in choices.items()})
-
-

@@ -20,7 +20,9 @@ def shrink(case, fails):
 def as_test(case, name):
     needs_gpu = "Gpu" in type(case.schedule).__name__
     changed = ", ".join(f"{key}={value!r}" for key, value in _changes(case.schedule).items())
-    options = (f", {key}={value!r}" for key, value in _changes(case).items() if key in ("target", "has_buckets", "disabled"))
+    options = (
+        f", {key}={value!r}" for key, value in _changes(case).items() if key in ("target", "has_buckets", "disabled")
+    )
     return (
         f"def test_{name}({'gpu' * needs_gpu}):\n"
         f'    model = """{case.model}"""\n'

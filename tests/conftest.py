@@ -12,12 +12,11 @@ import cinn_ray
 import tests.emulator
 from cinn_ray.backends.cuda.driver import find_gpus
 from cinn_ray.cli.main import main
-from tests.helpers import EXHAUSTIVE, FAMILIES, GPU_FAMILIES, LAYER_NORM, save
+from tests.helpers import EXHAUSTIVE, FAMILIES, GPU_FAMILIES, HAS_GPU, LAYER_NORM, save
 from tests.without_ray import InProcessJob
 
 pytest_plugins = ["tests.postgres"]
 
-HAS_GPU = Path("/dev/nvidiactl").exists()
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests interrupt.

@@ -4,6 +4,7 @@ import os
 import socket
 from dataclasses import asdict, replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -35,6 +36,7 @@ from cinn_ray.symbolic.buckets import GENERIC
 from cinn_ray.symbolic.dims import is_symbol
 
 EXHAUSTIVE = bool(os.environ.get("CINN_RAY_TEST_ALL_CASES"))
+HAS_GPU = Path("/dev/nvidiactl").exists()
 HOST = runnable_targets()[0]
 DEFAULT = Schedule()
 # One of each family, with tiles and tasks so small that small tensors cross their edges.

@@ -18,8 +18,8 @@ from cinn_ray.errors import DatabaseError, UsageError
 from cinn_ray.planning.demand import collect_demands
 from cinn_ray.planning.restoring import restore_model
 from cinn_ray.storage.plain import digest
+from tests.fuzz.cases import random_model
 from tests.helpers import LAYER_NORM, assert_within_reference, parse, planned, random
-from tests.random_graphs import RandomGraph
 from tests.storage.samples import execute
 from tests.without_ray import InProcessJob
 
@@ -71,7 +71,7 @@ def test_a_stored_plan_asks_for_the_same_kernels_as_its_model(rng):
         ranges = dict.fromkeys(model.plan["dims"], (1, 6))
         return {demand.info.hash: set(demand.labels) for demand in collect_demands([model], ranges)}
 
-    model = planned(RandomGraph(rng).model)
+    model = planned(random_model(rng))
     records = {digest(text): text for text in model.records}
     assert wishes(restore_model("", model.key, model.constants, model.plan, 1, records)) == wishes(model)
 

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import cinn_ray
 from cinn_ray.backends.cpu.target import runnable_targets
 from cinn_ray.errors import InputError
+from cinn_ray.lowering.gpu.schedule import GpuSchedule
 from cinn_ray.lowering.schedule import Schedule
-from tests.helpers import SOFTMAX, build, random
+from tests.helpers import EXHAUSTIVE, HAS_GPU, SOFTMAX, assert_within_reference, build, random
 
 INF, NAN = np.inf, np.nan
 
@@ -148,3 +150,28 @@ def test_the_compiler_keeps_a_stage_that_reads_backwards(target):
     model = """(float16[n] x) => (float16[1] y) { i = ArgMin<select_last_index = 1>(x)  y = Cast<to = 10>(i) }"""
     schedule = Schedule(fuse_rows=False, split=8, unroll=1, threads=False, grain=300)
     assert build(model, schedule, target).run({"x": [5, 1, 3, 1, 2]})["y"] == 3
+
+
+def test_a_tensor_of_more_than_two_to_the_31_elements(schedule):
+    if isinstance(schedule, GpuSchedule) and not (HAS_GPU or EXHAUSTIVE):
+        pytest.skip("The emulator takes minutes for it.")
+    x = np.zeros((65537, 32771), np.uint8)  # Its pages take no memory until they are written.
+    x[-1, -2], x[3, 5], x[-2, 0] = 9, 4, 2
+    model = """(uint8[n, m] x) => (y, rows, columns, top, last) <uint8 one = {1}, int64[1] down = {0},
+        int64[1] along = {1}, int64[1] flat = {-1}> {
+        y = Add(x, one)  rows = ReduceMax<keepdims = 0>(y, along)  columns = ReduceMax<keepdims = 0>(x, down)
+        all = Reshape(x, flat)  top = ArgMax<keepdims = 0>(all)  last = Gather(all, top) }"""
+    y, rows, columns, top, last = build(model, schedule).run({"x": x}).values()
+    assert (top, last) == (x.size - 2, 9)
+    assert {int(at): int(rows[at]) for at in np.flatnonzero(rows - 1)} == {3: 5, 65535: 3, 65536: 10}
+    assert {int(at): int(columns[at]) for at in np.flatnonzero(columns)} == {0: 2, 5: 4, 32769: 9}
+    assert_array_equal(y[-3:], x[-3:] + 1)
+    assert y.min() == 1
+
+
+def test_values_do_not_change_at_the_edges_of_buckets(tuned, db):
+    model, x, w = cinn_ray.load(tuned, db, on_miss="error"), random(65, 24), random(24)
+    for n in (4, 5, 6, 15, 16, 17, 63, 64, 65):
+        before = model.stats.generic_calls
+        assert_within_reference(tuned, feeds := {"x": x[:n], "w": w}, model.run(feeds))
+        assert model.stats.generic_calls - before == (n in (4, 65))

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from cinn_ray.fusion.info import describe
 from examples.transformer_block import make_model
+from tests.fuzz.cases import random_model
 from tests.helpers import LAYER_NORM, only_info, planned
-from tests.random_graphs import RandomGraph
 
 
 def keys(model):
@@ -50,7 +50,7 @@ def test_the_hash_is_pinned():
 
 @given(st.randoms(use_true_random=True))
 def test_names_order_and_weights_leave_keys_alone(rng):
-    model = RandomGraph(rng).model
+    model = random_model(rng)
     assert keys(disguised(model, rng)) == keys(model)
 
 

@@ -17,7 +17,6 @@ import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import onnx
 
@@ -28,7 +27,7 @@ from cinn_ray.graph.ops import OPS, Kind
 from cinn_ray.lowering.gpu.schedule import GpuSchedule
 from tests.fuzz.cases import check, random_case
 from tests.fuzz.shrinking import as_test, shrink
-from tests.helpers import planned
+from tests.helpers import HAS_GPU, planned
 
 _SECONDS = 120
 _FORK = multiprocessing.get_context("fork")
@@ -121,7 +120,7 @@ def main():
     cinn_ray.runtime.memory.with_headroom = cinn_ray.runtime.cuda.queue.with_headroom = int
     seen, failures = Counter(), 0
     with tempfile.TemporaryDirectory() as folder:
-        if args.gpu_share and not Path("/dev/nvidiactl").exists():
+        if args.gpu_share and not HAS_GPU:
             tests.emulator.install(folder)
             os.environ["EMULATED_GPUS"] = "Emulated GPU:9.0"
         check(random_case(0))  # So that no child has to import or start anything.

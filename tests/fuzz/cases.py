@@ -48,13 +48,21 @@ def text_of(recipe):
     return onnx.printer.to_text(model_of(recipe))
 
 
-def random_case(seed, is_for_gpu=False):
-    """The same seed gives both back ends the same graph and shapes."""
-    rng = random.Random(seed)
+def random_model(rng):
+    return _small_graph(rng)[1]
+
+
+def _small_graph(rng):
     while True:
         graph = graph_of(model := model_of(recipe := random_recipe(rng)))
         if _largest(graph, dict.fromkeys(SYMBOLS, 2)) <= MOST_ELEMENTS:
-            break
+            return recipe, model, graph
+
+
+def random_case(seed, is_for_gpu=False):
+    """The same seed gives both back ends the same graph and shapes."""
+    rng = random.Random(seed)
+    recipe, model, graph = _small_graph(rng)
     runs = []
     for special in (rng.choice(_RAGGED), rng.choice(_EDGES), rng.choice(_EDGES), 1, 0):
         sizes = {name: rng.choice([*_RAGGED, 1, 4, 16]) for name in SYMBOLS}

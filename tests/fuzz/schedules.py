@@ -55,5 +55,6 @@ def random_product_schedule(rng, target):
         "rows": (1, 6),
         "keep": ("none", "costly", "most", "all"),
         "unroll": (1, 2),
+        "reciprocals": (False, True),
     }
     return ProductSchedule(*rng.choice(tiles), **{name: rng.choice(values) for name, values in choices.items()})

@@ -16,6 +16,8 @@ from cinn_ray.planning.demand import collect_demands
 from cinn_ray.tuning.search import tune
 from cinn_ray.tuning.task import CpuPlace, Task
 from cinn_ray.tuning.workers import LocalWorkers
+from tests.fuzz.products import RandomProducts
+from tests.fuzz.schedules import random_product_schedule
 from tests.helpers import (
     DEFAULT,
     EXHAUSTIVE,
@@ -28,7 +30,6 @@ from tests.helpers import (
     planned,
     random,
 )
-from tests.random_products import RandomProducts, random_product_schedule
 
 WEIGHTS = {"w": random(37, 53), "bias": random(53), "table": random(53, 37), "half": random(37, 53, dtype=np.float16)}
 HEADS = """shape = Constant<value_ints = [0, 0, 2, 18]>()  scale = Constant<value_float = 3.0>()

@@ -1,11 +1,17 @@
+from collections import Counter
 from itertools import product
+from random import Random
 
 import pytest
 
 from cinn_ray.planning.demand import collect_demands
 from cinn_ray.planning.sampling import check_points, reachable_buckets
-from cinn_ray.symbolic.buckets import Extent, bucket_label
+from cinn_ray.runtime.dispatch import cell_of
+from cinn_ray.runtime.feeds import compute_sizes
+from cinn_ray.symbolic.buckets import GENERIC, Extent, bucket_label
 from examples.transformer_block import make_model
+from tests.fuzz.cases import Run, feeds_of, random_model
+from tests.fuzz.graphs import SYMBOLS
 from tests.helpers import LAYER_NORM, SOFTMAX, planned
 
 ATTENTION = "(float[b, 12, s, s] x) => (float[b, 12, s, s] y) { y = Softmax(x) }"
@@ -58,3 +64,20 @@ def test_repeated_groups_are_one_demand_unless_sharing_is_off():
     models = [planned(make_model(seed)) for seed in (0, 1)]
     assert sorted(demand.uses for demand in collect_demands(models, {})) == [2, 2, 2, 2, 4, 6]
     assert len(collect_demands(models, {}, share=False)) == 18
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_every_shape_in_the_ranges_has_one_leaf_and_one_kernel_that_a_job_builds(seed):
+    rng = Random(seed)
+    model = planned(source := random_model(rng))
+    plan, built = model.plan, Counter()
+    for demand in collect_demands([model], dict.fromkeys(plan["dims"], (1, 5))):
+        built.update((demand.info.hash, label) for label in demand.labels)
+    for number in range(30):
+        feeds = feeds_of(source, Run({name: rng.randint(1, 5) for name in SYMBOLS}, number))
+        sizes = compute_sizes(plan, [feeds[spec["name"]].shape for spec in plan["inputs"]])
+        for step in (step for step in plan["steps"] if step["kind"] == "kernel"):
+            assert built[step["generic"]["fusion_hash"], GENERIC] == 1
+            if step["leaves"]:
+                leaf, bucket = cell_of(step, sizes)
+                assert built[leaf["fusion_hash"], bucket] == 1

@@ -2,27 +2,9 @@
 
 import numpy as np
 
-from cinn_ray.backends.cpu.microkernels import fits_registers
-from cinn_ray.lowering.product_schedule import ProductSchedule
 from tests.helpers import parse, random
 
 SIZES = (0, 1, 1, 2, 3, 5, 16, 17, 35)
-
-
-def random_product_schedule(rng, target):
-    tiles = [(rows, panels) for rows in (1, 2, 3, 6, 8) for panels in (1, 3) if fits_registers(rows, panels, target)]
-    choices = {
-        "block_rows": (1, 5, 96),
-        "block_columns": (16, 384),
-        "depth": (16, 384),
-        "tasks": (1, 64),
-        "threads": (False, True),
-        "copy_left": (False, True),
-        "rows": (1, 6),
-        "keep": ("none", "costly", "most", "all"),
-        "unroll": (1, 2),
-    }
-    return ProductSchedule(*rng.choice(tiles), **{name: rng.choice(values) for name, values in choices.items()})
 
 
 class RandomProducts:

@@ -4,6 +4,8 @@ import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from cinn_ray.errors import ModelError
 from cinn_ray.files import open_input
 
@@ -16,6 +18,13 @@ def map_file(path: Path) -> memoryview:
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         except (OSError, ValueError) as error:
             raise ModelError(f"Cannot map {path} into memory ({error}). Copy it to a local disk.") from error
+
+
+def drop_pages(data: memoryview) -> None:
+    """A part of a mapped file stops counting as this process's memory, until it is read again."""
+    if isinstance(data.obj, mmap.mmap) and len(data) >= _FEWEST_DROPPED:
+        start = np.frombuffer(data, np.uint8).ctypes.data - np.frombuffer(data.obj, np.uint8).ctypes.data
+        data.obj.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, len(data))
 
 
 def read_varint(data: memoryview, position: int) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from cinn_ray.symbolic.dims import Dim, evaluate_dims
 # Kernels add at most a few hundred terms in a row before they change to a wider accumulator, and rounding errors
 # mostly cancel, so a sum stays within this many epsilons of the sum of its terms' magnitudes.
 _MOST_SUM_ULPS = 32
+_MOST_WIDENED = 1 << 20  # Elements of a product's right operand.
 # Corners miss what an op does inside an interval that holds 0: a minimum, or turning false.
 _TURNS_AT_ZERO = ("abs", "cosh", "cast")
 
@@ -79,13 +80,13 @@ def _apply(node: Node, operands: list[Bounds], shape: tuple[int, ...], dims: tup
         return _exact(np.broadcast_to(_widen(np.array(node.value)), shape))
     if node.op in GATHERS:
         return _gather(node, operands[0], operands[1], shape)
+    if spec.kind is Kind.CONTRACTION:
+        return _contract_in_parts(node, _each(_widen, operands[0]), operands[1], shape)
     operands = [_each(_widen, operand) for operand in operands]
     if spec.kind is Kind.ELEMENTWISE:
         return _elementwise(node, operands)
     if spec.kind is Kind.REDUCTION:
         return _reduce(node, operands[0])
-    if spec.kind is Kind.CONTRACTION:
-        return _contract(node, operands[0], operands[1], shape)
     low = np.asarray(spec.reference([operand.low for operand in operands], shape, node.attrs, dims))
     if all(operand.low is operand.high for operand in operands):
         return _exact(low)
@@ -174,6 +175,18 @@ def _may_leave_range(node: Node, operand: Bounds, magnitude: Array) -> Array:
     smallest = np.minimum(np.abs(operand.low), np.abs(operand.high))
     overflows = magnitude.prod(node.attrs, where=is_finite & (magnitude > 1)) > limits.max
     return np.asarray(overflows | (smallest.prod(node.attrs, where=(smallest > 0) & (smallest < 1)) < limits.tiny))
+
+
+def _contract_in_parts(node: Node, left: Bounds, right: Bounds, shape: tuple[int, ...]) -> Bounds:
+    """Some columns at a time, since a weight can be too large to widen whole."""
+    (panel,), width = node.attrs or (1,), shape[-1]
+    step = panel * max(_MOST_WIDENED * width // max(right.low.size * panel, 1), 1)
+    parts = []
+    for start in range(0, max(width, 1), step):
+        some = slice(start // panel, (start + step) // panel)
+        columns = _each(lambda end, some=some: _widen(end[some] if node.attrs else end[..., some]), right)
+        parts.append(_contract(node, left, columns, (*shape[:-1], min(step, width - start))))
+    return Bounds(np.concatenate([it.low for it in parts], -1), np.concatenate([it.high for it in parts], -1))
 
 
 def _contract(node: Node, left: Bounds, right: Bounds, shape: tuple[int, ...]) -> Bounds:

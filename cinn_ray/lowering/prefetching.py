@@ -6,6 +6,7 @@ hand, and they cannot see where a tile or a gather goes next.
 
 from collections.abc import Sequence
 
+from cinn_ray.dtypes import CACHE_LINE
 from cinn_ray.graph.ops import OPS
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import Buffer, Expr, Scope, walk
@@ -16,7 +17,6 @@ from cinn_ray.lowering.nests import Nest
 from cinn_ray.lowering.schedule import Schedule
 
 _AHEAD_BYTES = 2048  # What memory delivers to one core while a request is under way, with some to spare.
-_LINE_BYTES = 64
 
 
 def plan_prefetches(
@@ -38,7 +38,7 @@ def plan_prefetches(
     # The loop over a split reduction's parts only moves the range of another.
     walked = {loop for loop in main.loops if any(loop in each.variables for each in main.loads)}
     for (buffer, offset), first_user in _accesses(nests, vector, schedule).items():
-        line, user, ahead = _LINE_BYTES // buffer.dtype.size, first_user, None
+        line, user, ahead = CACHE_LINE // buffer.dtype.size, first_user, None
         row = next((loop for loop in reversed(rows) if loop is not vector), None)
         if index.stride(offset, vector) is not ONE:
             if partner and index.stride(offset, partner) is ONE and not offset.buffers:

@@ -25,7 +25,7 @@ from cinn_ray.lowering.workspace import Workspace
 
 _GRAIN = 1 << 17  # Multiply-adds that are worth a task.
 _FEWEST_ROWS = 8  # Fewer take as long, since loading the right operand sets the pace.
-_ROWS_WORTH_PACKING = 96
+_ROWS_WORTH_PACKING = 24  # For each matrix, up to four. With few matrices, threads would otherwise be idle.
 
 _Place = Callable[[Expr, Expr], tuple[Buffer, Expr]]  # Where the element at a row and a column lies.
 _Operand = Callable[[Range], tuple[Block, Matrix]]  # For some terms: what must run first, and where it then lies.
@@ -105,7 +105,8 @@ class _Lowering:
         schedule, (first, second), workspace = self._schedule, self._products, self.workspace
         depth, middle, width = (Range(ZERO, it, it) for it in (_depth(first), _depth(second), extents_of(second)[-1]))
         wanted = workspace.once("wanted", index.floordiv(schedule.tasks, index.maximum(self._matrices, 1)))
-        wanted = index.minimum(wanted, index.floordiv(self._height, _ROWS_WORTH_PACKING))
+        fewest = index.mul(index.minimum(index.maximum(self._matrices, 1), 4), _ROWS_WORTH_PACKING)
+        wanted = index.minimum(wanted, index.floordiv(self._height, workspace.once("fewest", fewest)))
         height, downs = self._cut(self._height, wanted, schedule.tile_rows)
         down = reshaped((unit,), [ZERO], [self._matrices, downs], {})[1]
         name_rows, own = self._span(index.mul(down, height), height, self._height)

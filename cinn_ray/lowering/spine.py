@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from cinn_ray.fusion.info import Body
 from cinn_ray.graph.node import Node, topological
 from cinn_ray.graph.ops import OPS, Kind
-from cinn_ray.graph.rewrites import constant_node
 from cinn_ray.ir.expr import Expr
 from cinn_ray.lowering.merging import merge_nests
 from cinn_ray.lowering.nests import Program, build_nests
@@ -49,8 +46,6 @@ def lower_spine(product: Node, end: Node, keep: str) -> Spine:
             flat[node] = Node("broadcast", (known[0],), node.dtype, start.shape, (0,))
         elif OPS[node.op].kind is Kind.REDUCTION:
             flat[node] = Node(node.op, (known[0],), node.dtype, (_ROWS,), (1,))
-        elif node.op == "div" and flat.get(node.inputs[0]) is start and (factor := _inverse(node.inputs[1])):
-            flat[node] = Node("mul", (start, operand(factor, start.shape)), node.dtype, start.shape)
         else:
             shape = known[0].shape
             flat[node] = replace(node, inputs=tuple(operand(each, shape) for each in node.inputs), shape=shape)
@@ -58,10 +53,3 @@ def lower_spine(product: Node, end: Node, keep: str) -> Spine:
     program = merge_nests(build_nests(body, keep))
     row, column = (next(it for it, extent in program.extents.items() if extent is to_index(dim)) for dim in start.shape)
     return Spine(program, list(sides), row, column)
-
-
-def _inverse(divisor: Node) -> Node | None:
-    """Multiplying a product by it adds one rounding, which is less than any order of the product's sum may."""
-    if divisor.op != "const" or not 2.0**-100 < abs(divisor.value) < 2.0**100:
-        return None
-    return constant_node(np.asarray(1 / divisor.value, divisor.dtype.numpy), divisor.shape)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from cinn_ray.dtypes import CACHE_LINE, DType
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import Buffer, Expr, Scope, cast, load
 from cinn_ray.ir.index import ONE, ZERO, Extents
@@ -17,7 +18,6 @@ from cinn_ray.lowering.values import flat_offset
 from cinn_ray.lowering.workspace import Workspace
 
 _VECTOR_CHUNK = 64  # Tasks cut a vector loop at multiples of this, so that only its very end is ragged.
-_CACHE_LINE = 16  # Elements.
 
 
 def shared_rows(nests: Sequence[Nest]) -> list[Expr]:
@@ -112,7 +112,7 @@ class StageBuilder:
             multiples[vector] = tile or _VECTOR_CHUNK
             if not tile and (partner := layout.transposed_partner(main, vector, rows)):
                 rows = [*(loop for loop in rows if loop not in (partner, vector)), partner, vector]
-                multiples, caps = {partner: _CACHE_LINE}, {vector: schedule.tile}
+                multiples, caps = {partner: CACHE_LINE // DType.F32.size}, {vector: schedule.tile}
         elif len(nests) > 1 and rows:
             tile = multiples[rows[-1]] = schedule.rows
         work = index.add(

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from cinn_ray.dtypes import DType
+from cinn_ray.dtypes import CACHE_LINE, DType
 from cinn_ray.ir import index
 from cinn_ray.ir.combiners import combine, identity
 from cinn_ray.ir.expr import TRUE, Expr, apply, const, lane, load, splat, var, walk
@@ -29,7 +29,6 @@ from cinn_ray.ir.stmt import (
 )
 
 _MOST_UNROLLED_EXPRESSIONS = 400  # A longer body fills the pipeline by itself, and is slow to compile.
-_CACHE_LINE = 64  # Bytes.
 
 Copies = Mapping[Accumulator, Sequence[Accumulator]]
 
@@ -137,7 +136,7 @@ def _aligned_start(loop: For) -> Expr:
     offsets = (expr.args[0] for expr in all_expressions(loop.body) if expr.op == "load")
     if any(index.stride(offset, loop.variable) not in (index.ZERO, index.ONE, None) for offset in offsets):
         return loop.start  # The rows of a transposed tile must start together.
-    line = _CACHE_LINE // store.buffer.dtype.size
+    line = CACHE_LINE // store.buffer.dtype.size
     first = index.substitute(store.offset, {loop.variable: loop.start})
     gap = index.sub(index.mul(index.ceildiv(first, line), line), first)
     return loop.start if gap is index.ZERO else index.minimum(index.add(loop.start, gap), loop.stop)
@@ -218,7 +217,7 @@ def _jam(block: Block, vectors: Sequence[_Vector], copies: Copies) -> Block:
                 ]
             case Prefetch(buffer, offset):
                 if stride := index.stride(offset, vectors[0].variable):  # Else each lane has an address of its own.
-                    per_line = _CACHE_LINE // (vectors[0].lanes * buffer.dtype.size) if stride is index.ONE else 1
+                    per_line = CACHE_LINE // (vectors[0].lanes * buffer.dtype.size) if stride is index.ONE else 1
                     result += [Prefetch(buffer, each.address(offset).args[0]) for each in vectors[:: per_line or 1]]
             case Accumulate(accumulator):
                 result += [Accumulate(copies[accumulator][each.copy], _terms(stmt, each)) for each in vectors]

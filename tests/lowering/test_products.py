@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 
 from cinn_ray.backends.cpu.compiler import compile_runner
 from cinn_ray.backends.cpu.target import runnable_targets
+from cinn_ray.graph import reference
 from cinn_ray.ir.stmt import Multiply, statements
 from cinn_ray.lowering.product_schedule import ProductSchedule
 from cinn_ray.lowering.products import lower_products
 from cinn_ray.planning.demand import collect_demands
+from cinn_ray.symbolic.dims import evaluate_dims
 from cinn_ray.tuning.search import tune
 from cinn_ray.tuning.task import CpuPlace, Task
 from cinn_ray.tuning.workers import LocalWorkers
@@ -161,3 +163,23 @@ def test_buckets_are_tuned_but_for_those_too_large_to_time():
     result = tune(task, LocalWorkers(compile_runner()))
     assert [trial.outcome for trial in result.trials] == ["timed", "timed"]
     assert [kernel.status for kernel in result.kernels] == ["tuned", "untuned"]
+
+
+def test_an_exact_product_is_divided_exactly():
+    model = parse(
+        "(float[n, 2] x) => (y) <float d = {41}> { p = MatMul(x, w)  q = Div(p, d)  y = Floor(q) }",
+        w=np.ones((2, 2), np.float32),
+    )
+    assert build(model).run({"x": [[40, 1], [41, 41]]})["y"].tolist() == [[1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize("name", ["dense", "vector"])
+def test_the_reference_takes_a_large_operand_in_parts(name, monkeypatch):
+    (group,) = planned(model_of(name)).groups
+    body = group.unsplit.info.body
+    sizes = dict.fromkeys(body.symbols, 35)
+    inputs = {node: random(*evaluate_dims(node.shape, sizes)) for node in body.inputs}
+    (whole,) = reference.evaluate(body.outputs, inputs, sizes)
+    monkeypatch.setattr(reference, "_MOST_WIDENED", 1300)
+    (parts,) = reference.evaluate(body.outputs, inputs, sizes)
+    np.testing.assert_allclose(parts.ends, whole.ends, rtol=1e-6, atol=1e-6)

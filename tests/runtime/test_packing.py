@@ -1,11 +1,14 @@
 """Weights in panels: their layout, and that a model holds nothing else of them."""
 
+import tracemalloc
+
 import numpy as np
 import onnx
 import pytest
 
 import cinn_ray
 from cinn_ray.dtypes import PANEL
+from cinn_ray.frontends.opening import open_model
 from cinn_ray.runtime.cpu.packing import Layout, pack
 from tests.helpers import assert_within_reference, build, parse, random, save
 
@@ -50,3 +53,11 @@ def test_one_stored_plan_serves_a_cpu_and_a_gpu_each_with_its_own_groups(emulato
         model, feeds = cinn_ray.load(path, db, target, on_miss="error"), {"x": random(2, 5)}
         assert_within_reference(path, feeds, model.run(feeds))
         assert len(model.profile(feeds)["steps"]) == steps
+
+
+def test_a_weight_is_packed_from_where_it_lies_in_its_file(tmp_path):
+    outline = open_model(save(tmp_path, "(float[n, 512] x) => (y) { y = MatMul(x, w) }", w=random(512, 512)))
+    tracemalloc.start()
+    with outline.lend("w") as values:
+        assert values.nbytes > 10 * tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()

@@ -8,7 +8,8 @@ import base64
 import hashlib
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from math import prod
@@ -23,6 +24,7 @@ from cinn_ray.frontends.onnx.external import ExternalFiles
 from cinn_ray.frontends.onnx.sessions import Session, WholePiece
 from cinn_ray.frontends.source import ModelSource, ReadWeight, RunPiece, Source, check_node_count
 from cinn_ray.frontends.wire import (
+    drop_pages,
     encode_field,
     map_file,
     read_fields,
@@ -130,6 +132,17 @@ class Outline(Source):
 
     def read(self, name: str) -> Array:
         """A copy, so that changing the file later cannot change a loaded model. Large external data stays mapped."""
+        with self.lend(name) as values:
+            stays_mapped = self.tensors[name].external and values.nbytes >= _SMALLEST_MAPPED and values.flags.aligned
+            return values if stays_mapped else values.copy()
+
+    @contextmanager
+    def lend(self, name: str) -> Iterator[Array]:
+        yield self._view(name)
+        for piece in self._payload(name):
+            drop_pages(piece)
+
+    def _view(self, name: str) -> Array:
         tensor = self.tensors[name]
         dtype, pieces = ELEMENT_TYPES[tensor.element_type], self._payload(name)
         data = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
@@ -138,8 +151,6 @@ class Outline(Source):
                 values = np.fromiter(read_varints(data), np.uint64).astype(f"u{dtype.size}").view(dtype.numpy)
             else:
                 values = np.frombuffer(data, dtype.numpy)
-                stays_mapped = tensor.external and values.nbytes >= _SMALLEST_MAPPED and values.flags.aligned
-                values = values if stays_mapped else values.copy()
             return values.reshape(tensor.shape)
         except (IndexError, ValueError, OverflowError) as error:
             raise self._misfit(name) from error

@@ -38,6 +38,11 @@ class Found:
     def is_broken(self) -> bool:
         return any(map(self.is_fatal, self.damaged))
 
+    @property
+    def narrowness(self) -> int:
+        """How far down the host's targets its worst kernel is."""
+        return max((self.host.stored_names.index(row.target) for row in self.kernels.values()), default=0)
+
     def is_fatal(self, damaged: StoredKernel) -> bool:
         """A row of other hardware cannot be rebuilt from here, so it must not stop a load."""
         return not (damaged.is_dropped or damaged.hardware or (damaged.fusion_hash, damaged.bucket) in self.kernels)
@@ -55,9 +60,16 @@ class Found:
 
 
 def look_up_stored(database: Database, plans: Sequence[Plan], host: Host, may_use_gpu: bool = False) -> Found | None:
-    """The first plan that has all its kernels. An older release may have cut the model into other groups."""
-    candidates = (look_up(database, plan, host) for plan in plans)
-    found = next((each for each in candidates if not each.missing or each.is_broken), None)
+    """The first plan that has all its kernels, unless another has them for wider vectors.
+
+    An older release may have cut the model into other groups.
+    """
+    found = None
+    for each in (look_up(database, plan, host) for plan in plans):
+        if (not found and each.is_broken) or (not each.missing and (not found or each.narrowness < found.narrowness)):
+            found = each
+        if found and (found.is_broken or host.is_gpu or not found.narrowness):
+            break
     # The CPU comes first, since only there does a model survive `fork`.
     if may_use_gpu and not (found and (found.is_complete or found.is_broken)):
         return _look_up_for_gpu(database, plans, host) or found

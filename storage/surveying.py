@@ -30,6 +30,7 @@ class PlanUse:
     revision: int
     warmed_at: datetime
     name: str = field(compare=False)
+    format: int = field(compare=False)
     hashes: set[str] = field(compare=False)
     bytes: int = field(compare=False)
     is_intact: bool = field(compare=False)
@@ -39,7 +40,9 @@ class PlanUse:
         return owner_of(self.model) | {"revision": self.revision}
 
     def supersedes(self, other: "PlanUse") -> bool:
-        return self.is_intact and self.revision > other.revision and self.hashes >= other.hashes
+        """In a later format, the older plan's groups may be there for GPUs alone."""
+        is_newer = self.is_intact and self.revision > other.revision
+        return is_newer and self.format == other.format and self.hashes >= other.hashes
 
     def is_held(self, held: set[str]) -> bool:
         return self.model[0] in held or not held.isdisjoint(self.hashes)
@@ -110,10 +113,10 @@ class Surveyor:
         ).all():
             if identity not in self._plans:
                 graph, constants, revision, date = identity
-                query = sa.select(plans.c.model, plans.c.plan, plans.c.checksum)
+                query = sa.select(plans.c.model, plans.c.format, plans.c.plan, plans.c.checksum)
                 query = query.filter_by(graph_hash=graph, constants_hash=constants, revision=revision)
                 (row,) = as_dicts(connection.execute(query))
-                contents = row["model"], hashes_in(str(row["plan"])), len(row["plan"]), is_intact(row)
+                contents = row["model"], row["format"], hashes_in(str(row["plan"])), len(row["plan"]), is_intact(row)
                 self._plans[identity] = PlanUse((graph, constants), revision, in_utc(date), *contents)
             found.add(self._plans[identity])
         return found

@@ -7,7 +7,6 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from io import TextIOWrapper
-from numbers import Integral
 from pathlib import Path
 from types import UnionType
 from typing import Any, TypeAlias
@@ -16,11 +15,11 @@ from cinn_ray.backends.targets import default_targets, is_cuda, parse_target
 from cinn_ray.errors import UsageError, suggest
 from cinn_ray.files import open_input, with_home
 from cinn_ray.frontends.source import ModelSource
-from cinn_ray.limits import LARGEST_COUNT, LARGEST_DIM
+from cinn_ray.limits import LARGEST_DIM
 from cinn_ray.passes.pipeline import check_optional
 from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.records import DEFAULT_TRIALS
-from cinn_ray.units import parse_time
+from cinn_ray.units import is_integer, listed_names, parse_count, parse_time
 
 RangeLike: TypeAlias = int | str | Sequence[int]
 
@@ -89,17 +88,17 @@ def make_job(
     ]:
         if len(sources) > 1:
             raise UsageError(f"{files[0]} is a job file, so give it alone, and list the models in it.")
-        settings = _read_job_file(Path(files[0]))
+        settings = _read_job_file(with_home(os.fspath(files[0])))
         sources = settings["models"]
-    if not isinstance(dims, Mapping | None):
-        raise UsageError("dims must be a dict such as {'batch': (1, 64)}.")
+    if not isinstance(dims, Mapping | None) or not all(isinstance(name, str) for name in dims or ()):
+        raise UsageError("dims must be a dict from names to ranges, such as {'batch': (1, 64)}.")
     settings |= {name: value for name, value in options.items() if value is not None}
     if not isinstance(settings.get("values", {}), Mapping):
         raise UsageError("values must be a dict such as {'shape': [2, 3]}.")
     misses = bool(settings.get("misses") or settings.get("misses_file"))
     if not sources and not misses:
         raise UsageError("There is no model to warm. Give the path of one, or ask for the recorded misses.")
-    names = ([targets] if isinstance(targets, str) else targets) or settings.get("targets")
+    names = listed_names("targets", targets) or settings.get("targets")
     address = parse_address(settings.get("address"))
     if not names and (files or not misses):
         names = ["cuda"] if settings.get("gpus") else ["cpu"] if address else default_targets()
@@ -114,19 +113,19 @@ def make_job(
         ranges=_parse_ranges(settings.get("dims", {})) | _parse_ranges(dims or {}),
         targets=chosen,
         db=settings.get("db"),
-        trials=_count("trials", settings.get("trials", DEFAULT_TRIALS), least=0),
+        trials=parse_count("trials", settings.get("trials", DEFAULT_TRIALS), least=0),
         address=address,
-        workers=None if workers is None else _count("workers", workers, least=1),
+        workers=None if workers is None else parse_count("workers", workers, least=1),
         cache=cache,
-        disabled=check_optional(settings.get("disable_passes", ())),
+        disabled=check_optional(listed_names("disable_passes", settings.get("disable_passes"))),
         shapes=tuple(map(_parse_shape, settings.get("shapes", ()))),
         time_budget=None if budget is None else parse_time("time_budget", budget),
         gpus=tuple(settings.get("gpus", ())),
-        threads=tuple(dict.fromkeys(_count("threads", each, least=1) for each in settings.get("threads", ()))),
+        threads=tuple(dict.fromkeys(parse_count("threads", each, least=1) for each in settings.get("threads", ()))),
         wait=parse_time("wait", settings.get("wait", 0)),
         goes_deeper="trials" in settings or budget is not None,
         fallback=settings.get("fallback", True),
-        denied=(denied,) if isinstance(denied := settings.get("deny_ops", ()), str) else tuple(denied),
+        denied=listed_names("deny_ops", settings.get("deny_ops")),
         values=settings.get("values", {}),
         misses=misses,
         misses_file=settings.get("misses_file"),
@@ -141,16 +140,6 @@ def parse_address(address: str | None) -> str | None:
     if address != "auto" and not (parts and 0 < int(parts[1]) < 2**16):
         raise UsageError(f"The address of a Ray cluster is its head's HOST:PORT, or auto, not {address!r}.")
     return address
-
-
-def _count(name: str, value: Any, least: int) -> int:
-    if not _is_integer(value) or not least <= value <= LARGEST_COUNT:
-        raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return int(value)
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def _parse_shape(shape: dict[str, Any]) -> tuple[dict[str, tuple[int, int]], float]:
@@ -175,7 +164,7 @@ def _parse_range(name: str, value: Any) -> tuple[int, int]:
     ends = list(value) if isinstance(value, list | tuple) else [value, value]
     if isinstance(value, str) and (match := re.fullmatch(r"\s*(\d{1,40})\s*(?:\.\.\s*(\d{1,40})\s*)?", value)):
         ends = [int(match[1]), int(match[2] or match[1])]
-    if len(ends) != 2 or not all(_is_integer(end) and 0 <= end <= LARGEST_DIM for end in ends):
+    if len(ends) != 2 or not all(is_integer(end) and 0 <= end <= LARGEST_DIM for end in ends):
         raise UsageError(f"The range of {name} must be LO..HI, a pair or one size, from 0 to 2^40, not {value!r}.")
     low, high = map(int, ends)
     if low > high:
@@ -190,7 +179,7 @@ def _read_job_file(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.") from error
+        raise UsageError(f'{path} is not valid TOML: {error}. Text needs quotes, as in batch = "1..64".') from error
     for key, value in settings.items():
         if key not in _FILE_KEYS:
             raise UsageError(
@@ -204,6 +193,10 @@ def _read_job_file(path: Path) -> dict[str, Any]:
             raise UsageError(f"In {path}, {key} must be {description}{shown}.")
     if not settings.get("models"):
         raise UsageError(f'{path} names no model. Add a line such as models = ["model.onnx"].')
+    try:
+        _parse_ranges(settings.get("dims", {}))
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
     # Paths count from the file, so that a job means the same from any folder.
     settings["models"] = [path.parent / with_home(model) for model in settings["models"]]
     # What may hold a password stays as it is, for storage to accept or to refuse unseen.

@@ -20,7 +20,7 @@ from cinn_ray.lookup import Found, look_up, look_up_stored
 from cinn_ray.records import CALL_SEED, StoredKernel
 from cinn_ray.runtime.cpu.model import CpuModel
 from cinn_ray.runtime.cpu.packing import PackedWeights, Weights
-from cinn_ray.runtime.feeds import check_feeds
+from cinn_ray.runtime.feeds import check_feeds, compute_sizes
 from cinn_ray.runtime.host import Host, count_threads, find_host
 from cinn_ray.runtime.model import Model, NativeModel, Stats
 from cinn_ray.runtime.plan import Plan, kernel_steps, stored_hashes
@@ -29,6 +29,7 @@ from cinn_ray.storage.connection import Database, Location
 from cinn_ray.storage.location import MISSES_VARIABLE
 from cinn_ray.storage.serving import PlanEntry, find_plans
 from cinn_ray.symbolic.buckets import GENERIC
+from cinn_ray.units import listed_names
 
 if TYPE_CHECKING:
     from cinn_ray.planning.planner import PlannedModel
@@ -62,9 +63,9 @@ def load(
     if disable_passes:
         from cinn_ray.passes.pipeline import check_optional
 
-        disabled = check_optional(disable_passes)
+        disabled = check_optional(listed_names("disable_passes", disable_passes))
     host = replace(find_host(target or "cpu", device, disabled), threads=count_threads(threads))
-    source = open_model(model, fallback, [deny_ops] if isinstance(deny_ops, str) else deny_ops or ())
+    source = open_model(model, fallback, listed_names("deny_ops", deny_ops))
     file = misses_file or os.environ.get(MISSES_VARIABLE)
     misses = Database(file) if file else None
     loader = _Loader(model, Database(db), host, target is None, on_miss, fallback, misses, sample)
@@ -115,7 +116,7 @@ class _Loader:
             found = look_up(database, planned.plan, self.host)
         found.report_damage(database)
         if self.sample is not None:
-            check_feeds([spec for spec in found.plan["inputs"] if spec["name"] != CALL_SEED], self.sample)
+            _check_sample(found.plan, self.sample)
         if self.on_miss == "error" and not found.is_complete:
             from cinn_ray.remedy import miss_message
 
@@ -156,6 +157,13 @@ class _Loader:
                 save()
         except DatabaseError as error:
             warnings.warn(f"{error} The model will run, but the next load will repeat this work.", stacklevel=5)
+
+
+def _check_sample(plan: Plan, sample: Mapping[str, object]) -> None:
+    own = [spec for spec in plan["inputs"] if spec["name"] != CALL_SEED]
+    shapes = check_feeds(own, sample)
+    if "pieces" not in plan:  # Or some sizes are known only once a piece has run.
+        compute_sizes(plan | {"inputs": own}, shapes)
 
 
 def _assemble(found: Found, source: Source, packed: PackedWeights, threads: int, stats: Stats) -> Model:

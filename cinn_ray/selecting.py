@@ -1,7 +1,9 @@
 """From the words in which people name models, targets and kernels to what the database knows them by."""
 
+import math
 import os
 from collections.abc import Sequence
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -12,7 +14,7 @@ from cinn_ray.storage.connection import Database
 from cinn_ray.storage.plans import StoredModel, groups_of, list_models
 from cinn_ray.storage.queries import Selection, find_group, is_in_any_group
 from cinn_ray.storage.serving import plans_of
-from cinn_ray.units import parse_time
+from cinn_ray.units import parse_count, parse_time
 
 if TYPE_CHECKING:
     from cinn_ray.frontends.source import ModelSource
@@ -81,6 +83,13 @@ def select(
         hashes = one if hashes is None else hashes & one
     if status is not None and status not in get_args(Status):
         raise UsageError(f"The status of a kernel is one of {', '.join(get_args(Status))}, not {status!r}.")
+    if exact.get("revision") is not None:
+        parse_count("revision", exact["revision"], most=2**31 - 1)
+    gains = [exact[name] for name in ("min_gain", "max_gain") if exact.get(name) is not None]
+    if not all(isinstance(gain, Real) and not math.isnan(gain) for gain in gains) or gains != sorted(gains):
+        raise UsageError(
+            f"The least and the most gain are numbers, in that order, not {' and '.join(map(repr, gains))}."
+        )
     return Selection(
         hashes=hashes,
         op=None if op is None else _known_op(database, op),
@@ -93,7 +102,7 @@ def select(
 
 
 def _known_op(database: Database, op: str) -> str:
-    if not is_in_any_group(database, name := op.strip().lower()):
+    if not is_in_any_group(database, name := str(op).strip().lower()):
         from cinn_ray.graph.ops import OPS, Kind  # Slow to import.
 
         names = [each for each, spec in OPS.items() if spec.kind is not Kind.SOURCE]

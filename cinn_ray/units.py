@@ -1,13 +1,37 @@
-"""Times and sizes as people write them."""
+"""Names, counts, times and sizes as people write them."""
 
 import re
+from collections.abc import Iterable
 from datetime import timedelta
+from numbers import Integral
+from typing import TypeGuard, cast
 
 from cinn_ray.errors import UsageError
+from cinn_ray.limits import LARGEST_COUNT
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _NUMBER = r"(\d{1,40}(?:\.\d+)?)"
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def is_integer(value: object) -> TypeGuard[int]:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def parse_count(name: str, value: object, least: int = 0, most: int = LARGEST_COUNT) -> int:
+    if not is_integer(value) or value < least:
+        raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    if value > most:
+        raise UsageError(f"{name} must be a whole number of at most {most:,}.")
+    return int(value)
+
+
+def listed_names(name: str, value: object) -> tuple[str, ...]:
+    """An argument that takes no name, one or several."""
+    names = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+    if value and not all(isinstance(each, str) for each in names):
+        raise UsageError(f"{name} must be a name or a list of names, not {value!r}.")
+    return cast(tuple[str, ...], names if value else ())
 
 
 def parse_time(name: str, value: object) -> float:

@@ -11,10 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cinn_ray.backends.cpu.compiler import compile_runner, find_compiler
-from cinn_ray.backends.cuda.compiler import find_nvrtc
+from cinn_ray.backends.cpu.compiler import compile_runner
 from cinn_ray.backends.cuda.target import ANY_GPU
-from cinn_ray.backends.targets import is_cuda
 from cinn_ray.coordinator import Coordinator, Progress
 from cinn_ray.errors import CinnRayError, ReadOnlyError, UsageError
 from cinn_ray.frontends.opening import open_model
@@ -32,6 +30,7 @@ from cinn_ray.storage.plans import has_plans, is_fresh, save_plan
 from cinn_ray.storage.serving import PlanEntry, find_runner, plans_of
 from cinn_ray.summary import Mode, Summary, summarize
 from cinn_ray.traffic import Traffic
+from cinn_ray.tuning.builder import check_compiler
 from cinn_ray.work import Work, check_work, find_work
 
 _NOT_ASKED = Resources(cores=None, gpus=[], lack="")
@@ -164,9 +163,11 @@ def _build(
         if resources is _NOT_ASKED and any(work.missing for work in works):
             placements = place_targets(wants, ray_job.start())
         for target in {work.placement.target for work in works if work.missing} if not job.address else ():
-            (find_nvrtc if is_cuda(target) else find_compiler)()
-        if any(work.missing for work in works):  # So that pruning leaves these models alone.
+            check_compiler(target)
+        if any(work.missing for work in works):
+            ray_job.begin()  # Nothing is stored if it cannot.
             database.stop_being_a_bundle()
+            # So that pruning leaves these models alone.
             leases.claim([(model.key, "", leases.owner) for model in models])
         if runner_code and runner_code != find_runner(database, platform.machine()):
             store.save_runner(database, platform.machine(), runner_code)

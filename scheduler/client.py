@@ -5,6 +5,7 @@ and needs an environment of its own. Results come back one by one, so the caller
 """
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from cinn_ray.tuning.builder import Builder
 from cinn_ray.tuning.task import Task, TaskResult
 
 _SHUTDOWN_SECONDS = 15
+_LEAST_ROOM = 4 << 20
 _LONGEST_FOLDER = 24  # Ray's sockets lie deep in its folder, and a socket's path has at most 107 bytes.
 
 
@@ -112,6 +114,8 @@ class RayJob:
         folder = self._cleanup.enter_context(
             tempfile.TemporaryDirectory(prefix="cinn-", dir=parent, ignore_cleanup_errors=True)
         )
+        if shutil.disk_usage(folder).free < _LEAST_ROOM:  # Ray would wait most of a minute, and blame something else.
+            raise OSError(f"{Path(folder).parent} is full")
         self._connection, theirs = Pipe()
         self._log = Path(folder, "driver.log")
         with theirs, self._log.open("wb") as output:

@@ -42,7 +42,10 @@ def start_ray(setup: Setup) -> None:
                 socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
             ray.init(address=setup.address, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, OverflowError, ValueError, RuntimeError, RayError) as error:
-            raise BuildError(f"Cannot join the Ray cluster at {setup.address}: {error}") from error
+            raise BuildError(
+                f"Cannot join the Ray cluster at {setup.address}: {error}. Give the HOST:PORT that `ray start --head` "
+                "printed, or no address to start Ray here."
+            ) from error
         return
     ray.init(
         address="local",

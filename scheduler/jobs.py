@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import secrets
+import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
@@ -150,8 +152,9 @@ class JobServer:
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
-            yield
-        except AuthenticationError as error:  # Without a token, Ray's client raises this before it connects.
+            with self._reached():
+                yield
+        except AuthenticationError as error:
             raise UsageError(
                 f"The token for {self.address} is missing or wrong. Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to "
                 "what `ray get-auth-token` prints on the head node. For a cluster without authentication, set "
@@ -167,6 +170,20 @@ class JobServer:
                 f"{self.address} is not a Ray job server, or refused the request: {_last_line(str(error))}"
             ) from error
 
+    @contextmanager
+    def _reached(self) -> Iterator[None]:
+        """Without a token, Ray's client blames that before it connects."""
+        try:
+            yield
+        except AuthenticationError:
+            url = urlsplit(self.address)
+            port = url.port or (443 if url.scheme == "https" else 80)
+            try:
+                socket.create_connection((url.hostname, port), _CONNECT_SECONDS).close()
+            except OSError as error:
+                raise ConnectionError(error.errno, error.strerror or str(error)) from None
+            raise
+
 
 def _parse_address(address: str | None) -> str:
     if not address:
@@ -174,14 +191,15 @@ def _parse_address(address: str | None) -> str:
     if re.fullmatch(rf"{_HOST}:\d{{1,5}}/?", address):
         address = f"http://{address}"
     # Given any other form, Ray's client would join the cluster, or import a module named after the scheme.
-    if not re.fullmatch(rf"https?://{_HOST}(:\d{{1,5}})?(/[^\s?#]*)?", address):
+    parts = re.fullmatch(rf"https?://{_HOST}(:(?P<port>\d{{1,5}}))?(/[^\s?#]*)?", address)
+    if not parts or int(parts["port"] or 0) >= 2**16:
         given = "one with a user's name" if "@" in address else repr(address)
         raise UsageError(f"The address of a job server is http://HOST:PORT, https://... or HOST:PORT, not {given}.")
     return address.rstrip("/")
 
 
 def _root_cause(error: BaseException) -> str:
-    while cause := error.__cause__ or error.__context__:
+    while cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
         error = cause
     return _last_line(str(getattr(error, "strerror", None) or error))
 

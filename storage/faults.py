@@ -18,6 +18,8 @@ class Fault:
         message = f"{problem}: {cause}."
         if self.may_be_full:
             message += " Its disk may be full. What was stored is safe: make room, and run this again."
+        if "unable to open" in cause:
+            message += " Check that its folder is one, and that you may write there."
         if self.is_foreign:
-            message += " Check the path. If it is right, copy the file again, or remove it and warm again."
+            message += " Check the path. If it is right, copy the file again, or replace it with a newly warmed one."
         return (ReadOnlyError if self.is_read_only else ConnectionLostError if self.is_lost else DatabaseError)(message)

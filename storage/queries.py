@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from itertools import islice
-from numbers import Integral
 from typing import Any
 
 import sqlalchemy as sa
@@ -19,6 +18,7 @@ from cinn_ray.storage.rows import Query, Row, as_dicts, read_binaries, rows_with
 from cinn_ray.storage.schema import groups, kernels, trials
 from cinn_ray.storage.versions import DROPPED
 from cinn_ray.symbolic.buckets import lower_edges
+from cinn_ray.units import parse_count
 
 _ROWS_PER_READ = 2000
 
@@ -98,8 +98,7 @@ def stream_kernels(
     """By hash, target, bucket and revision. No read lasts long, since on SQLite it would hold up writers."""
     database.require()
     for name, count in (("limit", limit or 0), ("offset", offset)):
-        if not isinstance(count, Integral) or not 0 <= count < 2**62:
-            raise UsageError(f"{name} must be a whole number, 0 or more, not {count!r}.")
+        parse_count(name, count, most=2**62 - 1)
     conditions = selection.conditions(database)
     if offset and selection.hashes is None:
         first, offset = _seek(database, conditions, offset)

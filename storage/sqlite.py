@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -56,7 +56,8 @@ class SqliteFile:
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):  # A file in the folder's place shows as a database that cannot be opened.
+            self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._writer.begin() as connection:
             # A read that later becomes a write fails at once beside another writer, whatever the timeout.
             connection.exec_driver_sql("BEGIN IMMEDIATE")

@@ -12,11 +12,11 @@ import onnx
 from cinn_ray.backends.cpu.backend import CpuBackend
 from cinn_ray.backends.cpu.compiler import compile_runner
 from cinn_ray.backends.cpu.launcher import load_runner
+from cinn_ray.backends.cpu.product_backend import ProductBackend
 from cinn_ray.backends.cpu.target import runnable_targets
 from cinn_ray.backends.cuda.backend import CudaBackend
 from cinn_ray.backends.cuda.driver import find_gpus
 from cinn_ray.backends.cuda.target import TARGETS
-from cinn_ray.backends.registry import backend_for
 from cinn_ray.backends.targets import REVISION
 from cinn_ray.frontends.onnx.importer import import_model
 from cinn_ray.frontends.onnx.outline import Outline
@@ -144,7 +144,7 @@ class _OneSchedule:
         name, bucket = key
         if name not in self._binaries:
             info, schedule = self._infos[name], self._schedule
-            own = backend_for(self._target.name, info)
+            own = ProductBackend(self._target, info) if info.body.products else backend(self._target)
             if bool(info.body.products) != isinstance(schedule, ProductSchedule):
                 schedule = replace(own.generic, **PRODUCT_FAMILIES.get(schedule, {}))
             source = own.generate(info, schedule, self._disabled)

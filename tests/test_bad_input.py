@@ -7,6 +7,7 @@ import shlex
 import shutil
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -16,6 +17,7 @@ import cinn_ray
 from cinn_ray.backends.cpu.compiler import compile_runner
 from cinn_ray.errors import CinnRayError, InputError, ModelError, OutOfMemoryError
 from cinn_ray.frontends.opening import open_model
+from cinn_ray.scheduler.client import RayJob
 from tests.archives import archive_members, write_zip
 from tests.helpers import SOFTMAX, build, free_port, parse, random, save
 from tests.without_ray import InProcessJob
@@ -31,6 +33,7 @@ GRAPHS = {
     "two-inputs": "(float[n, 300] x, int64[n] x) => (float[n, 300] y) { y = Neg(x) }",
     "unmade": "(float[n, 300] x) => (float[n, 300] y) { y = Add(x, z) }",
     "types": "(float[n, 300] x, int64[1] i) => (float[n, 300] y) { y = Add(x, i) }",
+    "sevens": "(float[n, 300] x) => (y) <int64[2] s = {-1, 7}> { r = Reshape(x, s)  y = Neg(r) }",
     "unwarmed": "(float[n, 300] x) => (float[n, 300] y) { y = Neg(x) }",
 }
 EXTERNAL = {
@@ -69,6 +72,7 @@ def with_external(entries):
 def write_models(folder):
     for name, text in GRAPHS.items():
         save(folder, text, f"{name}.onnx")
+    (folder / "no-opset.onnx").write_bytes(onnx.ModelProto(graph=parse(SOFTMAX).graph).SerializeToString())
     (folder / "cut.onnx").write_bytes((folder / "m.onnx").read_bytes()[:700])
     short = parse(SCALE, w=random(300))
     short.graph.initializer[0].raw_data = b"1234"
@@ -146,6 +150,7 @@ MODELS = {
     "loop": "symbolic links",
     LONG: "name too long",
     "cut.onnx": "cut short",
+    "no-opset.onnx": "names no opset",
     "in.npz": "not an ONNX model",
     "cycle.onnx": "has a cycle through",
     "twice.onnx": "defines 'y' more than once",
@@ -249,6 +254,15 @@ def test_a_bad_database(refused, db, message):
         ("run unwarmed.onnx --inputs in.npz --outputs folder.npz", "it is a folder"),
         ("run m.onnx --inputs in.npz --outputs k.db", "is the kernel database itself"),
         ("run m.onnx --inputs in.npz --outputs m.onnx", "is the model itself"),
+        ("run unwarmed.onnx --inputs in.npz --outputs new.db --db new.db", "is the kernel database itself"),
+        ("run m.onnx --inputs in.npz --outputs w.bin", "w.bin exists and is no .npz file"),
+        ("report --output unwarmed.onnx", "unwarmed.onnx exists and is no .html file"),
+        ("run sevens.onnx --inputs in.npz --outputs out.npz", "Reshape"),
+        ("warm m.onnx --db m.onnx/k.db", "Check that its folder is one"),
+        ("warm m.onnx --target gpu", "Did you mean 'cuda'?"),
+        ("warm backwards.toml", "backwards.toml: The range"),
+        ("db ls --min-gain 2 --max-gain 1", "in that order"),
+        (f"db pin --model m.onnx --revision {10**30}", "revision must be a whole number of at most"),
         (f"run m.onnx {FILES} --threads {10**30}", "threads must be"),
     ],
     ids=brief,
@@ -272,6 +286,37 @@ def test_a_full_temporary_folder(refused, monkeypatch, line):
     monkeypatch.setattr("tempfile.mkdtemp", fail)
     monkeypatch.setattr("cinn_ray.warming.compile_runner", compile_runner.__wrapped__)
     refused(line, "$TMPDIR", code=1)
+
+
+def test_a_compiler_that_compiles_nothing(refused, monkeypatch):
+    monkeypatch.setenv("CC", "false")
+    refused("warm unwarmed.onnx", "cannot compile even an empty kernel", code=1)
+
+
+def test_ray_does_not_start_in_a_folder_without_room(refused, monkeypatch):
+    monkeypatch.setattr("cinn_ray.warming.RayJob", RayJob)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=12_000))
+    refused("warm unwarmed.onnx", "is full. The temporary folder, which $TMPDIR can name", code=1)
+
+
+def test_a_full_disk_leaves_the_earlier_outputs(refused, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("numpy.save", fail)
+    refused("run m.onnx --inputs in.npz --outputs flat.npz", "Cannot write flat.npz: No space left", code=1)
+
+
+def test_a_job_server_that_is_not_there(refused):
+    refused(f"jobs ls --address 127.0.0.1:{free_port()}", "No Ray job server answers", code=1)
+    refused("jobs ls --address 127.0.0.1:99999", "The address of a job server is")
+
+
+def test_a_size_whose_formula_nests_too_deep(db):
+    halvings = "  ".join(f"x{at + 1} = Slice(x{at}, one, last, zero, two)" for at in range(200))
+    limits = "<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] last = {-1}>"
+    with pytest.raises(ModelError, match="too many nested divisions"):
+        cinn_ray.load(parse(f"(float[n] x0) => (x200) {limits} {{ {halvings} }}"), db)
 
 
 def test_a_warning_is_one_plain_line(folder, program):
@@ -301,6 +346,9 @@ def test_a_tensor_too_large_to_allocate(rows):
         lambda: cinn_ray.load(parse(SOFTMAX), target=5),
         lambda: cinn_ray.load(parse(SOFTMAX), threads="2"),
         lambda: cinn_ray.load(parse(SOFTMAX), sample={"x": random(3)}),
+        lambda: cinn_ray.load(parse(SOFTMAX), deny_ops=5),
+        lambda: cinn_ray.warm(parse(SOFTMAX), targets=5),
+        lambda: cinn_ray.warm(parse(SOFTMAX), dims={0: 2}),
         lambda: cinn_ray.warm(parse(SOFTMAX), values=5),
         lambda: cinn_ray.warm(parse(SOFTMAX), dims=["n"]),
         lambda: cinn_ray.warm(parse(SOFTMAX), dims={"n": (1.5, 2)}),

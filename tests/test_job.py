@@ -52,7 +52,7 @@ def test_arguments_override_the_file(tmp_path):
         (JOB.replace("1..8", "1-8"), "range of n must be"),
         (JOB.replace("= 3", "= -3"), "trials must be a whole number, 0 or more"),
         (JOB.replace('"1..8"', "1..8"), r"not valid TOML.*line 6"),
-        ("", "names no model"),
+        ("trials = 1", "names no model"),
         ('time_budget = "1 night"\n' + JOB, "time_budget must be seconds, or a time such as"),
         ('gpus = ["H100"]\n' + JOB, "names gpus, but none of its targets"),
         ("threads = [0]\n" + JOB, "threads must be a whole number, 1 or more"),

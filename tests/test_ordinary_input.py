@@ -1,6 +1,7 @@
 """What people really type and save just works."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from cinn_ray.cli.arrays import read_arrays, write_arrays
 from cinn_ray.frontends.opening import open_model
 from cinn_ray.job import make_job
 from cinn_ray.storage.location import resolve
-from tests.helpers import build, parse, random
+from tests.helpers import build, parse, random, save
 
 SCALE = "(float[n, 300] x) => (float[n, 300] y) { y = Mul(x, w) }"
 NAMES = [
@@ -107,3 +108,19 @@ def test_external_data_in_hugging_faces_cache(tmp_path):
 def test_a_model_in_memory_is_planned_without_its_external_data(tmp_path):
     onnx.save(parse(SCALE, w=random(300)), tmp_path / "m.onnx", save_as_external_data=True)
     assert cinn_ray.warm(onnx.load(tmp_path / "m.onnx", load_external_data=False), targets="cpu", dry_run=True).groups
+
+
+def test_outputs_may_be_thrown_away_or_replace_earlier_ones(program, tmp_path):
+    save(tmp_path, "(float[n] x) => (float[n] y) { y = Neg(x) }")
+    np.savez("in.npz", x=np.float32([1, 2]))
+    Path("out.npz").write_text("stale")
+    for name in (os.devnull, "out.npz", "bare", "bare"):
+        program("run", "model.onnx", "--inputs", "in.npz", "--outputs", name)
+    assert np.load("out.npz")["y"].tolist() == np.load("bare")["y"].tolist() == [-1, -2]
+    assert Path(os.devnull).is_char_device()
+
+
+def test_a_tilde_and_numpys_integers(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    save(tmp_path, "(float[n] x) => (float[n] y) { y = Neg(x) }")
+    assert cinn_ray.load("~/model.onnx", threads=np.int64(3)).hardware == "3 threads"

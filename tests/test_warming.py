@@ -95,7 +95,7 @@ def test_untuned_rows_are_upgraded_by_a_later_job(without_ray, db):
 
 def test_no_cache_builds_each_use_of_each_group_afresh(without_ray, block, db, warmed):
     summary = cinn_ray.warm(block, RANGES, db=db, trials=0, cache=False)
-    assert (summary.unique_groups, summary.cached) == (5, 0)
+    assert (summary.unique_groups, summary.cached) == (warmed[1].groups, 0)
     assert summary.compiled > warmed[1].compiled
     assert "tuned" in {row["status"] for row in list_kernels(Database(db))}
 

@@ -25,7 +25,9 @@ def parse_target(text: str) -> str:
         return cpu.runnable_targets()[0].name
     known = ["cpu", *cpu.TARGETS, cuda.ANY_GPU, *cuda.TARGETS]
     if name not in known:
-        raise UsageError(f"Unknown target {text!r}.{suggest(name, known)} The targets are {', '.join(known)}.")
+        raise UsageError(
+            f"Unknown target {text!r}.{suggest(name.replace('gpu', 'cuda'), known)} The targets are {', '.join(known)}."
+        )
     return name
 
 

@@ -2,16 +2,15 @@
 
 import zipfile
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import UsageError
-from cinn_ray.files import is_folder, open_input
+from cinn_ray.files import open_input
 from cinn_ray.zips import ZIP_FAULTS
 
 
@@ -35,17 +34,6 @@ def _read_member(archive: zipfile.ZipFile, name: str) -> Array:
         return np.asarray(np.lib.format.read_array(member))
 
 
-def check_output(path: Path, others: Mapping[str, str]) -> None:
-    """Before any work is done. `others` are the paths that it must not replace, by what each is."""
-    for what, other in others.items():
-        with suppress(OSError, ValueError):
-            if path.samefile(other):
-                raise UsageError(f"{path} is the {what} itself. Give --outputs another name.")
-    if is_folder(path) or not is_folder(path.parent):
-        cause = "it is a folder" if is_folder(path) else f"there is no folder {path.parent}"
-        raise UsageError(f"Cannot write {path}: {cause}. Choose another --outputs.")
-
-
 def as_arrays(outputs: Mapping[str, Any]) -> dict[str, Array]:
     """The fallback can give sequences, whose members become NAME.0 and so on, and strings."""
     arrays: dict[str, Array] = {}
@@ -61,12 +49,9 @@ def as_arrays(outputs: Mapping[str, Any]) -> dict[str, Array]:
     return arrays
 
 
-def write_arrays(path: Path, arrays: dict[str, Array]) -> None:
+def write_arrays(file: IO[bytes], arrays: dict[str, Array]) -> None:
     # numpy.savez takes names as keywords, where an output called "file" would collide with its own.
-    try:
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another --outputs.") from error
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)

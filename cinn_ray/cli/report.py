@@ -22,14 +22,15 @@ def report(
     max_groups: Annotated[int, typer.Option(metavar="N", min=0, help="Detail the N groups that gained most.")] = 40,
 ) -> None:
     """Write one HTML page of coverage, gains, tuning curves, bandwidth and source."""
+    from cinn_ray.cli.outputs import Output
     from cinn_ray.reporting.contents import gather
-    from cinn_ray.reporting.page import render, replacing
+    from cinn_ray.reporting.page import render
 
     database = Database(db)
     database.require()
-    with replacing(output, database) as file:
+    with Output("--output", ".html", b"<!doctype html>").replacing(output, {"kernel database": str(database)}) as file:
         contents = gather(database, models or (), targets or (), max_models, max_groups)
-        file.write(render(contents))
+        file.write(render(contents).encode(errors="backslashreplace"))
     console().print(
         f"Wrote {output}: {len(contents.models)} of {contents.model_count} models, "
         f"{len(contents.groups)} of {contents.group_count} groups."

@@ -38,27 +38,29 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run a model once from the database's kernels."""
-    from cinn_ray.cli.arrays import as_arrays, check_output, read_arrays, write_arrays
+    from cinn_ray.cli.arrays import as_arrays, read_arrays, write_arrays
+    from cinn_ray.cli.outputs import Output
     from cinn_ray.loading import load
     from cinn_ray.storage.location import resolve
 
     feeds = read_arrays(inputs)
-    check_output(outputs, {"model": model, "kernel database": str(resolve(db))})
-    loaded = load(
-        model,
-        db,
-        target,
-        on_miss,
-        threads,
-        not no_fallback,
-        disable_passes=disable_pass,
-        deny_ops=deny_op,
-        sample=feeds,
-    )
-    start = perf_counter()
-    results = loaded.run(feeds)
-    milliseconds = (perf_counter() - start) * 1e3
-    write_arrays(outputs, results := as_arrays(results))
+    used = {"model": model, "kernel database": str(resolve(db))}
+    with Output("--outputs", ".npz", b"PK").replacing(outputs, used) as file:
+        loaded = load(
+            model,
+            db,
+            target,
+            on_miss,
+            threads,
+            not no_fallback,
+            disable_passes=disable_pass,
+            deny_ops=deny_op,
+            sample=feeds,
+        )
+        start = perf_counter()
+        results = loaded.run(feeds)
+        milliseconds = (perf_counter() - start) * 1e3
+        write_arrays(file, results := as_arrays(results))
     loaded.flush()
     timed = loaded.profile(feeds) if profile else None
     if as_json:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from cinn_ray.errors import UsageError
-from cinn_ray.files import is_file
+from cinn_ray.files import is_file, with_home
 from cinn_ray.frontends.onnx.outline import Outline
 from cinn_ray.frontends.source import ModelSource, Source
 
@@ -23,6 +23,8 @@ def open_model(model: ModelSource, fallback: bool = True, denied: Collection[str
 def _open(model: ModelSource, fallback: bool, denied: Collection[str]) -> Source:
     if isinstance(model, Source):
         return model
+    if isinstance(model, str | os.PathLike) and os.fspath(model).startswith("~") and not is_file(model):
+        model = with_home(os.fspath(model))
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".pt2":
         from cinn_ray.frontends.torch.archive import Archive
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from cinn_ray.backends.targets import REVISION
 from cinn_ray.dtypes import Array
+from cinn_ray.errors import ModelError
 from cinn_ray.frontends.source import Source
 from cinn_ray.fusion.grouping import Border, Group, find_groups, matrix_operand, stored_as
 from cinn_ray.fusion.info import Described
@@ -68,6 +69,16 @@ class PlannedModel:
 
 def plan_model(source: Source) -> PlannedModel:
     """Raises a Question if the graph depends on what only a call can tell."""
+    try:
+        return _plan_model(source)
+    except RecursionError:  # Nothing recurses over the graph, but sympy does over a formula.
+        raise ModelError(
+            f"In {source.label}, a size follows from the dims through too many nested divisions, minima and maxima. "
+            "The limit is about 80. Fix that dim's size when you export the model, or export it in several parts."
+        ) from None
+
+
+def _plan_model(source: Source) -> PlannedModel:
     constants = {}
 
     def read_weight(name: str) -> Array:

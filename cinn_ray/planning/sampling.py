@@ -141,8 +141,8 @@ def combinations(choices: Sequence[Array]) -> Array:
         columns, rows = np.arange(prod(map(len, choices))), {}
         shape = len(choices), len(columns)
         for axis in sorted(range(len(choices)), key=lambda axis: 1 - axis if axis < 2 else axis, reverse=True):
-            columns, picks = np.divmod(columns, len(choices[axis]))
-            rows[axis] = choices[axis][picks]
+            columns, digits = np.divmod(columns, len(choices[axis]))
+            rows[axis] = choices[axis][digits]
         return np.array([rows[axis] for axis in range(len(choices))], float).reshape(shape)
     random = np.random.default_rng(0)
     # Some picks lie outside [0, 1] and are clipped to the ends. In half of the columns all dims move together.

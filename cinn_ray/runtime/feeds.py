@@ -19,9 +19,11 @@ def read_feeds(plan: Plan, feeds: Mapping[str, object]) -> list[Array]:
     return list(map(as_array, plan["inputs"], order_feeds(plan, feeds)))
 
 
-def check_feeds(specs: Sequence[InputSpec], feeds: Mapping[str, object]) -> None:
-    arrays = read_feeds(cast(Plan, {"inputs": specs}), feeds)
-    read_dims(specs, [array.shape for array in arrays])
+def check_feeds(specs: Sequence[InputSpec], feeds: Mapping[str, object]) -> list[tuple[int, ...]]:
+    """Gives their shapes."""
+    shapes = [array.shape for array in read_feeds(cast(Plan, {"inputs": specs}), feeds)]
+    read_dims(specs, shapes)
+    return shapes
 
 
 def order_feeds(plan: Plan, feeds: Mapping[str, object]) -> list[object]:

@@ -11,6 +11,7 @@ from cinn_ray.backends.targets import is_cuda, parse_target, stored_name
 from cinn_ray.errors import DeviceError, UsageError
 from cinn_ray.limits import MOST_THREADS
 from cinn_ray.records import Timing
+from cinn_ray.units import parse_count
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,7 @@ class Host:
 
 
 def count_threads(threads: int | None) -> int:
-    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= MOST_THREADS):
-        raise UsageError(f"threads must be a whole number, 1 or more and at most {MOST_THREADS}, not {threads!r}.")
-    return threads or available_threads()
+    return available_threads() if threads is None else parse_count("threads", threads, 1, MOST_THREADS)
 
 
 def imagine_host(wanted: str, threads: int | None = None, disabled: Sequence[str] = ()) -> Host:

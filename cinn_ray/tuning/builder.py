@@ -43,8 +43,15 @@ class Builder:
             return Rejected("over_limit", str(error))
         except (BuildError, OSError) as error:
             rejection = Rejected("compile_error", str(error))
-        try:
-            backend.compile(backend.trivial_source, may_spill)
-        except (BuildError, OSError) as error:
-            raise UnfitWorkerError(f"{platform.node()} cannot compile even an empty kernel. {error}") from None
+        check_compiler(target)
         return rejection
+
+
+def check_compiler(target: str) -> None:
+    backend = backend_for(target)
+    try:
+        backend.compile(backend.trivial_source, may_spill=True)
+    except (BuildError, OSError) as error:
+        raise UnfitWorkerError(
+            f"The machine {platform.node()!r} cannot compile even an empty kernel. {error}"
+        ) from None

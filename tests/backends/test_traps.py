@@ -10,7 +10,7 @@ from cinn_ray.backends.cpu.target import runnable_targets
 from cinn_ray.errors import InputError
 from cinn_ray.lowering.gpu.schedule import GpuSchedule
 from cinn_ray.lowering.schedule import Schedule
-from tests.helpers import EXHAUSTIVE, HAS_GPU, SOFTMAX, assert_within_reference, build, random
+from tests.helpers import DEFAULT, EXHAUSTIVE, HAS_GPU, SOFTMAX, assert_within_reference, build, random
 
 INF, NAN = np.inf, np.nan
 
@@ -153,8 +153,8 @@ def test_the_compiler_keeps_a_stage_that_reads_backwards(target):
 
 
 def test_a_tensor_of_more_than_two_to_the_31_elements(schedule):
-    if isinstance(schedule, GpuSchedule) and not (HAS_GPU or EXHAUSTIVE):
-        pytest.skip("The emulator takes minutes for it.")
+    if not (EXHAUSTIVE or (HAS_GPU if isinstance(schedule, GpuSchedule) else schedule == DEFAULT)):
+        pytest.skip("It takes long, and minutes under the emulator.")
     x = np.zeros((65537, 32771), np.uint8)  # Its pages take no memory until they are written.
     x[-1, -2], x[3, 5], x[-2, 0] = 9, 4, 2
     model = """(uint8[n, m] x) => (y, rows, columns, top, last) <uint8 one = {1}, int64[1] down = {0},

@@ -111,12 +111,16 @@ def test_a_value_that_others_read_ends_a_product_s_group():
 
 
 def test_a_pattern_that_repeats_is_described_once_and_keeps_its_own_buffers(monkeypatch):
-    steps = " ".join(f"m{n} = MatMul(x{n}, w{n})  x{n + 1} = Softmax(m{n})" for n in range(5))
-    model = parse(
-        f"(float[n, 4] x0) => (float[n, 4] x5) {{ {steps} }}", **{f"w{n}": random(4, 4, seed=n) for n in range(5)}
-    )
     monkeypatch.setattr("cinn_ray.fusion.leaves.split_group", counted := Mock(wraps=split_group))
-    assert (len(planned(model).groups), counted.call_count) == (10, 2)
+    counts = []
+    for depth in (3, 9):
+        steps = " ".join(f"m{n} = MatMul(x{n}, w{n})  x{n + 1} = Softmax(m{n})" for n in range(depth))
+        weights = {f"w{n}": random(4, 4, seed=n) for n in range(depth)}
+        model = parse(f"(float[n, 4] x0) => (float[n, 4] x{depth}) {{ {steps} }}", **weights)
+        counted.reset_mock()
+        assert len(planned(model).groups) == 2 * depth
+        counts.append(counted.call_count)
+    assert counts[0] == counts[1] > 0
     feeds = {"x0": random(3, 4)}
     assert_within_reference(model, feeds, build(model).run(feeds))
 

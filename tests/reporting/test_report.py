@@ -323,8 +323,8 @@ def test_a_bad_output_is_refused(db, tmp_path):
     for output, message in (
         (db, "the kernel database itself"),
         (tmp_path / "link.html", "the kernel database itself"),
-        (tmp_path, "not a regular file"),
-        (tmp_path / "absent" / "page.html", "Cannot write .*absent.*No such file"),
+        (tmp_path, "it is a folder"),
+        (tmp_path / "absent" / "page.html", "there is no folder .*absent"),
     ):
         with pytest.raises(UsageError, match=message):
             report(db, output)

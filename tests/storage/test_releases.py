@@ -10,6 +10,7 @@ import pytest
 
 import cinn_ray
 from cinn_ray.backends.targets import REVISION
+from cinn_ray.lowering.schedule import Schedule
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.leases import Leases
 from cinn_ray.storage.queries import describe_group, list_kernels
@@ -105,4 +106,5 @@ def test_warming_an_older_revision_races_its_winners_again_without_a_search(with
     assert [row for row in after if row["revision"] == 1] == before
     assert [row["status"] for row in after if row["revision"] == REVISION] == ["untuned", "tuned"]
     trials = describe_group(Database(db), after[0]["fusion_hash"])["trials"]
-    assert before[1]["schedule"] in [trial["schedule"] for trial in trials if trial["revision"] == REVISION]
+    raced = [Schedule(**trial["schedule"]) for trial in trials if trial["revision"] == REVISION]
+    assert Schedule(**before[1]["schedule"]) in raced

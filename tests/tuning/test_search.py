@@ -15,8 +15,10 @@ from cinn_ray.tuning.runner import CpuRunner, Runner
 from cinn_ray.tuning.search import tune
 from cinn_ray.tuning.task import CpuPlace, Task
 from cinn_ray.tuning.workers import LocalWorkers
-from tests.helpers import HOST, LAYER_NORM, SOFTMAX, planned
+from tests.helpers import HOST, SOFTMAX, planned
 
+# At any vector width its default schedule is the generic one.
+LAYER_NORM = "(float[n, 40] x, float[40] w) => (float[n, 40] y) { y = LayerNormalization(x, w) }"
 ENTRY = "    return f->status;"
 
 
@@ -51,7 +53,7 @@ def search(task):
 def test_each_bucket_gets_a_measured_winner_within_the_budget():
     result = search(make_task(n=(1, 64)))
     *tuned, generic = result.kernels
-    assert [kernel.bucket for kernel in tuned] == [f"S={cell},R=24" for cell in ("0..1", "2..4", "5..16", "17..64")]
+    assert [kernel.bucket for kernel in tuned] == [f"S={cell},R=40" for cell in ("0..1", "2..4", "5..16", "17..64")]
     assert all(
         kernel.status == "tuned" and 0 < kernel.timing.time_us <= kernel.timing.default_time_us for kernel in tuned
     )
@@ -69,7 +71,7 @@ def test_no_trials_means_defaults_and_no_times():
     ("fault", "outcome", "detail"),
     [
         ("if (d0) out[0] *= 1.001f;", "mismatch", "of output 0"),
-        ("out[24 * d0] = 0;", "mismatch", "wrote outside its buffers"),
+        ("out[40 * d0] = 0;", "mismatch", "wrote outside its buffers"),
         ("if (d0 > 600) out[7] += 0.01f;", "mismatch", "at (0, 7) of output 0"),
         ("f->status = 1;", "mismatch", "reported an index out of bounds"),
         ("not C at all", "compile_error", "error"),
@@ -110,7 +112,7 @@ def test_a_winner_must_beat_the_default_again(monkeypatch, confirmed_us, wins):
 def test_a_bucket_too_large_to_time_inherits_and_has_no_time():
     task = make_task(trials=1, n=(2**30, 2**30))
     assert search(task).kernels[0].status == "untuned"
-    winners = {"S=2..4,R=24": {"unroll": 1}, "S=4097..16384,R=24": {"rows": 4}}
+    winners = {"S=2..4,R=40": {"unroll": 1}, "S=4097..16384,R=40": {"rows": 4}}
     heir = search(replace(task, stored_winners=winners)).kernels[0]
     assert (heir.status, heir.timing, Schedule(**heir.schedule)) == ("inherited", None, Schedule(rows=4))
 

@@ -106,4 +106,6 @@ def _save(database: Database, rows: list[Row], folder: Path) -> None:
             (folder / f"{stem}.{source}").write_text(binary.source, "utf-8")
             (folder / f"{stem}.{code}").write_bytes(binary.code)
     except OSError as error:
-        raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from error
+        raise UsageError(
+            f"Cannot write to {folder}: {error.strerror}. Give --save a folder that you may write in."
+        ) from error

@@ -49,6 +49,8 @@ def _parse(outline: Outline) -> onnx.ModelProto:
         model = onnx.ModelProto.FromString(outline.graph_bytes)
     except DecodeError as error:
         raise ModelError(f"{outline.label} is not an ONNX model, or is damaged. Copy or export it again.") from error
+    if not model.opset_import:  # It comes last in the file.
+        raise ModelError(f"{outline.label} names no opset, so it may be cut short. Copy or export it again.")
     if opset_of(model) > (newest := onnx.defs.onnx_opset_version()):
         raise ModelError(
             f"{outline.label} uses opset {opset_of(model)}, and the installed onnx knows none after {newest}. "

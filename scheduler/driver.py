@@ -16,6 +16,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 import ray
+from ray._private.node import Node
 from ray.exceptions import RayError
 
 from cinn_ray.backends.cpu.target import available_threads
@@ -32,6 +33,9 @@ _CONNECT_SECONDS = 10
 _RUNNER_START_SECONDS = 120
 _MOST_SEARCHES = 512  # Each is a thread. Their batches are enough for several times as many workers.
 _OBJECT_STORE_BYTES = 80 << 20  # About the least that Ray accepts; only sources and binaries travel.
+# One node that lives for one job needs no autoscaler, dashboard or log forwarder. `ray.init` has no switch for them,
+# and they take a third of its time.
+_IDLE_DAEMONS = ("start_monitor", "start_api_server", "start_log_monitor")
 
 
 def start_ray(setup: Setup) -> None:
@@ -47,6 +51,8 @@ def start_ray(setup: Setup) -> None:
                 "printed, or no address to start Ray here."
             ) from error
         return
+    for name in _IDLE_DAEMONS:
+        setattr(Node, name, lambda *_, **__: None)
     ray.init(
         address="local",
         num_cpus=setup.workers or available_threads(),

@@ -1,5 +1,6 @@
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 from cinn_ray.backends.cpu.codegen import generate_source
@@ -32,7 +33,10 @@ def where(request):
 def worst_ulps(onnx_name, op, where, stride):
     """Over every `stride`-th float32 and the special values."""
     x = np.concatenate([np.arange(0, 2**32, stride).astype(np.uint32).view(np.float32), np.float32(SPECIAL)])
-    got = build(parse(f"(float[n] x) => (float[n] y) {{ y = {onnx_name}(x) }}", opset=29), **where).run({"x": x})["y"]
+    if not onnx.defs.has(onnx_name):
+        pytest.skip(f"This onnx has no {onnx_name} yet.")
+    model = parse(f"(float[n] x) => (float[n] y) {{ y = {onnx_name}(x) }}", onnx.defs.onnx_opset_version())
+    got = build(model, **where).run({"x": x})["y"]
     with np.errstate(all="ignore"):
         exact = OPS[op].reference(x.astype(np.float64))
         rounded = exact.astype(np.float32)

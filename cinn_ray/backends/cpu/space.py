@@ -110,9 +110,13 @@ def _across(schedule: Schedule, work: Workload) -> Schedule:
 def suits(schedule: Schedule, work: Workload) -> bool:
     """False where a schedule cannot win, so that no time goes into measuring it."""
     is_narrow = work.width <= 8 * work.lanes and work.elements >= work.lanes * work.width
+    # Wider tiles can leave one task, which ties in a race if the machine is busy at that moment.
+    starves_threads = (
+        work.is_columnar and schedule.split == 1 and schedule.tile > Schedule.tile * max(work.rows // 4, 1)
+    )
     return (
         (schedule.vector == "along" or is_narrow or work.is_transposed)
-        and (schedule.threads or work.elements <= 1 << 18)
+        and ((schedule.threads and not starves_threads) or work.elements <= 1 << 18)
         and (schedule.split == 1 or work.is_short_of_rows)
         and (schedule.fuse_rows or work.is_short_of_rows or work.is_columnar or work.width <= 64 * work.lanes)
         and (not schedule.pack_rows or (work.can_pack and schedule.vector == "along"))
@@ -131,7 +135,10 @@ def neighbours(schedule: Schedule, work: Workload) -> Iterator[Schedule]:
         (not schedule.stream, _STREAMED),
         (True, {"stream": False, "prefetch": "all"}),
         (work.is_transposed, _STREAMED | {"tile": 32}),  # Few rows at once, lest they evict each other.
+        (work.nests > 1 and not tiles, _STREAMED | {"keep": "costly"}),
         (schedule.split == 1, _SPLIT),
+        # Few rows at once, end to end, are the streams that a processor's own prefetching follows best.
+        (work.is_columnar and is_large and work.width > 256, _SPLIT | {"tile": 4096, "block": 2, "prefetch": "all"}),
         (schedule.split > 1, {"fuse_rows": True, "split": 1, "online": False}),
         (work.has_follower and is_large, {"fuse_rows": False, "split": 64, "keep": "none", "online": True}),
         (is_across, {"vector": "along", "unroll": 1, "tile": Schedule.tile, "keep": Schedule.keep}),

@@ -17,6 +17,7 @@ from cinn_ray.tuning.comparison import agree
 
 _SAMPLE_SECONDS = 200e-6  # Short kernels repeat in native code until a sample takes this long.
 _MOST_REPEATS = 500
+_LONGEST_WARM_UP = 0.03
 
 
 class CpuDevice:
@@ -84,8 +85,10 @@ class CpuBench:
         repeated = self._program(kernel, repeats)
 
         def sample() -> float:
-            if first < 10 * _SAMPLE_SECONDS:
-                self._run(once)  # Its own code and data in cache, and the threads awake, as in steady use.
+            # As in steady use: its own code and data in cache, the threads awake, and no other kernel's results
+            # still to be written back, which would count against whichever streams its own.
+            if first < _LONGEST_WARM_UP:
+                self._run(once)
             return seconds(repeated) / repeats * 1e6
 
         return sample

@@ -1,6 +1,8 @@
-"""Warm all-MiniLM-L6-v2 from an empty database, then compare a new process's first answer with onnxruntime's.
+"""Warm all-MiniLM-L6-v2 from an empty database, beside torch.compile, and time a new process's first answer.
 
 python benchmarks/minilm.py
+
+It needs transformers.
 """
 
 import os
@@ -21,6 +23,14 @@ STARTS = {
     "cinn-ray": f"import cinn_ray, numpy, sys; cinn_ray.load(*sys.argv[1:], on_miss='error').run({FEEDS})",
     "onnxruntime": f"import onnxruntime, numpy, sys; onnxruntime.InferenceSession(sys.argv[1]).run(None, {FEEDS})",
 }
+# Prints the time of the first call alone, without the imports and the model's loading.
+FIRST_COMPILED_CALL = """
+import timeit, torch, transformers_onnx
+torch.set_grad_enabled(False)
+compiled = torch.compile(transformers_onnx.module("minilm"), dynamic=True)
+tensors = [torch.from_numpy(array) for array in transformers_onnx.feeds("minilm", 8, 77).values()]
+print(timeit.timeit(lambda: compiled(*tensors), number=1))
+"""
 
 
 def tree_memory(pid: int) -> int:
@@ -33,7 +43,7 @@ def tree_memory(pid: int) -> int:
     return total
 
 
-def warm(model: str, db: Path, *options: str) -> None:
+def warm(model: str, db: Path, *options: str) -> float:
     command = [sys.executable, "-m", "cinn_ray", "warm", model, f"--db={db}", *options]
     command += ["--dim=batch_size=1..32", "--dim=sequence_length=1..512"]
     start, peak = time.perf_counter(), 0
@@ -44,7 +54,16 @@ def warm(model: str, db: Path, *options: str) -> None:
                 process.wait(0.5)
     if process.returncode:
         sys.exit(f"Failed: {' '.join(command)}")
-    print(f"warm {db.stem:10}{time.perf_counter() - start:6.1f} s, at most {peak / 1e9:.2f} GB in all processes")
+    seconds = time.perf_counter() - start
+    print(f"warm {db.stem:10}{seconds:6.1f} s, at most {peak / 1e9:.2f} GB in all processes", flush=True)
+    return seconds
+
+
+def compile_with_torch(cache: Path) -> float:
+    settings = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TMPDIR": str(cache)}  # Precompiled headers go to the second.
+    cache.mkdir(exist_ok=True)
+    command, folder = [sys.executable, "-c", FIRST_COMPILED_CALL], Path(__file__).parent
+    return float(subprocess.check_output(command, env=os.environ | settings, cwd=folder, stderr=subprocess.DEVNULL))
 
 
 def compare_starts(model: str, db: Path) -> None:
@@ -59,7 +78,11 @@ def compare_starts(model: str, db: Path) -> None:
 def main() -> None:
     model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     with tempfile.TemporaryDirectory() as folder:
-        warm(model, Path(folder, "defaults.db"), "--trials=0")
+        for turn in range(2):
+            ours = warm(model, Path(folder, f"defaults{turn}.db"), "--trials=0")
+            cold = compile_with_torch(cache := Path(folder, f"torch{turn}"))
+            print(f"torch.compile's first call takes {cold:.1f} s; warm takes {ours / cold:.2f} times that")
+        print(f"from its warm cache it takes {compile_with_torch(cache):.1f} s")
         warm(model, Path(folder, "tuned.db"))
         compare_starts(model, Path(folder, "tuned.db"))
 

@@ -52,6 +52,7 @@ def grid(work: Workload) -> list[Schedule]:
     across = each(vector=["across"], unroll=[1], keep=["all"], block=[64], tile=(work.lanes, 4 * work.lanes))
     if work.is_columnar:
         loops = each(unroll=(1, 4), tile=(256, 1024, 4096), block=(4, 8, 256), split=(1, 8))
+        loops += each(unroll=[4], tile=[4096], block=[2], split=(1, 8))
         loops += each(pack_rows=[True], tile=(256, 1024), block=(4, 16), split=(1, 8))
     elif work.is_transposed:
         loops = each(unroll=[1], tile=(32, 64, 256, 1024)) + each(unroll=[1], vector=["across"])

@@ -92,6 +92,8 @@ def default_schedule(work: Workload) -> Schedule:
         return _across(schedule, work)
     if work.is_transposed:
         schedule = replace(schedule, unroll=1)  # A tile of the transposition already fills the registers.
+        if not work.reduces and 2 * work.width <= work.lanes:  # Most of each tile would be masked off.
+            schedule = replace(schedule, vector="across")
     if work.can_pack:
         schedule = replace(schedule, **_PACKED)
     elif work.is_columnar and work.width <= 64:
@@ -131,7 +133,9 @@ def neighbours(schedule: Schedule, work: Workload) -> Iterator[Schedule]:
     tiles = work.is_columnar or work.is_transposed or is_across
     may_thread = schedule.threads and work.elements >= 2048
     is_large = work.bytes >= _LARGE_BYTES
+    turned = {"vector": "along" if is_across else "across"}
     steps: list[tuple[bool, dict[str, Any]]] = [
+        (work.is_transposed and work.width < 2 * work.lanes, turned),
         (not schedule.stream, _STREAMED),
         (True, {"stream": False, "prefetch": "all"}),
         (work.is_transposed, _STREAMED | {"tile": 32}),  # Few rows at once, lest they evict each other.
@@ -150,7 +154,7 @@ def neighbours(schedule: Schedule, work: Workload) -> Iterator[Schedule]:
         (tiles, {"tile": schedule.tile * 4}),
         (work.is_columnar or is_across, {"block": 256 if work.width <= 64 else 4}),
         (work.can_pack, {"pack_rows": False, "block": 256} if schedule.pack_rows else _PACKED),
-        (work.is_transposed, {"vector": "along" if is_across else "across"}),
+        (work.is_transposed, turned),
         (work.elements >= 8192, {"threads": not schedule.threads}),
         (may_thread and work.elements >= 1 << 17, {"grain": 65536}),
         (work.nests > 1 and not tiles and work.width <= 256, {"rows": 16}),

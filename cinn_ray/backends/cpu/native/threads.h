@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 enum { MOST_THREADS = 256, SPIN_NANOSECONDS = 200000, BITES_PER_SHARE = 8 };
+enum { BRIEF_NANOSECONDS = 10000, BRIEF_JOBS = 61 };
 
 /* Each thread starts on the same share of the tasks every time, so its part of the data stays in its cache. */
 typedef struct {
@@ -27,7 +28,8 @@ static struct {
     _Alignas(64) _Atomic i32 inside;
     _Alignas(64) _Atomic i32 sleepers;
     _Alignas(64) atomic_flag busy;
-    i64 started;
+    i64 started, last_end;
+    u64 brief_jobs[BRIEF_JOBS];
     share shares[MOST_THREADS];
 } pool;
 
@@ -93,6 +95,18 @@ static void start_workers(i64 count) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
+/* Waking a thread costs more than a brief job takes, and it would come too late to help. So a job that was brief the
+   last time wakes none, unless it follows another at once and there are likely to be more. */
+static void work_beside_sleepers(i64 count) {
+    u64 job = (u64)pool.tasks + count, *known = &pool.brief_jobs[job % BRIEF_JOBS];
+    if (*known != job || nanoseconds() - pool.last_end < BRIEF_NANOSECONDS)
+        syscall(SYS_futex, &pool.epoch, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+    i64 start = nanoseconds();
+    work(0);
+    pool.last_end = nanoseconds();
+    *known = pool.last_end - start < BRIEF_NANOSECONDS ? job : 0;
+}
+
 static void parallel_for(const cinn_call *call, cinn_tasks tasks, void *frame, i64 count) {
     i64 threads = call->threads < count ? call->threads : count;
     threads = threads < MOST_THREADS ? threads : MOST_THREADS;
@@ -106,8 +120,7 @@ static void parallel_for(const cinn_call *call, cinn_tasks tasks, void *frame, i
         pool.shares[worker].end = (count * (worker + 1) + threads - 1) / threads;
     }
     atomic_fetch_add(&pool.epoch, 1);
-    if (atomic_load(&pool.sleepers)) syscall(SYS_futex, &pool.epoch, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
-    work(0);
+    atomic_load(&pool.sleepers) ? work_beside_sleepers(count) : work(0);
     atomic_fetch_add(&pool.epoch, 1);
     for (u32 spins = 1; atomic_load(&pool.inside); spins++) spins % 4096 ? relax() : (void)sched_yield();
     atomic_flag_clear(&pool.busy);

@@ -46,7 +46,7 @@ def print_profile(profile: "Profile") -> None:
         out.print(f"{mark} {reason}")
     total, in_library = _cost(steps)[0], _cost([step for step in steps if step["matmul"]])[1]
     out.print(
-        f"The steps take {total} us, {in_library} of it in matrix products. "
+        f"The steps take {total} us, {in_library} of it in BLAS. "
         f"An ordinary call takes {microseconds(profile['call_us'])} us."
     )
 

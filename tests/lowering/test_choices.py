@@ -9,6 +9,7 @@ import pytest
 
 from cinn_ray.backends.cpu.target import runnable_targets
 from cinn_ray.ir.stmt import For, LoopKind, Prefetch, Store, statements
+from cinn_ray.lowering.gpu.schedule import GpuSchedule
 from cinn_ray.lowering.lower import lower
 from cinn_ray.lowering.schedule import Schedule
 from cinn_ray.passes.vectorize_loops import vectorize_loops
@@ -83,12 +84,19 @@ def nearly_tied_quotients(count):
 def test_division_through_a_reciprocal_gives_the_same_bits(target):
     schedule = Schedule(reciprocals=True)
     assert count_ops(lowered(DIVISION, schedule), "divide") == count_ops(lowered(DIVISION), "div") == 1
+    assert_divides_exactly(build(DIVISION, schedule, target))
+
+
+def test_a_gpu_divides_through_a_reciprocal_to_the_same_bits(gpu):
+    assert_divides_exactly(build(DIVISION, GpuSchedule()))
+
+
+def assert_divides_exactly(runner):
     powers = np.float32(2) ** np.arange(-149, 128, dtype=np.float32)
     edges = np.float32([0, np.inf, np.nan, np.finfo(np.float32).max, *powers, *powers * np.float32(1.7)])
     edges = np.concatenate([edges, -edges])
     # A vector with one extreme lane is divided plainly, so each numerator fills whole vectors.
     cases = [nearly_tied_quotients(2000), (np.tile(edges.repeat(16), (len(edges[::3]), 1)), edges[::3, None])]
-    runner = build(DIVISION, schedule, target)
     for a, b in cases:
         with np.errstate(all="ignore"):
             expected = a / b

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint conformance bench gpu-check paddle-check pycuda
+.PHONY: run test lint fuzz conformance bench gpu-check paddle-check pycuda
 
 # Warm a small transformer block, serve it, and print its time and error.
 run: .venv/installed
@@ -18,15 +18,30 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Fresh random graphs, and then a tenth as many under AddressSanitizer. Each takes about a second of CPU.
+GRAPHS ?= 2000
+fuzz: .venv/installed-dev
+	$(BIN)/python -m tests.fuzz --graphs $(GRAPHS)
+	$(BIN)/python -m tests.fuzz --graphs $$(( ($(GRAPHS) + 9) / 10 )) --sanitize
+
 # All of ONNX's node tests, whose results become the tables of docs/onnx.md.
 conformance: .venv/installed-dev
 	$(BIN)/python -m tests.frontends.conformance
 
-# The figures of docs/performance.md. Takes about an hour, on an otherwise idle machine.
+# The figures of docs/performance.md. Takes about two hours, on an otherwise idle machine.
 bench: .venv/installed-dev
-	$(BIN)/python benchmarks/workloads/side_by_side.py --work build/bench
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	mkdir -p build/bench
+	$(BIN)/python benchmarks/workloads/side_by_side.py --work build/bench --json build/bench/groups.json
+	$(BIN)/python benchmarks/models.py --rounds 3 --json build/bench/models.json
+	$(BIN)/python benchmarks/plot.py build/bench/groups.json build/bench/models.json build/bench/speed.png
 	$(BIN)/python benchmarks/workloads/tuned_against_default.py --work build/bench
 	$(BIN)/python benchmarks/minilm.py
+	$(BIN)/python -m benchmarks.products
+	$(BIN)/python -m benchmarks.search --work build/bench/search
+	$(BIN)/python -m benchmarks.learnt_search --work build/bench/search
+	$(BIN)/python benchmarks/planning.py
+	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python -m benchmarks.scheduler builders
 	$(BIN)/python -m benchmarks.scheduler driver
 	$(BIN)/python -m benchmarks.database

@@ -48,7 +48,7 @@ def report(name: str, shapes: int, figures: Sequence[float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--groups", default=DEFAULT_GROUPS, help="any of those in workloads/groups.py")
-    parser.add_argument("--shapes", type=int, default=24, help="the most for a group, each in a bucket of its own")
+    parser.add_argument("--shapes", type=int, default=14, help="the most for a group, each in a bucket of its own")
     parser.add_argument("--work", type=Path, help="keep the grid's binaries and times here, and reuse them")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()

@@ -29,8 +29,8 @@ def test_a_crash_or_a_hang_costs_only_its_candidate(device, request):
     assert result["outcomes"] == [
         ["", "crash"],
         ["", "timeout"],
-        ["S=257..1024,R=24", "crash"],
-        ["S=257..1024,R=24", "timed"],
+        ["S=257..1024,R=40", "crash"],
+        ["S=257..1024,R=40", "timed"],
     ]
 
 

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint fuzz conformance bench gpu-check paddle-check pycuda
+.PHONY: run test lint fuzz conformance bench gpu-check arm-check hip-check sycl-check paddle-check pycuda
 
 # Warm a small transformer block, serve it, and print its time and error.
 run: .venv/installed
@@ -55,6 +55,27 @@ gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/installed-gpu)
 	$(GPU_PYTHON) -m pytest -m gpu
 	$(GPU_PYTHON) benchmarks/workloads/on_gpu.py --work build/gpu --json build/gpu/groups.json
 	$(GPU_PYTHON) benchmarks/workloads/minilm_on_gpu.py --work build/gpu
+
+# The workloads and the edge cases with every family of schedules, and whole jobs, on each of the other targets.
+KERNEL_TESTS := tests/backends/test_traps.py tests/lowering/test_schedules.py tests/targets/test_toolchains.py
+ON_A_DEVICE := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 -m gpu $(KERNEL_TESTS)
+
+arm-check: build/arm/python
+	build/arm/python -m pytest -m 'not gpu' $(KERNEL_TESTS) tests/backends/test_math.py tests/lowering/test_products.py
+
+build/arm/python: .venv/installed
+	.ci/arm-python $(BIN)/python build/arm
+
+hip-check: .venv/installed-dev
+	CINN_RAY_TEST_GPU=hip $(ON_A_DEVICE)
+
+sycl-check: build/sycl/bin/icpx .venv/installed-dev
+	$(BIN)/pip install --quiet --editable '.[sycl]'
+	CINN_RAY_TEST_GPU=sycl SYCLCXX=$(CURDIR)/$< OCL_ICD_VENDORS=$(CURDIR)/build/sycl/etc/OpenCL/vendors \
+	LD_LIBRARY_PATH=$(CURDIR)/build/sycl/lib $(ON_A_DEVICE)
+
+build/sycl/bin/icpx:
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/sycl --channel conda-forge 'dpcpp_linux-64=2025.3' intel-opencl-rt
 
 # Save the tests' models afresh with real Paddle, and one the size of BERT-base, and compare our kernels with it.
 paddle-check: build/paddle-venv/installed .venv/installed-dev

@@ -95,9 +95,7 @@ def peak_rate(target_name: str) -> float:
     if "fma" not in target.features:
         sys.exit(f"{target.name} has no FMA instruction.")
     with tempfile.NamedTemporaryFile(buffering=0) as file, ThreadPoolExecutor(THREADS) as pool:
-        file.write(
-            compile_kernel(FMA_LOOP.replace("%V", "%zmm" if target.vector_bytes == 64 else "%ymm"), target.march)
-        )
+        file.write(compile_kernel(FMA_LOOP.replace("%V", "%zmm" if target.vector_bytes == 64 else "%ymm"), target))
         spin = ctypes.CDLL(file.name).spin
         seconds = timeit.repeat(lambda: list(pool.map(spin, [ctypes.c_long(count)] * THREADS)), number=1, repeat=30)
     return THREADS * count * 12 * 2 * (target.vector_bytes // 4) / min(seconds)

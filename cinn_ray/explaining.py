@@ -173,8 +173,8 @@ def _conclude(database: Database, planned: PlannedModel, holdings: Holdings) -> 
         yield "load raises, since a binary that it needs is damaged."
     if not database.exists():
         yield "That database does not exist."
-    elif holdings.found.runner_code is None:
-        yield "The runner, which every CPU model needs, is missing or damaged. That is a miss too."
+    elif holdings.found.runner is None:
+        yield "The runner, which every model for this target needs, is missing or damaged. That is a miss too."
 
 
 def _trace(info: FusionInfo, target: str, stored: dict[str, Any] | None, disabled: Sequence[str]) -> list[PassResult]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, TypeAlias
 
-from cinn_ray.backends.targets import default_targets, is_cuda, parse_target
+from cinn_ray.backends.targets import default_targets, is_gpu_target, parse_target
 from cinn_ray.errors import UsageError, suggest
 from cinn_ray.files import open_input, with_home
 from cinn_ray.frontends.source import ModelSource
@@ -103,7 +103,7 @@ def make_job(
     if not names and (files or not misses):
         names = ["cuda"] if settings.get("gpus") else ["cpu"] if address else default_targets()
     chosen = tuple(dict.fromkeys(map(parse_target, names or ())))
-    for key, applies in (("gpus", any(map(is_cuda, chosen))), ("threads", not all(map(is_cuda, chosen)))):
+    for key, applies in (("gpus", any(map(is_gpu_target, chosen))), ("threads", not all(map(is_gpu_target, chosen)))):
         if settings.get(key) and not applies:
             raise UsageError(f"The job names {key}, but none of its targets has any. Add such a target, or drop {key}.")
     budget = settings.get("time_budget")

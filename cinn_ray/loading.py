@@ -2,7 +2,6 @@
 and for a file no SQLAlchemy."""
 
 import os
-import platform
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,15 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from cinn_ray.backends.cpu.launcher import load_runner
-from cinn_ray.backends.targets import REVISION
+from cinn_ray.backends.targets import REVISION, runner_name
 from cinn_ray.dtypes import Array
 from cinn_ray.errors import BuildError, DatabaseError, MissError, UsageError
 from cinn_ray.frontends.opening import open_model
 from cinn_ray.frontends.source import ModelSource, Question, Source
 from cinn_ray.lookup import Found, look_up, look_up_stored
 from cinn_ray.records import CALL_SEED, StoredKernel
-from cinn_ray.runtime.cpu.model import CpuModel
+from cinn_ray.runtime.assembly import native_model
 from cinn_ray.runtime.cpu.packing import PackedWeights, Weights
 from cinn_ray.runtime.feeds import check_feeds, compute_sizes
 from cinn_ray.runtime.host import Host, count_threads, find_host
@@ -143,14 +141,15 @@ class _Loader:
 
         database = self.database
         saves: list[Callable[[], None]] = []
-        if found.runner_code is None:
-            from cinn_ray.backends.cpu.compiler import compile_runner
+        if found.runner is None:
+            from cinn_ray.backends.registry import build_runner
 
-            found.runner_code = compile_runner()
-            saves.append(partial(save_runner, database, platform.machine(), found.runner_code))
+            target = found.host.targets[0]
+            found.runner = target, build_runner(target)
+            saves.append(partial(save_runner, database, runner_name(target), found.runner[1]))
         if planned:
             if found.missing:
-                found.kernels |= _compile(planned, found.missing, found.host, found.runner_code, database, saves)
+                found.kernels |= _compile(planned, found.missing, found.host, found.runner[1], database, saves)
             saves.append(partial(save_plan, database, entry, planned.records))
         try:
             for save in saves and (database.require_no_bundle, *saves):
@@ -167,16 +166,13 @@ def _check_sample(plan: Plan, sample: Mapping[str, object]) -> None:
 
 
 def _assemble(found: Found, source: Source, packed: PackedWeights, threads: int, stats: Stats) -> Model:
-    host, target = found.host, found.host.stored_names[0]
+    host, target = replace(found.host, threads=threads), found.host.stored_names[0]
 
     def native(plan: Plan, read: Callable[[str], Array], stats: Stats | None = None) -> NativeModel:
-        if host.gpu:
-            from cinn_ray.runtime.cuda.model import CudaModel
-
-            return CudaModel(plan, read, found.kernels, host.ordinal, target, stats or Stats())
-        assert found.runner_code
-        weights, runner = Weights(read, source.lend, packed), load_runner(found.runner_code)
-        return CpuModel(plan, weights, found.kernels, runner, threads, target, stats or Stats())
+        assert found.runner
+        return native_model(
+            plan, Weights(read, source.lend, packed), found.kernels, found.runner, host, stats or Stats()
+        )
 
     if "pieces" not in found.plan:
         return native(found.plan, source.read, stats)

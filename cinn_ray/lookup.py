@@ -1,19 +1,17 @@
 """Which stored rows a host serves a plan from."""
 
-import platform
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from cinn_ray.backends.cuda import target as cuda
-from cinn_ray.backends.targets import stored_name
+from cinn_ray.backends.targets import BUILT_IN, CUDA, family_name, find_family, is_gpu_target, runner_name, stored_name
 from cinn_ray.errors import DatabaseError, DeviceError
 from cinn_ray.records import StoredKernel
 from cinn_ray.runtime.host import Host, find_host
 from cinn_ray.runtime.plan import Plan, fusion_hashes, kernel_steps, plan_for
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.serving import find_kernels, find_runner, has_kernels
+from cinn_ray.storage.serving import find_kernels, find_runner, stored_targets
 from cinn_ray.symbolic.buckets import GENERIC
 
 
@@ -24,7 +22,7 @@ class Found:
     kernels: dict[tuple[str, str], StoredKernel]  # The best row for each hash and bucket.
     damaged: list[StoredKernel]
     missing: set[str]  # Groups without a generic kernel.
-    runner_code: bytes | None  # A GPU needs none, and has an empty one.
+    runner: tuple[str, bytes] | None  # After its target. It is empty where none is needed.
 
     @property
     def plan(self) -> Plan:
@@ -32,7 +30,7 @@ class Found:
 
     @property
     def is_complete(self) -> bool:
-        return not self.missing and self.runner_code is not None
+        return not self.missing and self.runner is not None
 
     @property
     def is_broken(self) -> bool:
@@ -81,8 +79,9 @@ def look_up(database: Database, stored: Plan, host: Host) -> Found:
     rows = ranked(find_kernels(database, fusion_hashes(plan), host.stored_names), host)
     kernels = {(row.fusion_hash, row.bucket): row for row in rows if row.is_intact}
     missing = {name for step in kernel_steps(plan) if (name := step["generic"]["fusion_hash"], GENERIC) not in kernels}
-    runner_code = b"" if host.is_gpu else find_runner(database, platform.machine())
-    return Found(stored, host, kernels, [row for row in rows if not row.is_intact], missing, runner_code)
+    runners = ((it, find_runner(database, name) if (name := runner_name(it)) else b"") for it in host.targets)
+    runner = next(((target, code) for target, code in runners if code is not None), None)
+    return Found(stored, host, kernels, [row for row in rows if not row.is_intact], missing, runner)
 
 
 def ranked(rows: Sequence[StoredKernel], host: Host) -> list[StoredKernel]:
@@ -100,13 +99,16 @@ def ranked(rows: Sequence[StoredKernel], host: Host) -> list[StoredKernel]:
 
 
 def _look_up_for_gpu(database: Database, plans: Sequence[Plan], cpu: Host) -> Found | None:
-    """None unless this machine has a GPU and all that it needs is stored. The driver is started only if some is."""
-    any_gpu = [stored_name(target, cpu.disabled) for target in cuda.TARGETS]
-    with suppress(DeviceError):
-        for plan in plans:
-            hashes = fusion_hashes(plan_for(plan, is_gpu=True))
-            if not hashes or has_kernels(database, hashes, any_gpu):
-                found = look_up(database, plan, find_host(cuda.ANY_GPU, cpu.ordinal, cpu.disabled))
+    """None unless this machine has a GPU and all that it needs is stored. A driver is started only if some is."""
+    for plan in plans:
+        hashes = fusion_hashes(plan_for(plan, is_gpu=True))
+        stored = (
+            it for it in stored_targets(database, hashes) if it == stored_name(it.partition("~")[0], cpu.disabled)
+        )
+        families = {family_name(target) for target in stored if is_gpu_target(target)} if hashes else {CUDA}
+        for family in filter(find_family, sorted(families, key=lambda name: (name not in BUILT_IN, name))):
+            with suppress(DeviceError):
+                found = look_up(database, plan, find_host(family, cpu.ordinal, cpu.disabled))
                 if found.is_complete or found.is_broken:
                     return found
     return None

@@ -76,7 +76,7 @@ class StoredKernel(KernelRecord):
             return ""
         if self.hardware or not self.timing:
             return self.hardware
-        return self.timing.device if self.target.startswith("cuda") else f"{self.timing.threads} threads"
+        return f"{self.timing.threads} threads" if self.target.startswith("cpu:") else self.timing.device
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def find_models(database: Database, specs: Sequence["ModelSource"]) -> list[Stor
 
 
 def target_names(specs: Sequence[str]) -> list[str]:
-    """Here "cpu" and "cuda" stand for all targets of their kind, whatever this machine is."""
+    """Here "cpu", "cuda" and the like stand for all targets of their kind, whatever this machine is."""
     parts = (str(spec).strip().lower().partition("~") for spec in specs)
     return [name if name == "cpu" else parse_target(name) + tilde + passes for name, tilde, passes in parts]
 

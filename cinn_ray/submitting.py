@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from cinn_ray.backends.targets import is_cuda
+from cinn_ray.backends.targets import CUDA, family_name
 from cinn_ray.errors import UsageError
 from cinn_ray.job import Job
 from cinn_ray.parcel import pack
@@ -32,7 +32,7 @@ def submit_job(job: Job, address: str | None, install: bool, warn: Callable[[str
             "Give --db postgresql://USER@HOST/NAME."
         )
     server, needs = JobServer(address), requirements("postgres")
-    installs = requirements("postgres", "nvrtc") if any(map(is_cuda, job.targets)) else needs
+    installs = requirements("postgres", "nvrtc") if CUDA in map(family_name, job.targets) else needs
     with TemporaryDirectory(prefix="cinn-") as temporary:
         folder, package = Path(temporary, "job"), Path(temporary, "cinn_ray")
         folder.mkdir()

@@ -8,7 +8,7 @@ from functools import reduce
 from operator import or_
 from typing import Literal, TypeAlias
 
-from cinn_ray.backends.targets import is_cuda, stored_name
+from cinn_ray.backends.targets import is_gpu_target, stored_name
 from cinn_ray.job import Job
 from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.planning.ranges import ranges_of
@@ -71,7 +71,7 @@ def summarize(
 ) -> Summary:
     """`unread` says what is wrong with the job's other models. `names` are those of the models' dims."""
     # Groups are counted as the first target cuts the models, and a library's ops if any target needs it.
-    cuts = [[model.cut_for(is_gpu) for model in models] for is_gpu in map(is_cuda, job.targets or ["cpu"])]
+    cuts = [[model.cut_for(is_gpu) for model in models] for is_gpu in map(is_gpu_target, job.targets or ["cpu"])]
     library_ops = [sum((model.library_ops for model in each), Counter[str]()) for each in cuts]
     models = cuts[0]
     hashes = [group.unsplit.info.hash for model in models for group in model.groups]
@@ -129,7 +129,7 @@ def _describe_pieces(model: PlannedModel, job: Job) -> str:
     listing = ", ".join(f"{name} x{count}" for name, count in sorted(ops.items()))
     runner = pieces[0]["library"]
     text = f"{model.label} has {len(pieces)} piece{'s' * (len(pieces) > 1)} for {runner}, on the CPU: {listing}."
-    if any(map(is_cuda, job.targets)):
+    if any(map(is_gpu_target, job.targets)):
         stages = [stage for stage in split_plan(model.cut_for(is_gpu=True).plan) if stage]
         up, down = sum(len(stage.reads) for stage in stages), sum(len(stage.plan["outputs"]) for stage in stages)
         text += f" Each call copies {up} tensors to a GPU and {down} back."
@@ -137,11 +137,16 @@ def _describe_pieces(model: PlannedModel, job: Job) -> str:
 
 
 def _notes(models: Sequence[PlannedModel], works: Sequence[Work], job: Job) -> list[str]:
+    placements = dict.fromkeys(work.placement for work in works if work.made)
     notes = [
-        f"{each.obstacle}, so its kernels were compiled but neither checked nor tuned."
-        for each in dict.fromkeys(work.placement for work in works if work.made)
-        if each.obstacle
+        f"{it.obstacle}, so its kernels were compiled but neither checked nor tuned."
+        for it in placements
+        if it.obstacle
     ]
+    emulated = (each for each in placements if each.place and not each.can_time)
+    notes += (
+        f"Only an emulator runs {each.target} here, so its kernels were checked but not tuned." for each in emulated
+    )
     notes += (_describe_pieces(model, job) for model in models if "pieces" in model.plan)
     bucketed = {work.demand.info.hash for work in works if work.demand.buckets}
     for model in () if job.misses else models:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
-from cinn_ray.backends.targets import is_cuda, stored_name
+from cinn_ray.backends.targets import is_gpu_target, stored_name
 from cinn_ray.errors import ReadOnlyError, UsageError
 from cinn_ray.job import Job
 from cinn_ray.planning.demand import Demand, add_traffic, collect_demands, for_each_device
@@ -98,13 +98,15 @@ class Traffic:
 
     def forget(self, works: Sequence[Work]) -> None:
         """The shapes of each model and target that the job tuned to the end."""
-        targets = {work.placement.target for work in works if work.placement.place}
+        targets = {work.placement.target for work in works if work.placement.can_time}
         unfinished = {(work.demand.info.hash, work.placement.target) for work in works if work.missing}
         done = {
             (key, target)
             for key, model in self._models.items()
             for target in targets
-            if unfinished.isdisjoint((name, target) for name in fusion_hashes(model.cut_for(is_cuda(target)).plan))
+            if unfinished.isdisjoint(
+                (name, target) for name in fusion_hashes(model.cut_for(is_gpu_target(target)).plan)
+            )
         }
         for source, misses in self._misses.items():
             with suppress(ReadOnlyError):  # A later job finds those shapes tuned, and does nothing.

@@ -2,17 +2,17 @@
 
 import math
 import os
-import platform
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from cinn_ray.backends.cpu.compiler import compile_runner
-from cinn_ray.backends.cuda.target import ANY_GPU
+from cinn_ray.backends.registry import build_runner
+from cinn_ray.backends.targets import is_any_gpu, is_gpu_target, runner_name
 from cinn_ray.coordinator import Coordinator, Progress
 from cinn_ray.errors import CinnRayError, ReadOnlyError, UsageError
 from cinn_ray.frontends.opening import open_model
@@ -33,7 +33,7 @@ from cinn_ray.traffic import Traffic
 from cinn_ray.tuning.builder import check_compiler
 from cinn_ray.work import Work, check_work, find_work
 
-_NOT_ASKED = Resources(cores=None, gpus=[], lack="")
+_NOT_ASKED = Resources(cores=None, gpus=[])
 
 
 def warm(
@@ -97,8 +97,13 @@ def _begin_ray(job: Job, database: Database, cleanup: ExitStack) -> RayJob | Non
 
 def _setup(job: Job, database: Database) -> Setup:
     wants = Wants(job.targets, job.gpus, job.threads, job.wait if job.address else 0)
-    runner_code = (find_runner(database, platform.machine()) or compile_runner()) if wants.uses_cpus else None
-    return Setup(wants, runner_code, job.address, job.workers)
+    runners = _runners(database, [target for target in job.targets if not is_gpu_target(target)])
+    return Setup(wants, runners, job.address, job.workers)
+
+
+def _runners(database: Database, targets: Sequence[str]) -> dict[str, bytes]:
+    names = {name: target for target in targets if (name := runner_name(target))}
+    return {name: find_runner(database, name) or build_runner(target) for name, target in names.items()}
 
 
 def _run(job: Job, database: Database, early: RayJob | None, start: float, progress: Progress, mode: Mode) -> Summary:
@@ -121,8 +126,10 @@ def _run(job: Job, database: Database, early: RayJob | None, start: float, progr
             traffic.forget(works)
     else:
         works = _survey(job, database, demands, mode)
-        if mode != "dry run" and Wants(job.targets).uses_cpus and not find_runner(database, platform.machine()):
-            failures.append(f"{database} lacks the runner, without which no kernel runs on a CPU.")
+        targets = [*filterfalse(is_any_gpu, job.targets), *(work.placement.target for work in works)]
+        runners = sorted(set(map(runner_name, targets)) - {""}) if mode != "dry run" else []
+        lacking = [name for name in runners if not find_runner(database, name)]
+        failures += (f"{database} lacks the runner for {name}, without which no kernel runs there." for name in lacking)
     return summarize(job, models, failures, names, works, time.monotonic() - start, str(database), mode, notes)
 
 
@@ -133,9 +140,9 @@ def _demands(job: Job, models: Sequence[PlannedModel], is_gpu: bool) -> list[Dem
 
 def _survey(job: Job, database: Database, demands: Sequence[Demand], mode: Mode) -> list[Work]:
     if mode != "dry run":  # To a server it does not matter what a kernel was tuned on.
-        job = replace(job, gpus=(), threads=(), address=job.address if ANY_GPU in job.targets else None)
+        job = replace(job, gpus=(), threads=(), address=job.address if any(map(is_any_gpu, job.targets)) else None)
     wants = Wants(job.targets, job.gpus, job.threads)
-    with RayJob(Setup(wants, None, job.address, job.workers)) as ray_job:
+    with RayJob(Setup(wants, {}, job.address, job.workers)) as ray_job:
         works = find_work(demands, place_targets(wants, _resources(job, wants, ray_job)), job, database)
     if mode != "dry run":
         check_work(works, job, database, needs_tuning=mode == "check tuned")
@@ -156,7 +163,7 @@ def _build(
     start: float,
     progress: Progress,
 ) -> list[Work]:
-    wants, runner_code = ray_job.setup.wants, ray_job.setup.runner_code
+    wants = ray_job.setup.wants
     with ray_job, Leases(database) as leases:
         placements = place_targets(wants, resources := _resources(job, wants, ray_job))
         works = find_work(demands, placements, job, database)
@@ -164,13 +171,16 @@ def _build(
             placements = place_targets(wants, ray_job.start())
         for target in {work.placement.target for work in works if work.missing} if not job.address else ():
             check_compiler(target)
+        gpu_targets = [each.target for each in placements if is_gpu_target(each.target)]
+        runners = {**ray_job.setup.runners, **_runners(database, gpu_targets)}
         if any(work.missing for work in works):
             ray_job.begin()  # Nothing is stored if it cannot.
             database.stop_being_a_bundle()
             # So that pruning leaves these models alone.
             leases.claim([(model.key, "", leases.owner) for model in models])
-        if runner_code and runner_code != find_runner(database, platform.machine()):
-            store.save_runner(database, platform.machine(), runner_code)
+        for name, code in runners.items():
+            if code != find_runner(database, name):
+                store.save_runner(database, name, code)
         for model in models:
             _save_plan(database, model)
         works = find_work(demands, placements, job, database)  # Pruning may have taken some in between.

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cinn_ray.backends.targets import REVISION, is_cuda, stored_name
+from cinn_ray.backends.targets import REVISION, is_gpu_target, stored_name
 from cinn_ray.job import Job
 from cinn_ray.lookup import ranked
 from cinn_ray.planning.demand import Demand
@@ -77,10 +77,10 @@ class Stored:
 
 def find_work(demands: Sequence[Demand], placements: Sequence[Placement], job: Job, database: Database) -> list[Work]:
     works = [
-        Work(demand, placement, set(demand.labels), set(demand.buckets) if job.trials and placement.place else set())
+        Work(demand, placement, set(demand.labels), set(demand.buckets) if job.trials and placement.can_time else set())
         for placement in placements
         for demand in demands
-        if demand.is_for_gpus in (None, is_cuda(placement.target))
+        if demand.is_for_gpus in (None, is_gpu_target(placement.target))
     ]
     for start in range(0, len(works), _WORKS_PER_READ):
         catch_up(works[start : start + _WORKS_PER_READ], job, database)
@@ -91,7 +91,7 @@ def catch_up(works: Sequence[Work], job: Job, database: Database, sources: bool 
     """Strike from the works what the database holds by now."""
     found = {work: Stored() for work in works}
     for work, rows in _rows_of(works, job, database, sources).items() if job.cache else ():
-        hardware, may_tune, stored = work.placement.hardware, job.trials and work.placement.place, found[work]
+        hardware, may_tune, stored = work.placement.hardware, job.trials and work.placement.can_time, found[work]
         rows.sort(key=lambda row: (row.is_pinned, row.hardware == hardware, not row.is_placeholder, row.revision))
         spent: dict[str, int] = defaultdict(int)
         for row in rows:

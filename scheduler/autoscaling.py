@@ -8,6 +8,7 @@ from typing import Any
 import ray
 
 from cinn_ray.scheduler.placement import Resources, Wants
+from cinn_ray.scheduler.seats import device_options
 
 _MOST_CPU_REQUESTS = 256
 
@@ -36,8 +37,9 @@ def for_missing_hardware(wants: Wants, found: Resources) -> dict[object, dict[st
     wanted: dict[object, dict[str, Any]] = {
         name: gpu | {"accelerator_type": name} for name in wants.gpus if not any(each.is_a(name) for each in found.gpus)
     }
-    if wants.uses_gpus and not wants.gpus and not found.gpus:
-        wanted[None] = gpu
+    for resource, families in () if wants.gpus else wants.families.items():
+        if not any(each.family in families for each in found.gpus):
+            wanted[resource] = {"num_cpus": 0} | device_options({resource: 1})
     most = max((cores.threads for cores in found.cores or ()), default=0)
     return wanted | {count: {"num_cpus": count} for count in (wants.threads or [1] * wants.uses_cpus) if count > most}
 

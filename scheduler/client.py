@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
@@ -31,7 +31,7 @@ _LONGEST_FOLDER = 24  # Ray's sockets lie deep in its folder, and a socket's pat
 @dataclass(frozen=True)
 class Setup:
     wants: Wants
-    runner_code: bytes | None  # None for a job without CPU targets.
+    runners: Mapping[str, bytes]  # By machine, for the CPU targets.
     address: str | None = None
     workers: int | None = None
     builder: type = Builder

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -20,12 +21,13 @@ from ray._private.node import Node
 from ray.exceptions import RayError
 
 from cinn_ray.backends.cpu.target import available_threads
-from cinn_ray.backends.targets import tunable_gpus
+from cinn_ray.backends.targets import family_of
 from cinn_ray.errors import BuildError, CinnRayError
 from cinn_ray.scheduler.autoscaling import Requests, for_missing_hardware, for_more_builders
 from cinn_ray.scheduler.client import Setup
-from cinn_ray.scheduler.placement import Resources, Wants, place_targets
+from cinn_ray.scheduler.placement import Resources, Wants, local_resources, place_targets
 from cinn_ray.scheduler.pool import ActorPool
+from cinn_ray.scheduler.seats import device_options
 from cinn_ray.tuning.search import tune
 from cinn_ray.tuning.task import Task, TaskResult
 
@@ -56,7 +58,7 @@ def start_ray(setup: Setup) -> None:
     ray.init(
         address="local",
         num_cpus=setup.workers or available_threads(),
-        num_gpus=len(tunable_gpus()) if setup.wants.uses_gpus else 0,
+        **device_options(Counter(family_of(gpu.family).ray_resource for gpu in local_resources(setup.wants).gpus)),
         include_dashboard=False,
         object_store_memory=_OBJECT_STORE_BYTES,
         logging_level=logging.ERROR,

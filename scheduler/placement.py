@@ -1,12 +1,11 @@
 """Which workers can check and time each of a job's targets."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from importlib.util import find_spec
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from cinn_ray.backends.cuda.driver import find_gpus
-from cinn_ray.backends.cuda.target import ANY_GPU, Gpu
-from cinn_ray.backends.targets import is_cuda
+from cinn_ray.backends.gpu.target import Gpu
+from cinn_ray.backends.targets import family_name, family_of, is_any_gpu, is_gpu_target, tunable_gpus
 from cinn_ray.errors import BuildError, DeviceError
 from cinn_ray.tuning.task import Cores, CpuPlace, Place
 
@@ -20,18 +19,26 @@ class Wants:
 
     @property
     def uses_gpus(self) -> bool:
-        return any(map(is_cuda, self.targets))
+        return any(map(is_gpu_target, self.targets))
 
     @property
     def uses_cpus(self) -> bool:
-        return not all(map(is_cuda, self.targets))
+        return not all(map(is_gpu_target, self.targets))
+
+    @property
+    def families(self) -> dict[str, list[str]]:
+        """Those of its GPU targets, by the Ray resource that stands for their devices."""
+        found = defaultdict(list)
+        for name in dict.fromkeys(map(family_name, filter(is_gpu_target, self.targets))):
+            found[family_of(name).ray_resource].append(name)
+        return found
 
 
 @dataclass(frozen=True)
 class Resources:
     cores: Sequence[Cores] | None  # None if no CPU runner was asked. CPU targets are then taken to run.
     gpus: Sequence[Gpu]
-    lack: str  # A sentence on why there is no GPU.
+    lacks: Mapping[str, str] = field(default_factory=dict)  # For some families, a sentence on why there is no device.
     trouble: str = ""  # Why a runner could not start.
     is_starting: bool = False  # Whether some runners have yet to say what they can run.
     may_find_gpus: bool = False
@@ -42,6 +49,10 @@ class Placement:
     target: str
     place: Place | None
     obstacle: str = ""  # Why there is no place.
+
+    @property
+    def can_time(self) -> bool:
+        return self.place is not None and not self.place.is_emulated
 
     @property
     def hardware(self) -> str:
@@ -55,12 +66,18 @@ class Placement:
 
 
 def local_resources(wants: Wants) -> Resources:
-    gpus, lack = [], "Timing needs PyCUDA, from the cuda extra: pip install '.[cuda]'."
-    try:
-        gpus = find_gpus() if wants.uses_gpus else []
-    except DeviceError as error:
-        lack = str(error)
-    return Resources([Cores.here()], gpus if find_spec("pycuda") else [], lack)
+    gpus: list[Gpu] = []
+    lacks = {}
+    for families in wants.families.values():
+        for family in families:
+            try:
+                gpus += tunable_gpus(family)
+            except DeviceError as error:
+                lacks[family] = str(error)
+            else:  # Ray cannot tell its GPUs from those of another family.
+                lacks |= dict.fromkeys(families[families.index(family) + 1 :], f"This job uses the GPUs of {family}.")
+                break
+    return Resources([Cores.here()], gpus, lacks)
 
 
 def place_targets(wants: Wants, found: Resources) -> list[Placement]:
@@ -68,9 +85,11 @@ def place_targets(wants: Wants, found: Resources) -> list[Placement]:
     if wants.uses_gpus:
         for name in wants.gpus:
             if not any(gpu.is_a(name) for gpu in found.gpus):
-                raise DeviceError(f"The job names the GPU {name}. {_gpus_found(found)}{_waited(wants)}")
+                raise DeviceError(f"The job names the GPU {name}. {_gpus_found(found, wants.targets)}{_waited(wants)}")
     placements = (
-        each for target in wants.targets for each in (_on_gpus if is_cuda(target) else _on_cpus)(target, wants, found)
+        each
+        for target in wants.targets
+        for each in (_on_gpus if is_gpu_target(target) else _on_cpus)(target, wants, found)
     )
     return list(dict.fromkeys(placements))
 
@@ -79,12 +98,16 @@ def _on_cpus(target: str, wants: Wants, found: Resources) -> Iterator[Placement]
     nodes = found.cores
     if nodes is not None and not nodes:
         raise BuildError(found.trouble or f"The Ray cluster has no node whose CPUs can time kernels.{_waited(wants)}")
-    if nodes and not wants.threads and not any(cores.can_run(CpuPlace(target)) for cores in nodes):
+    able = [cores for cores in nodes or () if target in cores.targets]
+    if able and all(cores.is_emulated for cores in able):
+        yield Placement(target, CpuPlace(target, is_emulated=True))
+        return
+    if nodes and not able and not wants.threads:
         yield Placement(target, None, f"No worker can run {target}")
         return
     for place in (CpuPlace(target, threads) for threads in wants.threads or [0]):
         if nodes and not any(cores.can_run(place) for cores in nodes):
-            most = max((cores.threads for cores in nodes if target in cores.targets), default=0)
+            most = max((cores.threads for cores in able), default=0)
             raise BuildError(
                 f"The job names {place.threads} threads, and no node for {target} has over {most}.{_waited(wants)}"
             )
@@ -93,20 +116,22 @@ def _on_cpus(target: str, wants: Wants, found: Resources) -> Iterator[Placement]
 
 def _on_gpus(target: str, wants: Wants, found: Resources) -> list[Placement]:
     gpus = [gpu for gpu in found.gpus if gpu.targets and (not wants.gpus or any(map(gpu.is_a, wants.gpus)))]
-    if placed := [Placement(gpu.targets[0], gpu) for gpu in gpus if target in (ANY_GPU, gpu.targets[0])]:
+    if placed := [Placement(gpu.targets[0], gpu) for gpu in gpus if target in (gpu.family, gpu.targets[0])]:
         return placed
-    if target != ANY_GPU:
-        return [Placement(target, None, f"{_gpus_found(found)} No worker can run {target}")]
+    if not is_any_gpu(target):
+        return [Placement(target, None, f"{_gpus_found(found, [target])} No worker can run {target}")]
     raise DeviceError(
-        f"The target cuda needs a GPU, from sm_75 on. {_gpus_found(found)} "
-        "To compile without one, name an architecture, as in --target cuda:sm_90."
+        f"The target {target} needs a GPU that runs one of its architectures. {_gpus_found(found, [target])} "
+        f"To compile without one, name an architecture, as in --target {family_of(target).example}."
     )
 
 
-def _gpus_found(found: Resources) -> str:
-    return (
-        f"The GPUs are {', '.join(map(str, dict.fromkeys(found.gpus)))}." if found.gpus else found.trouble or found.lack
-    )
+def _gpus_found(found: Resources, targets: Sequence[str]) -> str:
+    families = dict.fromkeys(map(family_name, filter(is_gpu_target, targets)))
+    if gpus := [gpu for gpu in dict.fromkeys(found.gpus) if gpu.family in families]:
+        return f"The GPUs are {', '.join(map(str, gpus))}."
+    lacks = (f"The Ray cluster has no free {family_of(name).ray_resource}." for name in families)
+    return found.trouble or " ".join(dict.fromkeys(map(found.lacks.get, families, lacks)))
 
 
 def _waited(wants: Wants) -> str:

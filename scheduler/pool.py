@@ -16,14 +16,15 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import RayTaskError
 
-from cinn_ray.backends.cuda.target import Gpu
+from cinn_ray.backends.gpu.family import RAY_GPU
+from cinn_ray.backends.gpu.target import Gpu
 from cinn_ray.errors import BuildError, CinnRayError, DeviceError
 from cinn_ray.scheduler.client import Setup
 from cinn_ray.scheduler.placement import Resources
 from cinn_ray.scheduler.seats import Call, Role, Seat, State
 from cinn_ray.tuning.builder import Rejected, UnfitWorkerError
 from cinn_ray.tuning.runner import CpuRunner, GpuRunner
-from cinn_ray.tuning.task import Cores, CpuPlace, Place
+from cinn_ray.tuning.task import Cores, Place
 
 T = TypeVar("T")
 
@@ -59,19 +60,18 @@ class ActorPool:
     @property
     def capacity(self) -> int:
         """Searches that keep all workers busy, though each often waits for the slowest of a batch."""
-        return 2 * max(self.builder_count, 1) + sum(seat.role.gpus for seat in self._seats)
+        return 2 * max(self.builder_count, 1) + sum(bool(seat.role.device) for seat in self._seats)
 
     def resources(self) -> Resources:
         runners = [seat for seat in self._seats if not seat.is_builder]
         unknown = [seat for seat in runners if seat.ability is None and seat.state is State.STARTING]
         cores = list(dict.fromkeys(seat.ability for seat in runners if isinstance(seat.ability, Cores)))
         return Resources(
-            cores=cores if self._setup.runner_code else None,
+            cores=cores if self._setup.runners else None,
             gpus=list(dict.fromkeys(seat.ability for seat in runners if isinstance(seat.ability, Gpu))),
-            lack="The Ray cluster has no free GPU.",
             trouble=next((seat.trouble for seat in runners if seat.trouble), ""),
             is_starting=bool(unknown),
-            may_find_gpus=any(seat.role.gpus and seat.is_coming for seat in unknown),
+            may_find_gpus=any(seat.role.device and seat.is_coming for seat in unknown),
         )
 
     def build(
@@ -88,7 +88,7 @@ class ActorPool:
         deadline: float = math.inf,
     ) -> list[T | Rejected | None]:
         # Ray pins nothing to cores, so builders must pause beside a CPU runner. A GPU keeps its own time.
-        alone = alone and isinstance(place, CpuPlace)
+        alone = alone and place.uses_cores
         return self._gather([Call(method, arguments, place, alone, deadline) for arguments in calls])
 
     def serve(self) -> None:
@@ -122,10 +122,14 @@ class ActorPool:
                 self._abandon(seat)
         seats = [seat for seat in self._seats if seat.node in nodes]
         for node in nodes.keys() - {seat.node for seat in seats}:
-            cpus, gpus = (int(nodes[node].get(name, 0)) for name in ("CPU", "GPU"))
-            roles = [Role(setup.builder, cpus=1)] * cpus + [Role(GpuRunner, gpus=1)] * gpus * setup.wants.uses_gpus
+            cpus = int(nodes[node].get("CPU", 0))
+            roles = [Role(setup.builder, cpus=1)] * cpus
+            for resource, families in setup.wants.families.items():
+                # Ray hides all GPUs but its own from an actor. It knows nothing of other devices.
+                ordinals = (number * (resource != RAY_GPU) for number in range(int(nodes[node].get(resource, 0))))
+                roles += (Role(GpuRunner, (families, ordinal), device=resource) for ordinal in ordinals)
             # A CPU runner asks for no CPU, because it borrows the builders' while they pause.
-            roles += [Role(CpuRunner, (setup.runner_code,))] * bool(cpus and setup.runner_code)
+            roles += [Role(CpuRunner, (setup.runners,))] * bool(cpus and setup.runners)
             seats += (
                 Seat(node, role, lambda *answer: self._events.put(partial(self._hear, *answer))) for role in roles
             )
@@ -143,7 +147,7 @@ class ActorPool:
             able = [seat for seat in runners if seat.serves(place)] if queue else []
             promised = 0  # Calls that a node is emptying for.
             for seat in able:
-                is_free = seat.state is State.IDLE and (seat.role.gpus or seat.node not in paused)
+                is_free = seat.state is State.IDLE and not (place and place.uses_cores and seat.node in paused)
                 if is_free and self._waiting(queue) > promised:
                     paused.update([seat.node] * is_alone)
                     if is_alone and building[seat.node]:

@@ -1,7 +1,7 @@
 """A seat is room on a node for one actor: a builder for each CPU, a runner for its cores, and one for each GPU."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -11,6 +11,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from cinn_ray.backends.gpu.family import RAY_GPU
 from cinn_ray.tuning.task import Cores, CpuPlace, Place
 
 _USUAL_START_SECONDS = 15
@@ -21,7 +22,7 @@ class Role:
     worker: type
     arguments: tuple[object, ...] = ()
     cpus: int = 0
-    gpus: int = 0
+    device: str = ""  # The Ray resource of which it takes one.
 
 
 @dataclass(eq=False)
@@ -83,7 +84,8 @@ class Seat:
 
     def start(self) -> None:
         role, here = self.role, NodeAffinitySchedulingStrategy(self.node, soft=False)
-        actor = _actor_class(role.worker).options(num_cpus=role.cpus, num_gpus=role.gpus, scheduling_strategy=here)
+        devices = device_options({role.device: 1} if role.device else {})
+        actor = _actor_class(role.worker).options(num_cpus=role.cpus, scheduling_strategy=here, **devices)
         self.actor, self.started_at = actor.remote(*role.arguments), time.monotonic()
         self._ask(State.STARTING, self.actor.__ray_ready__ if self.is_builder else self.actor.ability)
 
@@ -104,6 +106,11 @@ class Seat:
     def _ask(self, state: State, method: Any, *arguments: object) -> None:
         self.enter(state)
         method.remote(*arguments).future().add_done_callback(partial(self._hear, self, self.actor))
+
+
+def device_options(counts: Mapping[str, int]) -> dict[str, Any]:
+    """Ray takes GPUs apart from all other resources."""
+    return {"num_gpus": counts.get(RAY_GPU, 0), "resources": {name: counts[name] for name in counts.keys() - {RAY_GPU}}}
 
 
 @cache

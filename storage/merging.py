@@ -38,7 +38,7 @@ from cinn_ray.storage.rows import (
     read_binaries,
     rows_with,
 )
-from cinn_ray.storage.serving import has_kernels
+from cinn_ray.storage.serving import stored_targets
 from cinn_ray.storage.versions import DROPPED
 
 _GROUPS_AT_ONCE = 100
@@ -132,7 +132,8 @@ class _Merger:
         self.merged.damaged += (f"plan of {row['model']}" for row in plans if not is_intact(row))
         plans = [row for row in plans if is_intact(row)]
         hashes = {name for row in plans for name in hashes_in(row["plan"])}
-        if not plans or (self._targets and hashes and not has_kernels(self._source, hashes, self._targets_copied)):
+        stored = stored_targets(self._source, hashes)
+        if not plans or (self._targets and hashes and stored.isdisjoint(self._targets_copied)):
             return
         records = read_records(self._source, hashes)
         groups = [{"fusion_hash": name, "record": text, "summary": ops} for name, (text, ops) in records.items()]

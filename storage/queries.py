@@ -29,7 +29,7 @@ class Selection:
 
     hashes: Collection[str] | None = None
     op: str | None = None
-    targets: Collection[str] = ()  # "cpu" and "cuda" stand for all of their kind.
+    targets: Collection[str] = ()  # "cpu", "cuda" and the like stand for all of their kind.
     status: str | None = None
     bucket: str | None = None
     revision: int | None = None
@@ -75,7 +75,7 @@ def is_in_any_group(database: Database, op: str) -> bool:
 
 def is_for(column: sa.ColumnElement[str], targets: Collection[str]) -> sa.ColumnElement[bool]:
     """A target also stands for its forms without some passes."""
-    starts = (target + ("~" if ":" in target else ":") for target in targets)
+    starts = (target + mark for target in targets for mark in ("~" if ":" in target else ":~"))
     return sa.or_(column.in_(targets), *(sa.func.substr(column, 1, len(start)) == start for start in starts))
 
 

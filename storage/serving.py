@@ -10,7 +10,7 @@ from cinn_ray.backends.targets import KERNEL_ABI, REVISION, RUNNER_ABI
 from cinn_ray.records import Binary, StoredKernel, Timing
 from cinn_ray.runtime.plan import PLAN_FORMATS, Plan
 from cinn_ray.storage.connection import Database, retried
-from cinn_ray.storage.plain import Reader, batches, digest
+from cinn_ray.storage.plain import Reader, digest
 from cinn_ray.storage.versions import DROPPED
 
 ModelKey = tuple[str, str]  # The hashes of a graph, and of the constants that planning read.
@@ -112,10 +112,11 @@ def intact_binaries(reader: Reader, hashes: Collection[str], sources: bool = Fal
 
 
 @retried
-def has_kernels(database: Database, hashes: Collection[str], targets: Collection[str]) -> bool:
-    query = "SELECT 1 FROM kernels WHERE fusion_hash IN (?) AND target IN (?) LIMIT 1"
+def stored_targets(database: Database, hashes: Collection[str]) -> set[str]:
     with database.querying() as reader:
-        return any(reader.rows(query, some, [*targets]) for some in batches(hashes))
+        return {
+            it for (it,) in reader.rows_among(hashes, "SELECT DISTINCT target FROM kernels WHERE fusion_hash IN (?)")
+        }
 
 
 @retried

@@ -12,7 +12,7 @@ import cinn_ray
 import tests.emulator
 from cinn_ray.backends.cuda.driver import find_gpus
 from cinn_ray.cli.main import main
-from tests.helpers import EXHAUSTIVE, FAMILIES, GPU_FAMILIES, HAS_GPU, LAYER_NORM, save
+from tests.helpers import EXHAUSTIVE, FAMILIES, GPU_FAMILIES, GPU_FAMILY, HAS_GPU, LAYER_NORM, require_program, save
 from tests.without_ray import InProcessJob
 
 pytest_plugins = ["tests.postgres"]
@@ -117,9 +117,19 @@ def emulator(request, monkeypatch):
 
 
 @pytest.fixture
+def emulated_hip(emulator, monkeypatch):
+    require_program("hipcc")
+    monkeypatch.setenv("EMULATED_HIP_GPU", "Emulated Instinct:gfx90a")
+
+
+@pytest.fixture
 def gpu(request, monkeypatch):
     """This machine's GPU, or else an emulated one."""
-    if not HAS_GPU:
+    if GPU_FAMILY == "hip" and not Path("/dev/kfd").exists():
+        request.getfixturevalue("emulated_hip")
+    elif GPU_FAMILY != "cuda":
+        return
+    elif not HAS_GPU:
         request.getfixturevalue("emulator")
     elif VISIBLE_GPUS is None:
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")

@@ -284,7 +284,7 @@ def test_a_full_temporary_folder(refused, monkeypatch, line):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr("tempfile.mkdtemp", fail)
-    monkeypatch.setattr("cinn_ray.warming.compile_runner", compile_runner.__wrapped__)
+    monkeypatch.setattr("cinn_ray.backends.registry.compile_runner", compile_runner.__wrapped__)
     refused(line, "$TMPDIR", code=1)
 
 

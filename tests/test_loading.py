@@ -21,7 +21,7 @@ def affine(seed=0, shift=1):
 
 def execute(db, statement):
     with closing(sqlite3.connect(db)) as connection, connection:
-        connection.execute(statement)
+        return connection.execute(statement).fetchall()
 
 
 def test_a_miss_compiles_once_and_is_stored(db):

@@ -3,6 +3,7 @@
 As a program it is cinn-ray itself, so changed.
 """
 
+import platform
 import time
 
 from cinn_ray.tuning.search import tune
@@ -13,7 +14,7 @@ class InProcessJob:
     capacity = 2
 
     def __init__(self, setup):
-        self.setup, self._workers, self._tasks = setup, LocalWorkers(setup.runner_code), []
+        self.setup, self._workers, self._tasks = setup, LocalWorkers(setup.runners.get(platform.machine())), []
 
     def __enter__(self):
         return self

@@ -1,4 +1,4 @@
-"""The C and CUDA text that comes with the package."""
+"""The C and C++ text that comes with the package."""
 
 from functools import cache
 from importlib.resources import files

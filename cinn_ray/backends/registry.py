@@ -5,9 +5,13 @@ from typing import Any, Protocol, TypeAlias
 
 from cinn_ray.backends.cpu import target as cpu
 from cinn_ray.backends.cpu.backend import CpuBackend
+from cinn_ray.backends.cpu.compiler import compile_runner
 from cinn_ray.backends.cpu.product_backend import ProductBackend
-from cinn_ray.backends.cuda import target as cuda
-from cinn_ray.backends.cuda.backend import CudaBackend
+from cinn_ray.backends.gpu.backend import GpuBackend
+from cinn_ray.backends.gpu.codegen import with_headers
+from cinn_ray.backends.gpu.products import product_kernels
+from cinn_ray.backends.gpu.target import GpuTarget
+from cinn_ray.backends.targets import gpu_target, is_gpu_target
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.ir.manager import Observer
 from cinn_ray.records import Point
@@ -49,6 +53,18 @@ class Backend(Protocol):
 
 def backend_for(target: str, info: FusionInfo | None = None) -> Backend:
     """Compiling is the same for every group, so it needs none."""
-    if target in cuda.TARGETS:
-        return CudaBackend(cuda.TARGETS[target])
-    return ProductBackend(cpu.TARGETS[target], info) if info and info.body.products else CpuBackend(cpu.TARGETS[target])
+    return backend_of(gpu_target(target) if is_gpu_target(target) else cpu.TARGETS[target], info)
+
+
+def backend_of(target: GpuTarget | cpu.CpuTarget, info: FusionInfo | None = None) -> Backend:
+    if isinstance(target, GpuTarget):
+        return GpuBackend(target)
+    return ProductBackend(target, info) if info and info.body.products else CpuBackend(target)
+
+
+def build_runner(target: str) -> bytes:
+    """The binary that `runner_name` names."""
+    if not is_gpu_target(target):
+        return compile_runner(cpu.TARGETS[target].machine)
+    own = gpu_target(target)
+    return GpuBackend(own).compile(with_headers(product_kernels(own), own), may_spill=True)

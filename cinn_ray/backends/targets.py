@@ -1,38 +1,100 @@
-"""The names of targets, and which of them this machine can run. Serving imports this, so it stays light."""
+"""The names of targets and the families behind them. Serving imports this, so a family is loaded only when named."""
 
 import platform
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from cinn_ray.backends.cpu import target as cpu
-from cinn_ray.backends.cuda import target as cuda
-from cinn_ray.backends.cuda.compiler import find_nvrtc
-from cinn_ray.backends.cuda.driver import find_gpus
+from cinn_ray.backends.gpu.family import Family
+from cinn_ray.backends.gpu.target import Gpu, GpuTarget
 from cinn_ray.errors import BuildError, DeviceError, UsageError, suggest
 
-KERNEL_ABI = 1  # Of cpu/native/abi.h and cuda/manifest.py. A row with another number cannot run.
-RUNNER_ABI = 1  # Of the programs that cpu/launcher.py writes for runner.c.
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+KERNEL_ABI = 1  # Of cpu/native/abi.h and gpu/manifest.py. A row with another number cannot run.
+RUNNER_ABI = 1  # Of the programs that cpu/launcher.py writes for runner.c, and of gpu/products.py.
 REVISION = 3  # Of the code that makes kernels. It ranks rows and never rules one out.
+CPU, CUDA = "cpu", "cuda"
+BUILT_IN = (CUDA, "hip", "sycl")
 
 
 def parse_target(text: str) -> str:
-    """A target's own name. "cpu" becomes this machine's; "cuda" stays, since only the workers know their GPUs."""
+    """A target's own name. "cpu" becomes this machine's; a family's stays, since only the workers know their GPUs."""
     name = str(text).strip().lower()
-    if name == "cpu":
+    if name == CPU:
         if not cpu.runnable_targets():
-            raise UsageError(f"cinn-ray runs on x86-64 Linux, and this is {platform.machine()} {platform.system()}.")
+            here = f"{platform.machine()} {platform.system()}"
+            raise UsageError(f"cinn-ray runs on x86-64 and aarch64 Linux, and this is {here}.")
         return cpu.runnable_targets()[0].name
-    known = ["cpu", *cpu.TARGETS, cuda.ANY_GPU, *cuda.TARGETS]
-    if name not in known:
-        raise UsageError(
-            f"Unknown target {text!r}.{suggest(name.replace('gpu', 'cuda'), known)} The targets are {', '.join(known)}."
-        )
-    return name
+    family = find_family(family_name(name))
+    if name in cpu.TARGETS or (family and (name == family.name or family.target(name))):
+        return name
+    families = [*map(family_of, BUILT_IN), *filter(None, [family])]
+    names = [name for each in families for name in (each.name, *(target.name for target in each.targets))]
+    known = list(dict.fromkeys([CPU, *cpu.TARGETS, *names, *plug_ins()]))
+    guess = suggest(name.replace("gpu", CUDA).replace("arm64", "aarch64"), known)
+    raise UsageError(f"Unknown target {text!r}.{guess} The targets are {', '.join(known)}.")
 
 
-def is_cuda(target: str) -> bool:
-    return target.startswith(cuda.ANY_GPU)
+def family_name(target: str) -> str:
+    return target.partition("~")[0].partition(":")[0]
+
+
+def is_gpu_target(target: str) -> bool:
+    """Whether its device has blocks of threads and memory of its own, whatever it is made of."""
+    return family_name(target) != CPU
+
+
+def is_any_gpu(target: str) -> bool:
+    """Whether it stands for the targets of whichever devices of a family there are."""
+    return is_gpu_target(target) and not family_of(target).target(target)
+
+
+def plug_ins() -> dict[str, "EntryPoint"]:
+    from importlib.metadata import entry_points
+
+    return {each.name: each for each in entry_points(group="cinn_ray.targets") if each.name not in (CPU, *BUILT_IN)}
+
+
+@cache
+def find_family(name: str) -> Family | None:
+    if name in BUILT_IN:
+        family: Family = import_module(f"cinn_ray.backends.{name}.family").FAMILY
+        return family
+    if name == CPU or not (entry := plug_ins().get(name)):
+        return None
+    try:
+        family = entry.load()
+    except Exception as error:  # Another package's import can raise anything.
+        raise UsageError(f"The plug-in {entry.value} for {name} does not load: {error} Mend or remove it.") from error
+    if not isinstance(family, Family) or family.name != name:
+        raise UsageError(f"The plug-in {entry.value} must be a cinn_ray.plugins.Family with the name {name!r}.")
+    return family
+
+
+def family_of(target: str) -> Family:
+    if not (family := find_family(family_name(target))):
+        raise BuildError(f"The machine {platform.node()!r} lacks the plug-in for {target}. Install it on every node.")
+    return family
+
+
+def gpu_target(name: str) -> GpuTarget:
+    if not (target := family_of(name).target(name)):
+        raise BuildError(f"The plug-in on {platform.node()!r} does not know {name}. Install one version on every node.")
+    return target
+
+
+def runner_name(target: str) -> str:
+    """What the binary that a target's kernels need beside them is stored under; empty if they need none.
+
+    For a CPU that is the runner, for another device the matrix product. CUDA has cuBLAS.
+    """
+    return cpu.TARGETS[target].machine if target in cpu.TARGETS else "" if family_name(target) == CUDA else target
 
 
 def stored_name(target: str, disabled: Sequence[str]) -> str:
@@ -40,16 +102,19 @@ def stored_name(target: str, disabled: Sequence[str]) -> str:
     return "~".join([target, *disabled])
 
 
-def tunable_gpus() -> list[cuda.Gpu]:
-    """This machine's GPUs, if it has what timing kernels on them needs."""
-    with suppress(DeviceError):
-        return find_gpus() if find_spec("pycuda") else []
-    return []
+def tunable_gpus(family: str) -> Sequence[Gpu]:
+    """This machine's devices. Raises, with the reason, if kernels can be checked on none."""
+    gpus = family_of(family).find_devices()
+    if family == CUDA and not find_spec("pycuda"):
+        raise DeviceError("Timing needs PyCUDA, from the cuda extra: pip install '.[cuda]'.")
+    return gpus
 
 
 def default_targets() -> list[str]:
     """The CPU stays among them beside a GPU, so that the database serves wherever it did without one."""
-    with suppress(BuildError):
-        if any(gpu.targets for gpu in tunable_gpus()) and find_nvrtc():
-            return ["cpu", cuda.ANY_GPU]
-    return ["cpu"]
+    from cinn_ray.backends.cuda.compiler import find_nvrtc
+
+    with suppress(BuildError, DeviceError):
+        if any(gpu.targets for gpu in tunable_gpus(CUDA)) and find_nvrtc():
+            return [CPU, CUDA]
+    return [CPU]

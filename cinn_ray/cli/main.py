@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from cinn_ray.cli import db, jobs
+from cinn_ray.cli.conform import conform
 from cinn_ray.cli.doctor import doctor
 from cinn_ray.cli.explain import explain
 from cinn_ray.cli.report import report
@@ -22,6 +23,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(warm)
 app.command()(run)
 app.command()(doctor)
+app.command()(conform)
 app.command()(explain)
 app.command()(report)
 app.command()(submit)

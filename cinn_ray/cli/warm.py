@@ -35,7 +35,10 @@ def warm(
     ] = None,
     target: Annotated[
         list[str] | None,
-        typer.Option(metavar="T", help="cpu (this machine), cuda (the workers' GPUs), cuda:sm_90, ..."),
+        typer.Option(
+            metavar="T",
+            help="cpu (this machine), cuda (the workers' GPUs), cuda:sm_90, cpu:aarch64, hip:gfx90a, sycl, ...",
+        ),
     ] = None,
     db: DbOption = None,
     address: Annotated[str | None, typer.Option(metavar="RAY", help="A Ray cluster. Default: an embedded one.")] = None,

@@ -33,7 +33,7 @@ _NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 def check_processor() -> Finding:
     if not (targets := [target.name for target in runnable_targets()]):
         found = f"No CPU target runs on this {platform.machine()} {platform.system()} machine."
-        return Finding("failed", found, "Use x86-64 Linux, on a processor with SSE4.2.")
+        return Finding("failed", found, "Use Linux, on aarch64 or on x86-64 with SSE4.2.")
     return Finding("ok", f"{device_model()}, with {available_threads()} threads, runs {', '.join(targets)}.")
 
 

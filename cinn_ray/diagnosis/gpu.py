@@ -1,7 +1,6 @@
 """The GPU's driver and libraries. All are optional, so only one that is there and broken fails."""
 
 import os
-import threading
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -9,16 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from cinn_ray.backends.cuda.backend import CudaBackend
 from cinn_ray.backends.cuda.compiler import find_nvrtc
-from cinn_ray.backends.cuda.cublas import Cublas, Product, load_cublas
+from cinn_ray.backends.cuda.cublas import Cublas, load_cublas
 from cinn_ray.backends.cuda.driver import LEGACY_STREAM, Allocation, call, find_gpus, primary_context
-from cinn_ray.backends.cuda.launcher import launcher_for
 from cinn_ray.backends.cuda.target import TARGETS
+from cinn_ray.backends.gpu.backend import GpuBackend
+from cinn_ray.backends.gpu.products import Product
+from cinn_ray.backends.targets import CUDA
 from cinn_ray.diagnosis.finding import Finding
 from cinn_ray.dtypes import DType
 from cinn_ray.errors import BuildError, DeviceError
 from cinn_ray.runtime.cuda.arrays import download, upload
+from cinn_ray.tuning.benches.gpu import open_for_tuning
 
 _DEVICE_FILE = Path("/dev/nvidiactl")
 _WITHOUT_GPU = Finding("ok", "Not needed without a GPU.")
@@ -50,7 +51,8 @@ def check_nvrtc() -> Finding:
         found = "Not installed, so nothing can be compiled for a GPU."
         return Finding("warning" if usable else "ok", found, "pip install '.[nvrtc]'")
     ordinal, target = next(iter(usable.items()), (None, "cuda:sm_90"))
-    cubin = CudaBackend(TARGETS[target]).compile(CudaBackend.trivial_source, may_spill=False)
+    backend = GpuBackend(TARGETS[target])
+    cubin = backend.compile(backend.trivial_source, may_spill=False)
     found = f"NVRTC {major}.{minor} built a kernel for {target}"
     if ordinal is None:
         return Finding("ok", f"{found}.")
@@ -86,9 +88,9 @@ def check_pycuda() -> Finding:
     if not find_spec("pycuda"):
         found = "Not installed, so the GPU can serve warmed models, but neither tune nor check kernels."
         return Finding("warning", found, "pip install '.[cuda]'")
-    launcher = launcher_for(min(usable), threading.get_ident())
-    with launcher.active():
-        launcher.stream.synchronize()
+    gpu = open_for_tuning(CUDA, min(usable))
+    with gpu.active():
+        gpu.launcher.wait()
     return Finding("ok", f"PyCUDA {version('pycuda')} opened the GPU.")
 
 

@@ -1,8 +1,10 @@
 """Ray, started or joined as a job does it."""
 
+import platform
 from importlib.metadata import version
 
 from cinn_ray.backends.cpu.compiler import compile_runner
+from cinn_ray.backends.cpu.target import runnable_targets
 from cinn_ray.diagnosis.finding import Finding
 from cinn_ray.errors import BuildError
 from cinn_ray.scheduler.client import RayJob, Setup
@@ -12,11 +14,11 @@ from cinn_ray.scheduler.placement import Wants
 def check_ray(address: str | None) -> Finding:
     reached = f"Ray {version('ray')} " + (f"joined the cluster at {address}" if address else "started")
     try:
-        runner_code = compile_runner()
+        runners = {platform.machine(): compile_runner()}
     except (BuildError, OSError):  # The compiler's check says why.
-        runner_code = None
-    # Any node's runner will do, so the target is the one that all can run.
-    with RayJob(Setup(Wants(["cpu:x86-64-v2"]), runner_code, address, workers=1)) as job:
+        runners = {}
+    # Any node's runner will do, so the target is the one that most can run.
+    with RayJob(Setup(Wants([target.name for target in runnable_targets()[-1:]]), runners, address, workers=1)) as job:
         resources = job.start()
     if resources.cores is None:
         return Finding("warning", f"{reached}, but no runner could be built to ask.", "Mend the compiler first.")

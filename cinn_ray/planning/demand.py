@@ -7,7 +7,7 @@ from functools import cached_property
 from math import ceil, prod
 from typing import TypeAlias
 
-from cinn_ray.backends.targets import is_cuda
+from cinn_ray.backends.targets import is_gpu_target
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.fusion.leaves import Leaf
 from cinn_ray.graph.ops import OPS
@@ -108,7 +108,7 @@ def collect_demands(
 
 def for_each_device(targets: Sequence[str], collect: Callable[[bool], list[Demand]]) -> list[Demand]:
     """`collect` gives the demands of the models as a GPU cuts them, or else a CPU."""
-    kinds = dict.fromkeys(map(is_cuda, targets))
+    kinds = dict.fromkeys(map(is_gpu_target, targets))
     return [replace(demand, is_for_gpus=is_gpu) for is_gpu in kinds for demand in collect(is_gpu)]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import TypeAlias
 
-from cinn_ray.backends.targets import is_cuda
+from cinn_ray.backends.targets import is_gpu_target
 from cinn_ray.runtime.plan import Plan, kernel_steps, variants
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.overview import BriefKernel, stream_briefs
@@ -132,11 +132,11 @@ def cover(needs: Needs | None, tallies: Tallies) -> list[Coverage]:
     for is_gpu, cut in cuts.items():
         for fusion_hash in cut.hashes:
             for target, tally in tallies.get(fusion_hash, {}).items():
-                if is_cuda(target) == is_gpu:
+                if is_gpu_target(target) == is_gpu:
                     by_target[target][fusion_hash] = tally
 
     def coverage(target: str, found: Mapping[str, Tally]) -> Coverage:
-        cut = cuts[is_cuda(target)]
+        cut = cuts[is_gpu_target(target)]
         return Coverage(
             target, cut, sum(found[each].generic for each in cut.groups & found.keys()), total(found.values())
         )

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from cinn_ray.backends.cuda.manifest import Manifest, unmet_guards
+from cinn_ray.backends.gpu.manifest import Manifest, unmet_guards
 from cinn_ray.runtime.dispatch import KernelTable, choose_kernel, find_leaf
 from cinn_ray.runtime.plan import KernelStep, Plan, Variant
 from cinn_ray.symbolic.buckets import GENERIC
@@ -77,7 +77,7 @@ class Guards:
             ]
             if not faults:
                 return
-            yield f"Variant {number} of the cubin was passed over: {'; '.join(dict.fromkeys(faults))}."
+            yield f"Variant {number} of the binary was passed over: {'; '.join(dict.fromkeys(faults))}."
 
     def _buffer_name(self, number: int) -> str:
         spec = self._plan["buffers"][number]

@@ -5,9 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from cinn_ray.backends.cpu.target import available_threads, runnable_targets
-from cinn_ray.backends.cuda import target as cuda
-from cinn_ray.backends.cuda.driver import find_gpus
-from cinn_ray.backends.targets import is_cuda, parse_target, stored_name
+from cinn_ray.backends.gpu.target import Gpu
+from cinn_ray.backends.targets import CPU, family_of, is_any_gpu, is_gpu_target, parse_target, stored_name
 from cinn_ray.errors import DeviceError, UsageError
 from cinn_ray.limits import MOST_THREADS
 from cinn_ray.records import Timing
@@ -18,7 +17,7 @@ from cinn_ray.units import parse_count
 class Host:
     targets: Sequence[str]  # Best first.
     disabled: Sequence[str]  # Passes.
-    gpu: cuda.Gpu | None = None
+    gpu: Gpu | None = None
     ordinal: int = 0
     threads: int = 1
     is_imagined: bool = False  # This machine cannot run its target.
@@ -29,7 +28,7 @@ class Host:
 
     @property
     def is_gpu(self) -> bool:
-        return is_cuda(self.targets[0])
+        return is_gpu_target(self.targets[0])
 
     @property
     def hardware(self) -> str:
@@ -52,8 +51,11 @@ def imagine_host(wanted: str, threads: int | None = None, disabled: Sequence[str
     target, threads = parse_target(wanted), count_threads(threads)
     with suppress(DeviceError, UsageError):
         return replace(find_host(wanted, 0, disabled), threads=threads)
-    if target == cuda.ANY_GPU:
-        raise DeviceError("This machine has no GPU that the target cuda could stand for. Name one, as in cuda:sm_90.")
+    if is_any_gpu(target):
+        example = family_of(target).example
+        raise DeviceError(
+            f"This machine has no GPU that the target {target} could stand for. Name one, as in {example}."
+        )
     return Host([target], disabled, threads=threads, is_imagined=True)
 
 
@@ -61,16 +63,16 @@ def find_host(wanted: str, ordinal: int, disabled: Sequence[str]) -> Host:
     name, gpu = parse_target(wanted), None
     if type(ordinal) is not int or ordinal < 0:
         raise UsageError(f"device must be the number of a GPU, not {ordinal!r}.")
-    if is_cuda(name):
+    if is_gpu_target(name):
         try:
-            gpus = find_gpus()
+            gpus = family_of(name).find_devices()
         except DeviceError as error:
             raise DeviceError(f"This machine cannot run {name}. {error}") from error
         if ordinal >= len(gpus):
             raise UsageError(f"device must be the number of a GPU, from 0 to {len(gpus) - 1}, not {ordinal!r}.")
         gpu = gpus[ordinal]
-    runnable = gpu.targets if gpu else [target.name for target in runnable_targets()]
-    targets = runnable if wanted.strip().lower() in ("cpu", cuda.ANY_GPU) else [name] * (name in runnable)
+    runnable = list(gpu.targets) if gpu else [target.name for target in runnable_targets()]
+    targets = runnable if wanted.strip().lower() == CPU or is_any_gpu(name) else [name] * (name in runnable)
     if not targets:
         raise (DeviceError if gpu else UsageError)(
             f"{gpu or 'This machine'} cannot run {name}. It can run {', '.join(runnable) or 'no target'}."

@@ -1,19 +1,23 @@
 """Checking and timing binaries. This runs untested native code, so it belongs in a process that can be killed."""
 
 import math
+import platform
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from typing import TypeVar
 
 from cinn_ray.backends.cpu.target import available_threads
-from cinn_ray.backends.cuda.target import Gpu
+from cinn_ray.backends.gpu.target import Gpu
+from cinn_ray.backends.targets import CUDA, family_of
 from cinn_ray.dtypes import Array
+from cinn_ray.errors import DeviceError
 from cinn_ray.fusion.info import Body
 from cinn_ray.records import Point, Timing
 from cinn_ray.tuning.benches.base import Bench, Device
 from cinn_ray.tuning.benches.cpu import CpuDevice
-from cinn_ray.tuning.benches.cuda import GpuDevice
+from cinn_ray.tuning.benches.cuda import CudaBench
+from cinn_ray.tuning.benches.gpu import GpuBench, GpuDevice
 from cinn_ray.tuning.builder import Rejected, parse_record
 from cinn_ray.tuning.comparison import first_error
 from cinn_ray.tuning.inputs import Case, InputFactory, concrete_shapes, expected_bounds
@@ -119,8 +123,9 @@ def _make_cases(inputs: InputFactory, record: str, points: tuple[Point, ...]) ->
 
 
 class CpuRunner(Runner):
-    def __init__(self, runner_code: bytes) -> None:
-        super().__init__(CpuDevice(runner_code))
+    def __init__(self, runners: Mapping[str, bytes]) -> None:
+        """A node whose machine is not among the runners' is never given work."""
+        super().__init__(CpuDevice(runners.get(platform.machine(), b"")))
 
     def ability(self) -> Cores:
         return Cores.here()
@@ -132,8 +137,16 @@ class CpuRunner(Runner):
 
 
 class GpuRunner(Runner):
-    def __init__(self, ordinal: int = 0) -> None:
-        device = GpuDevice(ordinal)
+    def __init__(self, families: Sequence[str], ordinal: int = 0) -> None:
+        """For the first of the families that has such a device. Several makers' GPUs are one resource to Ray."""
+        for family in families:
+            try:
+                family_of(family).find_devices()
+                break
+            except DeviceError:
+                if family == families[-1]:
+                    raise
+        device = GpuDevice(family, ordinal, CudaBench if family == CUDA else GpuBench)
         super().__init__(device)
         self._gpu = device.gpu
 

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
-from cinn_ray.backends.cpu.target import available_threads, runnable_targets
-from cinn_ray.backends.cuda.target import Gpu
+from cinn_ray.backends.cpu.target import available_threads, is_emulated, runnable_targets
+from cinn_ray.backends.gpu.target import Gpu
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.records import Binary, KernelRecord, Point, Trial
 
@@ -17,6 +17,8 @@ Winners: TypeAlias = Mapping[str, dict[str, Any]]  # Schedules by bucket.
 class CpuPlace:
     target: str
     threads: int = 0  # 0 for all that the node has.
+    is_emulated: bool = False  # Kernels are then checked there, and never timed.
+    uses_cores: ClassVar = True
 
     def __str__(self) -> str:
         return f"node for {self.target}" + f" with {self.threads} cores" * bool(self.threads)
@@ -31,13 +33,14 @@ class Cores:
 
     targets: tuple[str, ...]
     threads: int
+    is_emulated: bool = False
 
     @classmethod
     def here(cls) -> "Cores":
-        return cls(tuple(target.name for target in runnable_targets()), available_threads())
+        return cls(tuple(target.name for target in runnable_targets()), available_threads(), is_emulated())
 
     def can_run(self, place: CpuPlace) -> bool:
-        return place.target in self.targets and place.threads <= self.threads
+        return place.target in self.targets and place.threads <= self.threads and self.is_emulated == place.is_emulated
 
 
 @dataclass(frozen=True)

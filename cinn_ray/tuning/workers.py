@@ -1,11 +1,12 @@
 """What a search needs from whoever runs its builders and runners, and the simplest way to give it."""
 
 import math
+import platform
 import time
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Protocol, TypeAlias, TypeVar
 
+from cinn_ray.backends.targets import CPU
 from cinn_ray.tuning.builder import Builder, Rejected
 from cinn_ray.tuning.runner import CpuRunner, GpuRunner, Runner
 from cinn_ray.tuning.task import CpuPlace, Place
@@ -36,14 +37,7 @@ class LocalWorkers:
 
     def __init__(self, runner_code: bytes, ordinal: int = 0) -> None:
         self._runner_code, self._ordinal = runner_code, ordinal
-
-    @cached_property
-    def _on_cpu(self) -> Runner:
-        return CpuRunner(self._runner_code)
-
-    @cached_property
-    def _on_gpu(self) -> Runner:
-        return GpuRunner(self._ordinal)
+        self._runners: dict[str, Runner] = {}  # By family.
 
     def build(self, method: Callable[..., T], calls: Calls, deadline: float = math.inf) -> list[T | Rejected | None]:
         return [method(Builder(), *arguments) if time.monotonic() < deadline else None for arguments in calls]
@@ -51,5 +45,11 @@ class LocalWorkers:
     def run(
         self, place: Place, method: Callable[..., T], calls: Calls, alone: bool, deadline: float = math.inf
     ) -> list[T | Rejected | None]:
-        runner = self._on_cpu if isinstance(place, CpuPlace) else self._on_gpu
+        family = CPU if isinstance(place, CpuPlace) else place.family
+        if not (runner := self._runners.get(family)):
+            runner = self._runners[family] = (
+                CpuRunner({platform.machine(): self._runner_code})
+                if family == CPU
+                else GpuRunner([family], self._ordinal)
+            )
         return [runner.perform(place, method, each) if time.monotonic() < deadline else None for each in calls]

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from cinn_ray.backends.cuda.backend import CudaBackend
 from cinn_ray.backends.cuda.compiler import compile_kernel
 from cinn_ray.backends.cuda.driver import LEGACY_STREAM, primary_context
-from cinn_ray.backends.cuda.manifest import SizedKernel, WorkingMemory, read_manifest
-from cinn_ray.backends.cuda.target import TARGETS, Gpu
+from cinn_ray.backends.cuda.target import TARGETS, cuda_gpu
+from cinn_ray.backends.gpu.backend import GpuBackend
+from cinn_ray.backends.gpu.manifest import SizedKernel, WorkingMemory, read_manifest
 from cinn_ray.dtypes import DType
 from cinn_ray.errors import CompileError, DeviceError, OverLimitError
 from cinn_ray.frontends.onnx.outline import ELEMENT_TYPES
@@ -23,7 +23,7 @@ from tests.gpu_arrays import OnGpu
 from tests.helpers import GPU_FAMILIES, SOFTMAX, assert_within_reference, build, only_info, random
 from tests.lowering.test_schedules import feeds_at, workload
 
-HOPPER = CudaBackend(TARGETS["cuda:sm_90"])
+HOPPER = GpuBackend(TARGETS["cuda:sm_90"])
 TRANSPOSE = "(float[n, m] x) => (float[m, n] y) { y = Transpose(x) }"
 NEGATE = "(float[n] x) => (float[n] y) { y = Neg(x) }"
 COLUMN_SUM = "(float[n, m] x) => (float[m] y) <int64[1] down = {0}> { y = ReduceSum<keepdims = 0>(x, down) }"
@@ -39,16 +39,16 @@ def cubin_of(model, schedule):
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_each_target_gets_a_cubin_for_its_architecture(target):
-    backend = CudaBackend(target)
+    backend = GpuBackend(target)
     info = only_info("(float16[n] x) => (bfloat16[n] y) { y = Cast<to = 16>(x) }")
     cubin = backend.compile(backend.generate(info, backend.generic), may_spill=False)
     (machine,), (flags,) = struct.unpack_from("<H", cubin, 18), struct.unpack_from("<I", cubin, 48)
-    assert (cubin[:4], machine, flags >> 8 & 0xFF) == (b"\x7fELF", 190, 10 * target.major + target.minor)
+    assert (cubin[:4], machine, flags >> 8 & 0xFF) == (b"\x7fELF", 190, int(target.architecture.removeprefix("sm_")))
 
 
 def test_a_gpu_runs_earlier_minor_versions_of_its_architecture():
-    assert Gpu("L4", 8, 9).targets == ["cuda:sm_89", "cuda:sm_86", "cuda:sm_80"]
-    assert Gpu("V100", 7, 0).targets == []
+    assert cuda_gpu("L4", 8, 9).targets == ("cuda:sm_89", "cuda:sm_86", "cuda:sm_80")
+    assert cuda_gpu("V100", 7, 0).targets == ()
 
 
 def test_what_spills_or_outgrows_shared_memory_is_refused():
@@ -140,19 +140,19 @@ def test_signed_integers_wrap(gpu):
 
 
 def planted(monkeypatch, old, new):
-    honest = CudaBackend.generate
+    honest = GpuBackend.generate
 
     def generate(self, *arguments):
         source = honest(self, *arguments)
         assert old in source
         return source.replace(old, new)
 
-    monkeypatch.setattr(CudaBackend, "generate", generate)
+    monkeypatch.setattr(GpuBackend, "generate", generate)
 
 
 @pytest.mark.parametrize(("model", "family"), [(SOFTMAX, "gpu-block-rows"), (TRANSPOSE, "gpu-generic")])
 def test_a_planted_missing_barrier_is_caught(emulator, monkeypatch, model, family):
-    planted(monkeypatch, "__syncthreads();", "")
+    planted(monkeypatch, "BARRIER();", "")
     feeds = {"x": random(37, 301)}
     outputs = build(model, GPU_FAMILIES[family]).run(feeds)
     with pytest.raises(AssertionError, match="is not"):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -5,15 +7,16 @@ import pytest
 
 from cinn_ray.backends.cpu.codegen import generate_source
 from cinn_ray.backends.cpu.compiler import compile_kernel
-from cinn_ray.backends.cpu.target import TARGETS, CpuTarget, runnable_targets
+from cinn_ray.backends.cpu.target import TARGETS, runnable_targets
 from cinn_ray.frontends.onnx.outline import ELEMENT_TYPES
 from cinn_ray.graph.ops import OPS
 from cinn_ray.lowering.gpu.schedule import GpuSchedule
 from tests.helpers import FAMILIES, HOST, SOFTMAX, assert_within_reference, build, only_info, parse, random
 
 # Sixteen lanes in this machine's own instructions: what AVX-512 kernels run, but for their builtins.
-WIDE = CpuTarget("wide", HOST.machine, HOST.march, 64, HOST.features)
-every_width = pytest.mark.parametrize("target", [*runnable_targets(), WIDE], ids=lambda target: target.name)
+WIDE = replace(HOST, vector_bytes=64)
+WIDTHS = {target.name: target for target in runnable_targets()} | {"wide": WIDE}
+every_width = pytest.mark.parametrize("target", WIDTHS.values(), ids=WIDTHS)
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-6, 100, -104, -103, 88.7, 89, 1e6, 1e-45, 0.5, 2.5, 8388609]
 FUNCTIONS = {
     name.capitalize(): name
@@ -21,7 +24,7 @@ FUNCTIONS = {
 }
 
 
-@pytest.fixture(params=[*runnable_targets(), WIDE, None], ids=lambda target: target.name if target else "gpu-generic")
+@pytest.fixture(params=[*WIDTHS.values(), None], ids=[*WIDTHS, "gpu-generic"])
 def where(request):
     """Arguments for `build`. Under the emulator, a GPU's math functions are the C library's."""
     if request.param:
@@ -90,4 +93,4 @@ def test_every_width_reduces_rightly(family, target):
 def test_every_target_compiles_here(target):
     model = "(float16[n, m] x) => (float16[n, m] y) { s = Softmax(x)  r = Sqrt(s)  y = Sin(r) }"
     source = generate_source(only_info(model), FAMILIES["tiled-rows"], target)
-    assert compile_kernel(source, target.march).startswith(b"\x7fELF")
+    assert compile_kernel(source, target).startswith(b"\x7fELF")

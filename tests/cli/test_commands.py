@@ -109,9 +109,11 @@ def test_a_mistake_gets_one_line_and_changes_nothing(folder, program, monkeypatc
 def test_a_group_that_fails_to_build_fails_the_job(folder, tmp_path):
     (tmp_path / "k.db").write_bytes((folder / "k.db").read_bytes())
     save(tmp_path, SOFTMAX)
-    done = cli(tmp_path, "warm model.onnx --dim n=1 --dim m=1 --db k.db --json", code=1, CC="false")
+    # It compiles the empty kernel that a job tries first, and no other.
+    (tmp_path / "cc").write_text('grep -qs "return f->status" -- "$@" && echo "no luck" >&2 && exit 1; cc "$@"')
+    done = cli(tmp_path, "warm model.onnx --dim n=1 --dim m=1 --db k.db --json", code=1, CC=f"sh {tmp_path}/cc")
     assert json.loads(done.stdout)["failed"] == 2
-    assert "cannot compile even an empty kernel" in done.stderr
+    assert "no luck" in done.stderr
 
 
 def processes_with(marker):

@@ -56,7 +56,7 @@ def test_a_sound_machine_without_a_gpu_passes_and_nothing_is_created(ray, tmp_pa
     found = {row["check"]: row["found"] for row in json.loads(result.stdout)}
     assert found["compiler"].endswith(f"built a kernel for {HOST.name}, which loaded and ran.")
     assert found["ray"].endswith("127.0.0.1:6379, and a runner answered with cpu:x86-64-v3 on 6 threads.")
-    assert ray.setup.address == "127.0.0.1:6379" and ray.setup.runner_code
+    assert ray.setup.address == "127.0.0.1:6379" and ray.setup.runners
     assert not list(tmp_path.iterdir())
 
 
@@ -110,7 +110,7 @@ def test_ray_without_a_compiler_is_a_warning(ray, monkeypatch):
 
     monkeypatch.setattr("cinn_ray.diagnosis.ray.compile_runner", refuse)
     ray.answer = Resources(None, [], "")
-    assert (check_ray(None).status, ray.setup.runner_code) == ("warning", None)
+    assert (check_ray(None).status, ray.setup.runners) == ("warning", {})
 
 
 @pytest.mark.skipif(not EXHAUSTIVE, reason="Each start of Ray takes a quarter of a minute.")

@@ -1,6 +1,7 @@
-"""A GPU for tests: a stand-in driver and cuBLAS, which run the CUDA source that we ship on the CPU.
+"""A GPU for tests: a stand-in driver, cuBLAS and HIP runtime, which run the source that we ship on the CPU.
 
-`EMULATED_GPUS="name:9.0,other name:8.0"` lists the devices. The cause of a kernel's fault is written to stderr.
+`EMULATED_GPUS="name:9.0,other name:8.0"` lists the devices, and `EMULATED_HIP_GPU="name:gfx90a"` makes the first one
+HIP's too. The cause of a kernel's fault is written to stderr.
 """
 
 import ctypes

@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 
 HERE = Path(__file__).parent
+HIP_HEADER = Path("/usr/include/hip/hip_runtime_api.h")
 DRIVER_PARTS = ("calls", "devices", "memory", "streams", "events", "graphs", "modules")
 
 
@@ -18,7 +19,8 @@ def build_libraries(parent: Path) -> Path:
     header = Path(importlib.metadata.distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/include/cuda.h"))
     generated = _generated_sources(header)
     sources = [*sorted(HERE.glob("native/*")), HERE / "libraries.py", HERE / "startup/emulator_registry.py"]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources) + "".join(generated.values()).encode())
+    texts = "".join([*generated.values(), str(HIP_HEADER.exists())])
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources) + texts.encode())
     folder = parent / digest.hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
@@ -64,3 +66,5 @@ def _compile(folder: Path, include: Path) -> None:
     link("libcuda.so.1", "driver.cpp", "stubs.cpp", "engine.o", "-ldl")
     link("libcublas.so.13", "-O1", "cublas.cpp", "libcuda.so.1")
     link("libcublasLt.so.13", "-xc++", "/dev/null")  # cuda.pathfinder loads it with cuBLAS.
+    if HIP_HEADER.exists():
+        link("hip.so", "-D__HIP_PLATFORM_AMD__", "hip.cpp", "libcuda.so.1")

@@ -14,6 +14,8 @@ from cuda.bindings import driver as cu
 from cuda.bindings import nvrtc
 
 SOURCE = r"""
+#define WARP 32
+#define KERNEL(name, threads, ...) extern "C" __global__ void __launch_bounds__(threads) name(__VA_ARGS__)
 struct alignas(16) Four { float lane[4]; };
 
 template <bool with_barrier> __device__ __forceinline__ void sum(const float* x, float* y, float* partial) {
@@ -25,28 +27,28 @@ template <bool with_barrier> __device__ __forceinline__ void sum(const float* x,
 }
 __device__ void meet() { __syncthreads(); }
 
-extern "C" __global__ void __launch_bounds__(128) sum_rows(const float* __restrict__ x, float* y) {
+KERNEL(sum_rows, 128, const float* __restrict__ x, float* y) {
     __shared__ float partial[4];
     sum<true>(x, y, partial);
 }
-extern "C" __global__ void __launch_bounds__(128) racy_sum_rows(const float* x, float* y) {
+KERNEL(racy_sum_rows, 128, const float* x, float* y) {
     __shared__ float partial[4];
     sum<false>(x, y, partial);
 }
-extern "C" __global__ void __launch_bounds__(128) increment(float* x, long at) { x[at] += 1e37f; }
-extern "C" __global__ void __launch_bounds__(128) load_vector(float* x, long at) {
+KERNEL(increment, 128, float* x, long at) { x[at] += 1e37f; }
+KERNEL(load_vector, 128, float* x, long at) {
     Four four = *(const Four*)(x + at);
     x[0] = four.lane[1];
 }
-extern "C" __global__ void __launch_bounds__(128) store_vector(float* x, long at) { *(Four*)(x + at) = Four{}; }
-extern "C" __global__ void __launch_bounds__(128) read_shared(float* x, long at) {
+KERNEL(store_vector, 128, float* x, long at) { *(Four*)(x + at) = Four{}; }
+KERNEL(read_shared, 128, float* x, long at) {
     __shared__ float staged[4];
     x[0] = staged[at];
 }
-extern "C" __global__ void __launch_bounds__(128) diverge(float* x, long at) {
+KERNEL(diverge, 128, float* x, long at) {
     if (threadIdx.x < at) meet(); else meet();
 }
-extern "C" __global__ void __launch_bounds__(128) narrow(float* values, unsigned short* brains) {
+KERNEL(narrow, 128, float* values, unsigned short* brains) {
     float x = values[threadIdx.x];
     unsigned short y;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
@@ -55,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(128) narrow(float* values, unsigned
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(y));
     values[threadIdx.x] = x;
 }
-extern "C" __global__ void __launch_bounds__(128) idle() {}
+KERNEL(idle, 128) {}
 """
 ROWS = np.arange(16 * 128, dtype=np.float32).reshape(16, 128)
 STEP = np.float32(1e37)

@@ -11,7 +11,7 @@ from cinn_ray.ir.index import ZERO
 from cinn_ray.ir.stmt import Accumulator, For, If, Kernel, LoopKind, Stage, Store, expressions, statements
 from cinn_ray.ir.verifier import verify
 from cinn_ray.lowering.gpu.lower import lower_for_gpu
-from cinn_ray.lowering.gpu.schedule import GpuSchedule
+from cinn_ray.lowering.gpu.schedule import GpuSchedule, Limits
 from cinn_ray.lowering.lower import lower
 from cinn_ray.passes.pipeline import PIPELINE, On
 from tests.helpers import DEFAULT, only_info
@@ -31,7 +31,11 @@ def target_of(schedule):
 
 def lowered(model, schedule=DEFAULT):
     info = only_info(model)
-    return lower_for_gpu(info, schedule, SHARED_LIMIT) if target_of(schedule) is On.GPU else lower(info, schedule, 8)
+    return (
+        lower_for_gpu(info, schedule, Limits(32, 1024, SHARED_LIMIT))
+        if target_of(schedule) is On.GPU
+        else lower(info, schedule, 8)
+    )
 
 
 @cache

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from cinn_ray.backends.cuda.dialect import print_stage
+from cinn_ray.backends.gpu.printer import print_stage
 from cinn_ray.dtypes import DType
 from cinn_ray.graph.node import postorder
 from cinn_ray.ir.expr import Scope

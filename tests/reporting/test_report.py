@@ -26,7 +26,7 @@ CPU, GPU = "cpu:x86-64-v3", "cuda:sm_90"
 NAMES = ["<script>document.title='ran'</script>", "=1+1", "[bold]", "'; DROP TABLE kernels; --"]
 MARKUP = "\"></pre></title></svg><img src=x onerror=document.title='ran'>"
 ROW_SUM = "(float[n,m] x) => (float[n] y) <int64[1] axes = {1}> { y = ReduceSum<keepdims=0>(x, axes) }"
-TWO_GROUPS = "(float[n,8] x, float[8,8] w) => (float[n,8] y) { a = Exp(x) b = MatMul(a, w) y = Neg(b) }"
+TWO_GROUPS = "(double[n,8] x, double[8,8] w) => (double[n,8] y) { a = Exp(x) b = MatMul(a, w) y = Neg(b) }"
 SMALL, WIDE, TALL, LARGE = "S=5..16,R=5..16", "S=5..16,R=257..1024", "S=1025..4096,R=5..16", "S=1025..4096,R=257..1024"
 RELEASES = sorted((Path(__file__).parents[1] / "storage" / "releases").glob("*.db"))
 

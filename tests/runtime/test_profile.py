@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from typer.testing import CliRunner
 
 import cinn_ray
-from cinn_ray.backends.cuda.manifest import read_manifest
+from cinn_ray.backends.gpu.manifest import read_manifest
 from cinn_ray.backends.targets import REVISION
 from cinn_ray.cli.main import app
 from cinn_ray.errors import InputError
@@ -215,7 +215,7 @@ def test_events_time_each_step_on_a_gpu(emulator):
 
 def test_the_guards_of_a_cubin(gpu):
     def passed_over(*reasons):
-        return [f"Variant {number} of the cubin was passed over: {each}." for number, each in enumerate(reasons)]
+        return [f"Variant {number} of the binary was passed over: {each}." for number, each in enumerate(reasons)]
 
     model = build(SOFTMAX, GpuSchedule(threads=64, team=8, held=8))
     assert failed_guards(model, x=random(2, 8)) == []

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import sys
 import threading
 from pathlib import Path
@@ -36,7 +37,9 @@ class FaultyPool(ActorPool):
         return super().build(method, calls, deadline)
 
 
-setup = Setup(Wants([sys.argv[1]]), None if on_gpu else compile_runner(), workers=1, call_seconds=15)
+setup = Setup(
+    Wants([sys.argv[1]]), {} if on_gpu else {platform.machine(): compile_runner()}, workers=1, call_seconds=15
+)
 driver.start_ray(setup)
 pool = FaultyPool(setup)
 threading.Thread(target=pool.serve, daemon=True).start()

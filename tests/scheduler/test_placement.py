@@ -1,13 +1,13 @@
 import pytest
 
-from cinn_ray.backends.cuda.target import Gpu
+from cinn_ray.backends.cuda.target import cuda_gpu
 from cinn_ray.errors import CinnRayError
 from cinn_ray.scheduler.placement import Resources, Wants, place_targets
 from cinn_ray.tuning.task import Cores
 
 V2, V3, V4 = (f"cpu:x86-64-v{level}" for level in (2, 3, 4))
-GPUS = [Gpu("NVIDIA A100-SXM4-80GB", 8, 0), Gpu("NVIDIA A10", 8, 6), Gpu("Tesla V100", 7, 0)]
-FOUND = Resources([Cores((V3, V2), 4), Cores((V2,), 16)], GPUS, "")
+GPUS = [cuda_gpu("NVIDIA A100-SXM4-80GB", 8, 0), cuda_gpu("NVIDIA A10", 8, 6), cuda_gpu("Tesla V100", 7, 0)]
+FOUND = Resources([Cores((V3, V2), 4), Cores((V2,), 16)], GPUS)
 
 
 @pytest.mark.parametrize(

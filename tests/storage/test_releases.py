@@ -15,7 +15,7 @@ from cinn_ray.storage.connection import Database
 from cinn_ray.storage.leases import Leases
 from cinn_ray.storage.queries import describe_group, list_kernels
 from cinn_ray.storage.versions import SCHEMA_VERSION
-from tests.helpers import parse
+from tests.helpers import HOST, parse
 from tests.storage.samples import execute, table_names
 
 RELEASES = Path(__file__).with_name("releases")
@@ -108,3 +108,33 @@ def test_warming_an_older_revision_races_its_winners_again_without_a_search(with
     trials = describe_group(Database(db), after[0]["fusion_hash"])["trials"]
     raced = [Schedule(**trial["schedule"]) for trial in trials if trial["revision"] == REVISION]
     assert Schedule(**before[1]["schedule"]) in raced
+
+
+# products.bundle is the export of: cinn-ray warm products.onnx --dim n=5..16 --target cpu:x86-64-v2 --trials 0
+def test_released_product_kernels_serve_from_packed_weights(monkeypatch):
+    monkeypatch.delattr("cinn_ray.planning.planner.plan_model")
+    monkeypatch.setenv("PATH", "")
+    model = cinn_ray.load(RELEASES / "products.onnx", RELEASES / "products.bundle", on_miss="error")
+    for count in (1, 7, 100):
+        x = np.arange(3 * count, dtype=np.float32).reshape(count, 3) % 5 - 2
+        assert model.run({"x": x})["y"].tolist() == np.maximum(x @ np.arange(60).reshape(3, 20), 0).tolist()
+    assert [step["matmul"] for step in model.profile({"x": x})["steps"]] == [None]
+
+
+def test_an_older_plan_keeps_serving_a_cpu_when_the_model_is_warmed_for_a_gpu_and_pruned(without_ray, db):
+    shutil.copy(RELEASES / "0003.db", db)
+    cinn_ray.warm(RELEASES / "model.onnx", {"n": (5, 16)}, "cuda:sm_90", db)
+    cinn_ray.KernelDatabase(db).gc()
+    model = cinn_ray.load(RELEASES / "model.onnx", db, "cpu", on_miss="error")
+    np.testing.assert_allclose(model.run({"x": [[0] * 4] * 7})["y"], 1 / 4)
+    assert model.stats.untuned_calls == 0
+
+
+@pytest.mark.skipif(HOST.name == "cpu:x86-64-v2", reason="It needs a wider target.")
+@pytest.mark.parametrize(("older_target", "has_blas"), [(HOST.name, True), ("cpu:x86-64-v2", False)])
+def test_a_newer_plan_for_narrower_vectors_does_not_displace_an_older_one(without_ray, db, older_target, has_blas):
+    shutil.copy(RELEASES / "0003.db", db)
+    execute(db, f"UPDATE kernels SET target = '{older_target}'")
+    cinn_ray.warm(RELEASES / "model.onnx", {"n": (5, 16)}, "cpu:x86-64-v2", db, trials=0)
+    steps = cinn_ray.load(RELEASES / "model.onnx", db, on_miss="error").profile({"x": [[0] * 4] * 7})["steps"]
+    assert any(step["matmul"] for step in steps) == has_blas

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from cinn_ray.dtypes import DType
-from cinn_ray.tuning.benches.cuda import GpuDevice
+from cinn_ray.tuning.benches.cuda import CudaBench
+from cinn_ray.tuning.benches.gpu import GpuDevice
 from cinn_ray.tuning.comparison import agree
 
 SIZE = 5001
@@ -21,7 +22,7 @@ CHANGES = [  # The last element of a trusted result, that of another, and whethe
 
 
 def on_gpu(got, trusted):
-    device = GpuDevice()
+    device = GpuDevice("cuda", 0, CudaBench)
     with device.active():
         first = device.bench((), [], [(got.shape, DType(got.dtype.name))])
         second = first.twin()

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from cinn_ray.backends.cuda.backend import CudaBackend
 from cinn_ray.backends.cuda.driver import find_gpus
 from cinn_ray.backends.cuda.target import TARGETS
+from cinn_ray.backends.gpu.backend import GpuBackend
 from cinn_ray.errors import DeviceError
 from cinn_ray.lowering.gpu.schedule import GpuSchedule
 from cinn_ray.records import Timing
@@ -19,8 +19,8 @@ from tests.tuning.test_search import make_task
 
 pytestmark = pytest.mark.usefixtures("pycuda")
 
-GPU_ENTRY = "\n}\n\nextern"  # The end of each kernel.
-HOPPER = CudaBackend(TARGETS["cuda:sm_90"])
+GPU_ENTRY = "\n}\nEXPORT"  # The end of each kernel.
+HOPPER = GpuBackend(TARGETS["cuda:sm_90"])
 
 
 def make_gpu_task(*model, **options):
@@ -34,7 +34,7 @@ def cubin(schedule, statement=""):
 
 
 def check(*arguments):
-    return GpuRunner().perform(None, Runner.check, arguments)
+    return GpuRunner(["cuda"]).perform(None, Runner.check, arguments)
 
 
 def test_a_bucket_is_tuned_beside_cinns_schedule():
@@ -73,7 +73,7 @@ def test_pycuda_gets_the_manifests_launch_sizes(emulator):
 
 @pytest.mark.parametrize(("rows", "is_cold"), [(100, False), (3000, True)])
 def test_the_cache_is_cleared_only_where_the_data_would_not_stay_in_it(emulator, rows, is_cold):
-    runner, code = GpuRunner(), cubin(GpuSchedule(threads=64, team=8))
+    runner, code = GpuRunner(["cuda"]), cubin(GpuSchedule(threads=64, team=8))
     names = "cuMemsetD8Async", "cuEventElapsedTime"
     before = [emulator.calls(name) for name in names]
     timing = runner.perform(None, Runner.confirm, (only_info(SOFTMAX).text, ((3, 5),), [(rows, 32)], code, code))

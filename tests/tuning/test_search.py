@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from cinn_ray.backends.cpu.compiler import compile_runner
-from cinn_ray.backends.cuda.backend import CudaBackend
+from cinn_ray.backends.gpu.backend import GpuBackend
 from cinn_ray.lowering.gpu.schedule import GpuSchedule
 from cinn_ray.lowering.schedule import Schedule
 from cinn_ray.planning.demand import collect_demands
@@ -126,13 +126,13 @@ def test_a_bucket_too_large_to_time_inherits_and_has_no_time():
 )
 def test_inputs_are_drawn_again_until_they_suit_the_ops(model):
     task = make_task(model)
-    cases = CpuRunner(compile_runner())._cases(task.record, ((131,),))
+    cases = CpuRunner({HOST.machine: compile_runner()})._cases(task.record, ((131,),))
     assert (cases[0].expected[0].low == cases[0].expected[0].low).all()
 
 
 def test_a_default_that_spills_gives_way_to_a_lighter_one(monkeypatch):
     heavy, light = GpuSchedule(threads=1024, team=1024, held=80), GpuSchedule(threads=1024, team=1024)
-    monkeypatch.setattr(CudaBackend, "defaults", lambda *_: iter([heavy, light]))
+    monkeypatch.setattr(GpuBackend, "defaults", lambda *_: iter([heavy, light]))
     result = search(replace(make_task(SOFTMAX, n=(9, 9), m=(9, 9)), target="cuda:sm_90", place=None))
     assert [(GpuSchedule(**trial.schedule), trial.outcome) for trial in result.trials] == [(heavy, "over_limit")]
     assert (result.kernels[0].status, GpuSchedule(**result.kernels[0].schedule)) == ("untuned", light)

@@ -31,7 +31,7 @@ class CpuBackend:
         return generate_source(info, schedule, self._target, disabled, observers)
 
     def compile(self, source: str, may_spill: bool) -> bytes:
-        return compile_kernel(source, self._target.march)
+        return compile_kernel(source, self._target)
 
     def measure(self, info: FusionInfo, point: Point) -> space.Workload:
         return space.measure_workload(info, point, lanes_for(info, self._target))

@@ -24,7 +24,7 @@ Place: TypeAlias = tuple[int, int]  # (position in the call's list of arrays, by
 _serials = count(1)
 
 
-def _open(binary: bytes, loader: type[ctypes.CDLL]) -> ctypes.CDLL:
+def open_library(binary: bytes, loader: type[ctypes.CDLL]) -> ctypes.CDLL:
     """Needs no file system, so it works where all are read-only or noexec."""
     descriptor = os.memfd_create("cinn-ray")
     try:
@@ -45,7 +45,7 @@ def _address(function: Any) -> int:
 
 class NativeKernel:
     def __init__(self, binary: bytes) -> None:
-        library = _open(binary, ctypes.CDLL)
+        library = open_library(binary, ctypes.CDLL)
         weakref.finalize(self, dlclose, library._handle).atexit = False
         self.entry = _address(library.cinn_kernel)
         self._scratch = library.cinn_scratch
@@ -57,7 +57,7 @@ class NativeKernel:
 
 class NativeRunner:
     def __init__(self, binary: bytes) -> None:
-        library = _open(binary, ctypes.PyDLL)
+        library = open_library(binary, ctypes.PyDLL)
         self.matmul = _address(library.cinn_matmul)
         library.cinn_run.argtypes, library.cinn_run.restype = [ctypes.c_char_p, ctypes.py_object], ctypes.c_int64
         self.run: Callable[[bytes, list[Array]], int] = library.cinn_run

@@ -1,9 +1,9 @@
 """The innermost loops of a matrix product, which keep a tile of its sums in registers.
 
-They are assembly. As C, a kernel's two dozen tiles take longer to compile than all the rest of it.
+For x86 they are assembly. As C, a kernel's two dozen tiles take longer to compile than all the rest of it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from cinn_ray.backends.cpu.target import CpuTarget
@@ -11,7 +11,7 @@ from cinn_ray.backends.headers import read_native
 from cinn_ray.dtypes import PANEL
 
 _REACH = 3  # Rows or panels that one pointer and one stride can address.
-_MOST_ROWS = 3 * _REACH  # tile.h has three pointers for them.
+_MOST_ROWS = 3 * _REACH  # tile_x86.h has three pointers for them.
 _LINE = 4 * PANEL  # Bytes of one term in a panel.
 _TERMS_AHEAD = 8  # How early a panel's line is fetched from the second cache into the first.
 _UNROLLED = 4
@@ -20,7 +20,7 @@ _UNROLLED = 4
 def fits_registers(rows: int, panels: int, target: CpuTarget) -> bool:
     """Beside the sums: one element of the left operand, and a row of the right or, without FMA, one product."""
     vectors = panels * _LINE // target.vector_bytes
-    others = 1 + (vectors if "fma" in target.features else 1)
+    others = 1 + (vectors if target.has_fma else 1)
     return rows <= _MOST_ROWS and panels <= _REACH and rows * vectors + others <= target.registers
 
 
@@ -36,12 +36,11 @@ def multiply_source(tile_rows: int, tile_panels: int, target: CpuTarget) -> str:
         for rows in range(1, tile_rows + 1)
     }
     table = ("{" + ", ".join(f"tile_{rows}x{panels}" for panels in some) + "}" for rows, some in widths.items())
-    clobbered = ", ".join(f'"xmm{number}"' for number in range(target.registers))
+    shapes = [(rows, panels) for rows, some in widths.items() for panels in some]
     lines = [
         f"enum {{ PANEL = {PANEL}, TILE_ROWS = {tile_rows} }};",
-        f'#define TILE_CLOBBERS "memory", "cc", {clobbered}',
         read_native("cpu/tile.h"),
-        *(_Tile(rows, panels, target).source() for rows, some in widths.items() for panels in some),
+        *(_in_x86_assembly(shapes, target) if target.machine == "x86_64" else _in_neon(shapes)),
         f"static void (*const tiles[][{_REACH}])(const tile *) = {{{', '.join(table)}}};",
         f"static const u8 widest[] = {{{', '.join(str(len(some)) for some in widths.values())}}};\n",
         read_native("cpu/multiply.h"),
@@ -49,11 +48,21 @@ def multiply_source(tile_rows: int, tile_panels: int, target: CpuTarget) -> str:
     return "\n".join(lines)
 
 
+def _in_neon(shapes: Sequence[tuple[int, int]]) -> list[str]:
+    return [read_native("cpu/tile_neon.h"), *(f"TILE({rows}, {panels})" for rows, panels in shapes)]
+
+
+def _in_x86_assembly(shapes: Sequence[tuple[int, int]], target: CpuTarget) -> list[str]:
+    clobbered = ", ".join(f'"xmm{number}"' for number in range(target.registers))
+    header = f'#define TILE_CLOBBERS "memory", "cc", {clobbered}', read_native("cpu/tile_x86.h")
+    return [*header, *(_Tile(rows, panels, target).source() for rows, panels in shapes)]
+
+
 class _Tile:
-    """Instructions in AT&T order, over the operands that tile.h names."""
+    """Instructions in AT&T order, over the operands that tile_x86.h names."""
 
     def __init__(self, rows: int, panels: int, target: CpuTarget) -> None:
-        self._rows, self._panels, self._has_fma = rows, panels, "fma" in target.features
+        self._rows, self._panels, self._has_fma = rows, panels, target.has_fma
         self._columns = range(0, panels * _LINE, target.vector_bytes)  # In bytes.
         names = iter(f"%%{'xyz'[target.vector_bytes // 32]}mm{number}" for number in range(target.registers))
         self._sums = [[next(names) for _ in self._columns] for _ in range(rows)]

@@ -68,7 +68,7 @@ class ProductBackend:
         return kernel_source(f"{multiply}\n{print_kernel(kernel)}", lanes)
 
     def compile(self, source: str, may_spill: bool) -> bytes:
-        return compile_kernel(source, self._target.march)
+        return compile_kernel(source, self._target)
 
     def measure(self, info: FusionInfo, point: Point) -> ProductWork:
         return ProductWork(*evaluate_dims(info.body.extents, dict(zip(info.body.symbols, point, strict=True))))

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 SYSTEM = platform.system().lower()
+_KERNELS_MACHINE = Path("/proc/sys/kernel/arch")  # From Linux 6.1 on.
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -24,7 +26,11 @@ class CpuTarget:
     @property
     def registers(self) -> int:
         """Of vectors."""
-        return 32 if "avx512f" in self.features else 16
+        return 32 if self.machine == "aarch64" or "avx512f" in self.features else 16
+
+    @property
+    def has_fma(self) -> bool:
+        return self.machine == "aarch64" or "fma" in self.features
 
 
 _V2 = frozenset({"cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3"})
@@ -34,6 +40,7 @@ _FASTEST_FIRST = (
     CpuTarget("cpu:x86-64-v4", "x86_64", "x86-64-v4", 64, _V4),
     CpuTarget("cpu:x86-64-v3", "x86_64", "x86-64-v3", 32, _V3),
     CpuTarget("cpu:x86-64-v2", "x86_64", "x86-64-v2", 16, _V2),
+    CpuTarget("cpu:aarch64", "aarch64", "armv8-a", 16, frozenset()),  # NEON is part of every one.
 )
 TARGETS = {target.name: target for target in _FASTEST_FIRST}
 
@@ -43,8 +50,7 @@ def runnable_targets() -> tuple[CpuTarget, ...]:
     """Fastest first."""
     if SYSTEM != "linux":
         return ()
-    with Path("/proc/cpuinfo").open() as lines:
-        flags = set(next((line for line in lines if line.startswith("flags")), "").split())
+    flags = set(_processor().get("flags", "").split())
     return tuple(
         target for target in _FASTEST_FIRST if target.machine == platform.machine() and target.features <= flags
     )
@@ -69,6 +75,21 @@ def _quotas() -> Iterator[int]:
                         yield from [math.ceil(quota / period)] * (quota > 0)
 
 
+def is_emulated() -> bool:
+    """As under qemu-user, where a process is told of another machine than its kernel runs on."""
+    if _KERNELS_MACHINE.exists():
+        return _KERNELS_MACHINE.read_text().strip() != platform.machine()
+    return ("flags" in _processor()) != (platform.machine() == "x86_64")
+
+
 def device_model() -> str:
+    fields = _processor()
+    return fields.get("model name") or f"ARM {fields.get('CPU implementer')} {fields.get('CPU part')}"
+
+
+def _processor() -> dict[str, str]:
+    """What /proc/cpuinfo says of the first."""
     with Path("/proc/cpuinfo").open() as lines:
-        return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
+        return {
+            name.strip(): value.strip() for name, _, value in (it.partition(":") for it in takewhile(str.strip, lines))
+        }

@@ -4,10 +4,9 @@ import ctypes
 from collections.abc import Sequence
 from ctypes import byref, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
-from itertools import product
-from typing import NamedTuple
 
 from cinn_ray.backends.cuda.driver import Allocation, Context, call
+from cinn_ray.backends.gpu.products import Product
 from cinn_ray.dtypes import DType
 from cinn_ray.errors import DeviceError
 
@@ -42,33 +41,10 @@ def _call(function: str, *arguments: object) -> None:
         raise DeviceError(f"The GPU failed in {function}: {library.cublasGetStatusString(status).decode()}.")
 
 
-class _Axis(NamedTuple):
-    size: int
-    strides: tuple[int, int, int]  # Of a, b and c.
-
-
-class Product:
-    """c = a @ b at one shape, from the dims of a plan's step."""
-
-    def __init__(self, dtype: DType, dims: Sequence[int]) -> None:
-        self.dtype = dtype
-        self.m, self.n, self.k, a_row, a_column, b_row, b_column, _, *batch = dims
-        # A stride along an axis of size 1 is arbitrary, but cuBLAS checks it all the same.
-        a_is_plain = a_column == 1 and (a_row >= self.k or self.m == 1)
-        b_is_plain = b_column == 1 and (b_row >= self.n or self.k == 1)
-        self.a = (_PLAIN, max(a_row, self.k)) if a_is_plain else (_TRANSPOSED, max(a_column, self.m))
-        self.b = (_PLAIN, max(b_row, self.n)) if b_is_plain else (_TRANSPOSED, max(b_column, self.k))
-        axes: list[_Axis] = []  # Innermost first.
-        self.elements = self.m * self.n
-        for size, *strides in reversed(list(zip(batch[::3], batch[1::3], batch[2::3], strict=True))):
-            axis = _Axis(size, (strides[0], strides[1], self.elements))
-            if axes and axis.strides == tuple(axes[-1].size * stride for stride in axes[-1].strides):
-                axes[-1] = axes[-1]._replace(size=axes[-1].size * size)
-            elif size != 1:
-                axes.append(axis)
-            self.elements *= size
-        # One call covers one batch axis, so the others take a call for each of their positions.
-        *self.looped, self.batched = sorted(axes) or [_Axis(1, (0, 0, 0))]
+def _layout(rows: int, columns: int, row_stride: int, column_stride: int) -> tuple[int, int]:
+    """A stride along an axis of size 1 is arbitrary, but cuBLAS checks it all the same."""
+    is_plain = column_stride == 1 and (row_stride >= columns or rows == 1)
+    return (_PLAIN, max(row_stride, columns)) if is_plain else (_TRANSPOSED, max(column_stride, rows))
 
 
 class Cublas:
@@ -92,13 +68,10 @@ class Cublas:
             _call("cublasSetWorkspace_v2", self._handle, self._workspace.address, _WORKSPACE_BYTES)
             self._stream = stream
         gemm, scalar = _GEMMS[shape.dtype]
-        (a_form, a_pitch), (b_form, b_pitch), (count, (a_step, b_step, c_step)) = shape.a, shape.b, shape.batched
-        for position in product(*(range(axis.size) for axis in shape.looped)):
-            a, b, c = (
-                start
-                + shape.dtype.size * sum(at * axis.strides[n] for at, axis in zip(position, shape.looped, strict=True))
-                for n, start in enumerate(buffers)
-            )
+        a_form, a_pitch = _layout(shape.m, shape.k, shape.a_row, shape.a_column)
+        b_form, b_pitch = _layout(shape.k, shape.n, shape.b_row, shape.b_column)
+        count, (a_step, b_step, c_step) = shape.batched
+        for a, b, c in shape.starts(buffers):
             # cuBLAS reads our rows as columns, so it is asked for the transposed product, b' @ a'.
             operands = byref(scalar(1)), b, b_pitch, b_step, a, a_pitch, a_step, byref(scalar(0)), c, shape.n, c_step
             _call(gemm, self._handle, b_form, a_form, shape.n, shape.m, shape.k, *operands, count)

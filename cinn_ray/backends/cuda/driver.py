@@ -10,8 +10,9 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NoReturn
 
-from cinn_ray.backends.cuda.manifest import Launch, read_manifest
-from cinn_ray.backends.cuda.target import Gpu, has_bindings
+from cinn_ray.backends.cuda.target import cuda_gpu, has_bindings
+from cinn_ray.backends.gpu.manifest import Launch, read_manifest
+from cinn_ray.backends.gpu.target import Gpu
 from cinn_ray.errors import DeviceError
 
 LEGACY_STREAM = 1  # The default stream, as the driver, DLPack and __cuda_array_interface__ all spell it.
@@ -65,7 +66,7 @@ def find_gpus() -> list[Gpu]:
     )
     devices = [call("cuDeviceGet", ordinal) for ordinal in range(call("cuDeviceGetCount"))]
     return [
-        Gpu(
+        cuda_gpu(
             call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(),
             *(call("cuDeviceGetAttribute", part, device) for part in version),
         )

@@ -1,40 +1,27 @@
 """Loading, launching and timing candidates with PyCUDA."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any
 
 from cinn_ray.backends.cuda import compiler
 from cinn_ray.backends.cuda.driver import primary_context
-from cinn_ray.backends.cuda.manifest import Launch, read_manifest
+from cinn_ray.backends.gpu.family import Launcher
 from cinn_ray.backends.headers import read_native
-from cinn_ray.dtypes import DType
+from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import DeviceError
 
 _CLOCK_STEP_US = 0.032  # An empty tensor launches nothing, and no mean of times may hold a 0.
-_FLOATS = (DType.F16, DType.BF16, DType.F32, DType.F64)  # As compare.cuh numbers them.
+_FLOATS = (DType.F16, DType.BF16, DType.F32, DType.F64)  # As compare.h numbers them.
 
 
-class GpuKernel:
-    def __init__(self, pycuda: Any, cubin: bytes) -> None:
-        self.manifest = read_manifest(cubin)
-        module = pycuda.module_from_buffer(cubin)
+class PycudaLauncher(Launcher):
+    """One GPU's primary context and a stream in it, for one thread.
 
-        @cache
-        def function(name: str, parameter_bytes: int) -> Any:
-            return module.get_function(name).prepare(f"{parameter_bytes}s")
-
-        self._function = function
-
-    def launch(self, launches: Sequence[Launch], stream: Any) -> None:
-        for launch in launches:
-            function = self._function(launch.name, len(launch.parameters))
-            function.prepared_async_call(launch.grid, (launch.threads, 1, 1), stream, launch.parameters)
-
-
-class Launcher:
-    """One GPU's primary context and a stream in it. Everything is done inside `active`, from one thread."""
+    It must be kept for good: PyCUDA lets go of a primary context with a call that is meant for others, and cleans up
+    only in the thread that made the context's object.
+    """
 
     def __init__(self, ordinal: int) -> None:
         try:
@@ -46,6 +33,7 @@ class Launcher:
             ) from error
         self.pycuda: Any = pycuda.driver
         self._graphs = primary_context(ordinal)
+        self._allocations: dict[int, Any] = {}
         device = self.pycuda.Device(ordinal)
         self.cache_bytes: int = device.get_attribute(self.pycuda.device_attribute.L2_CACHE_SIZE)
         self._capability = device.compute_capability()
@@ -60,7 +48,7 @@ class Launcher:
 
     @cached_property
     def _compare(self) -> Any:
-        source = read_native("types.h", "cuda/prelude.cuh", "cuda/compare.cuh")
+        source = read_native("types.h", "cuda/dialect.h", "gpu/prelude.h", "cuda/compare.h")
         cubin = compiler.compile_kernel(source, "sm_{}{}".format(*self._capability))
         return self.pycuda.module_from_buffer(cubin).get_function("compare").prepare("PPqqddP")
 
@@ -74,12 +62,32 @@ class Launcher:
         finally:
             self._context.pop()
 
-    def load(self, cubin: bytes) -> GpuKernel:
-        return GpuKernel(self.pycuda, cubin)
+    def allocate(self, size: int) -> int:
+        memory = self.pycuda.mem_alloc(size)
+        self._allocations[int(memory)] = memory
+        return int(memory)
+
+    def free(self, address: int) -> None:
+        self._allocations.pop(address).free()
+
+    def upload(self, address: int, data: Array) -> None:
+        self.pycuda.memcpy_htod(address, data)
+
+    def download(self, address: int, into: Array) -> None:
+        self.pycuda.memcpy_dtoh(into, address)
 
     def fill(self, address: int, byte: int, size: int) -> None:
-        if size:
-            self.pycuda.memset_d8_async(address, byte, size, self.stream)
+        self.pycuda.memset_d8_async(address, byte, size, self.stream)
+
+    def load(self, code: bytes) -> Callable[[str, int], Any]:
+        module = self.pycuda.module_from_buffer(code)
+        return cache(lambda name, parameter_bytes: module.get_function(name).prepare(f"{parameter_bytes}s"))
+
+    def launch(self, module: Any, name: str, grid: tuple[int, int], threads: int, parameters: bytes) -> None:
+        module(name, len(parameters)).prepared_async_call(grid, (threads, 1, 1), self.stream, parameters)
+
+    def wait(self) -> None:
+        self.stream.synchronize()
 
     def compare(
         self, got: int, trusted: int, size: int, dtype: DType, tolerances: tuple[float, float], differs: int
@@ -89,7 +97,7 @@ class Launcher:
         grid, block = (min(count // 1024 + 1, 2048), 1), (256, 1, 1)
         self._compare.prepared_async_call(grid, block, self.stream, got, trusted, count, kind, *tolerances, differs)
 
-    def timer(self, kernel: GpuKernel, launches: Sequence[Launch], repeats: int, is_cold: bool) -> Callable[[], float]:
+    def timer(self, launch: Callable[[], None], repeats: int, is_cold: bool) -> Callable[[], float]:
         """A function that gives microseconds for one call.
 
         The calls replay as a graph behind other work, so the events see the GPU's time and not Python's. That work is
@@ -98,7 +106,7 @@ class Launcher:
 
         def enqueue() -> None:
             for _ in range(repeats):
-                kernel.launch(launches, self.stream)
+                launch()
 
         graph = self._graphs.capture(self.stream.handle, enqueue)
 
@@ -113,10 +121,3 @@ class Launcher:
             return max(1e3 * float(self._end.time_since(self._start)), _CLOCK_STEP_US) / repeats
 
         return sample
-
-
-@cache
-def launcher_for(ordinal: int, thread: int) -> Launcher:
-    """Kept for good: PyCUDA lets go of a primary context with a call that is meant for others, and cleans up only in
-    the thread that made the context's object."""
-    return Launcher(ordinal)

@@ -16,7 +16,7 @@ ModelsOption = Annotated[
 ]
 TargetsOption = Annotated[
     list[str] | None,
-    typer.Option("--target", metavar="T", help="Only this target; cpu and cuda mean all of their kind."),
+    typer.Option("--target", metavar="T", help="Only this target; cpu, cuda and hip mean all of their kind."),
 ]
 GroupOption = Annotated[
     str | None, typer.Option("--group", metavar="HASH", help="Only the group whose hash starts so.")

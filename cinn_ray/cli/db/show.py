@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from cinn_ray.backends.targets import is_cuda
+from cinn_ray.backends.gpu.family import Family
+from cinn_ray.backends.targets import family_name, find_family, is_gpu_target
 from cinn_ray.cli.db.common import (
     KERNEL,
     KERNEL_FIELDS,
@@ -95,6 +96,12 @@ def _record_lines(record: dict[str, Any]) -> list[str]:
     return [*lines, f"  outputs {' '.join(f'%{number}' for number in record['outputs'])}"]
 
 
+def _suffixes(target: str) -> tuple[str, str]:
+    if not is_gpu_target(target):
+        return "c", "so"
+    return (find_family(family_name(target)) or Family).suffixes
+
+
 def _save(database: Database, rows: list[Row], folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -102,7 +109,7 @@ def _save(database: Database, rows: list[Row], folder: Path) -> None:
             stem = f"{row['fusion_hash'][:12]}_{place(row)}_{row['bucket']}_r{row['revision']}"
             stem = "".join(letter if letter.isalnum() or letter in "_=" else "-" for letter in stem.replace("..", "-"))
             binary = queries.read_binary(database, row["binary_hash"])
-            source, code = ("cu", "cubin") if is_cuda(row["target"]) else ("c", "so")
+            source, code = _suffixes(row["target"])
             (folder / f"{stem}.{source}").write_text(binary.source, "utf-8")
             (folder / f"{stem}.{code}").write_bytes(binary.code)
     except OSError as error:

@@ -7,16 +7,17 @@ from cinn_ray.ir import index
 from cinn_ray.ir.stmt import Kernel, Stage
 from cinn_ray.lowering.gpu.rows import RowStage
 from cinn_ray.lowering.gpu.runs import Run, find_runs, main_run
-from cinn_ray.lowering.gpu.schedule import WARP, GpuSchedule, power_of_two
+from cinn_ray.lowering.gpu.schedule import GpuSchedule, Limits, power_of_two
 from cinn_ray.lowering.gpu.tiles import TileStage, find_transposition
 from cinn_ray.lowering.lower import program_of
 from cinn_ray.lowering.workspace import Workspace
 
 _LONGEST_HELD_ROW = 4096
 _FILLING_GRID = 512  # Blocks.
+_SHARED_FOR_TILES = 32 << 10  # The most that the generic schedule's can take.
 
 
-def lower_for_gpu(info: FusionInfo, schedule: GpuSchedule, shared_limit: int) -> Kernel:
+def lower_for_gpu(info: FusionInfo, schedule: GpuSchedule, limits: Limits) -> Kernel:
     program = program_of(info, "none")
     main = main_run(find_runs(program.nests, program.extents))
     # Anywhere but in registers, keeping a value would cost a tensor's worth of traffic.
@@ -27,8 +28,18 @@ def lower_for_gpu(info: FusionInfo, schedule: GpuSchedule, shared_limit: int) ->
     for run in runs:
         own = _fit(schedule, run, main_run(runs))
         pieces = find_runs(run.nests, run.extents, is_split=True) if own.split > 1 else [run]
-        stages += [_stage(piece, own if piece.reduces else _fit(schedule, piece, main), workspace) for piece in pieces]
-    return replace(workspace.kernel(info, program, stages, WARP), shared_limit=shared_limit)
+        for piece in pieces:
+            stages.append(
+                _stage(piece, _within(own if piece.reduces else _fit(schedule, piece, main), limits), workspace)
+            )
+    return replace(workspace.kernel(info, program, stages, limits.warp), shared_limit=limits.shared_bytes)
+
+
+def _within(schedule: GpuSchedule, limits: Limits) -> GpuSchedule:
+    """So that every schedule is legal on every device."""
+    threads, team = (min(each, limits.most_threads) for each in (schedule.threads, schedule.team))
+    has_tiles = schedule.tile <= limits.most_threads and limits.shared_bytes >= _SHARED_FOR_TILES
+    return replace(schedule, threads=threads, team=team, tile=schedule.tile * has_tiles)
 
 
 def _stage(run: Run, schedule: GpuSchedule, workspace: Workspace) -> Stage:

@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-MOST_THREADS = 1024
-WARP = 32
+
+@dataclass(frozen=True)
+class Limits:
+    warp: int
+    most_threads: int
+    shared_bytes: int
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cinn_ray.backends.cuda.driver import LEGACY_STREAM, bindings, call
-from cinn_ray.backends.cuda.manifest import WIDEST_ACCESS
+from cinn_ray.backends.gpu.manifest import WIDEST_ACCESS
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import InputError, UsageError
 from cinn_ray.runtime.cuda.arrays import Stream, download, order_streams

@@ -2,12 +2,21 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cinn_ray.backends.cuda.driver import LEGACY_STREAM, Allocation, OutOfMemoryError, call, find_gpus, primary_context
+from cinn_ray.backends.cuda.driver import (
+    LEGACY_STREAM,
+    Allocation,
+    Module,
+    OutOfMemoryError,
+    call,
+    find_gpus,
+    primary_context,
+)
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.runtime.cuda.arrays import DeviceArray, Stream, upload
 from cinn_ray.runtime.cuda.dlpack import View
@@ -20,30 +29,22 @@ from cinn_ray.runtime.cuda.feeds import (
     read_stream,
 )
 from cinn_ray.runtime.cuda.profile import TimingQueue
-from cinn_ray.runtime.cuda.programs import FIXED, Dispatcher, Place, Program
 from cinn_ray.runtime.cuda.queue import Queue
 from cinn_ray.runtime.dispatch import KernelTable
-from cinn_ray.runtime.feeds import compute_sizes
+from cinn_ray.runtime.gpu.base import DeviceModel, Outputs
+from cinn_ray.runtime.gpu.programs import Program
 from cinn_ray.runtime.model import (
-    MOST_BOUND_SHAPES,
-    NativeModel,
     Stats,
-    buffers_of,
     index_error,
-    read_constants,
-    shape_of,
 )
 from cinn_ray.runtime.plan import Plan, Step
 from cinn_ray.runtime.profile import Measurement
-from cinn_ray.symbolic.formulas import evaluate
 
 _MOST_STREAMS = 32
-_Outputs = list[tuple[tuple[int, ...], DType]]
-_Bound = tuple[Program, _Outputs]
 _Inputs = Sequence[Array | View | int]  # A number is the address of a dense array.
 
 
-class CudaModel(NativeModel):
+class CudaModel(DeviceModel):
     def __init__(
         self,
         plan: Plan,
@@ -53,16 +54,13 @@ class CudaModel(NativeModel):
         target: str,
         stats: Stats,
     ) -> None:
-        super().__init__(plan, kernels, target, find_gpus()[ordinal].model, stats)
         self._context = primary_context(ordinal)
-        self._dispatcher = Dispatcher(plan, kernels, self._context)
-        self._calls: dict[Hashable, _Bound] = {}  # By shapes, and by the traits of PyTorch's tensors.
+        super().__init__(plan, kernels, partial(Module, self._context), target, find_gpus()[ordinal].model, stats)
         self._queues: OrderedDict[int, Queue] = OrderedDict()
         self._queues_lock = threading.Lock()
         with self._context:
-            self._constants = self._prepare(read_weight)
+            self._prepare(read_weight)
             self._queue(LEGACY_STREAM)  # A missing cuBLAS shows now, and not at the first request.
-        self._places = _addresses(self._constants) | {number: (at, 0) for number, at in self._positions.items()}
 
     def run(self, feeds: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
         stream = read_stream(stream)
@@ -91,7 +89,7 @@ class CudaModel(NativeModel):
         return dict(zip(self.output_names, outputs))  # noqa: B905 (the keyword costs as much)
 
     def _execute(
-        self, queue: Queue, program: Program, inputs: _Inputs, shapes: _Outputs, stream: Stream
+        self, queue: Queue, program: Program, inputs: _Inputs, shapes: Outputs, stream: Stream
     ) -> Sequence[Array | DeviceArray]:
         addresses, uploads, is_from_gpu = [], [], False
         for each in inputs:
@@ -114,20 +112,6 @@ class CudaModel(NativeModel):
             raise index_error(self._plan["steps"][failed])
         return results
 
-    def _bind(self, shapes: tuple[tuple[int, ...], ...]) -> _Bound:
-        if bound := self._calls.get(shapes):
-            return bound
-        sizes = compute_sizes(self._plan, shapes)
-        specs = [self._plan["buffers"][number] for number in self._plan["outputs"]]
-        program = self._dispatcher.program(self._plan["steps"], sizes, self._places)
-        return self._remember(shapes, (program, [(shape_of(spec, sizes), DType(spec["dtype"])) for spec in specs]))
-
-    def _remember(self, key: Hashable, bound: _Bound) -> _Bound:
-        if len(self._calls) >= MOST_BOUND_SHAPES:
-            self._calls.clear()
-        self._calls[key] = bound
-        return bound
-
     def _queue(self, stream: int) -> Queue:
         identity = int(call("cuStreamGetId", stream))  # A handle may be that of an earlier stream, still at work.
         with self._queues_lock:
@@ -149,24 +133,14 @@ class CudaModel(NativeModel):
             self._execute(queue, program, inputs, outputs, read_stream(None))
         return Measurement(shapes, "cuBLAS", queue.times_us, queue.launched)
 
-    def _prepare(self, read_weight: Callable[[str], Array]) -> dict[int, Allocation]:
-        """The constants that `run` reads, after running the steps that depend on nothing else."""
-        plan = self._plan
-        sizes = evaluate(plan["formulas"], [0] * len(plan["dims"]))
-        constants = {}
-        for number, array in read_constants(plan, read_weight):
-            constants[number] = Allocation(self._context, array.nbytes)
-            upload(array, constants[number].address, LEGACY_STREAM)
-        for number, spec in enumerate(plan["buffers"]):
-            if spec["kind"] == "prepared":
-                constants[number] = Allocation(self._context, sizes[spec["bytes"]])
-        steps = [step for step in plan["preparation"] if step["kind"] != "pack"]  # Only a CPU's plan has those.
+    def _constant(self, size: int, values: Array | None = None) -> Allocation:
+        memory = Allocation(self._context, size)
+        if values is not None:
+            upload(values, memory.address, LEGACY_STREAM)
+        return memory
+
+    def _run_once(self, steps: Sequence[Step], program: Program) -> None:
         queue = self._new_queue(LEGACY_STREAM, steps)
-        queue.enqueue(self._dispatcher.program(steps, sizes, _addresses(constants)), [])
+        queue.enqueue(program, [])
         if (failed := queue.wait()) is not None:
             raise index_error(steps[failed])
-        return {number: constants[number] for step in plan["steps"] for number in buffers_of(step) & constants.keys()}
-
-
-def _addresses(constants: Mapping[int, Allocation]) -> dict[int, Place]:
-    return {number: (FIXED, each.address) for number, each in constants.items()}

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import pairwise
 
-from cinn_ray.backends.cuda.cublas import Product
 from cinn_ray.backends.cuda.driver import LEGACY_STREAM, Context, bindings, call
-from cinn_ray.runtime.cuda.programs import Program, Stretch
+from cinn_ray.backends.gpu.products import Product
 from cinn_ray.runtime.cuda.queue import Queue
+from cinn_ray.runtime.gpu.programs import Program, Stretch
 from cinn_ray.runtime.guards import Launched
 from cinn_ray.runtime.plan import Step
 from cinn_ray.runtime.profile import median_times
@@ -25,7 +25,7 @@ class TimingQueue(Queue):
         super().enqueue(program, addresses)  # Reserves memory and loads cuBLAS's kernels, as a capture may not.
         self.times_us = self._time(program, addresses)
         self.launched = {
-            step.number: Launched(step.work[0].manifest, self._buffers(step, addresses))
+            step.number: Launched(step.work[0].manifest, step.addresses(addresses, self._arena.address))
             for step in program.whole.steps
             if not isinstance(step.work, Product)
         }

@@ -11,11 +11,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from cinn_ray.backends.cuda.cublas import Cublas, Product
+from cinn_ray.backends.cuda.cublas import Cublas
 from cinn_ray.backends.cuda.driver import Allocation, Context, Graph, bindings, call
-from cinn_ray.backends.cuda.manifest import WIDEST_ACCESS, WorkingMemory
+from cinn_ray.backends.gpu.manifest import WIDEST_ACCESS, WorkingMemory
+from cinn_ray.backends.gpu.products import Product
 from cinn_ray.errors import DeviceError
-from cinn_ray.runtime.cuda.programs import FIXED, IN_ARENA, Program, SizedStep, Stretch
+from cinn_ray.runtime.gpu.programs import Program, SizedStep, Stretch
 from cinn_ray.runtime.memory import BlockPool, with_headroom
 
 _MOST_IDLE_BLOCKS = 256
@@ -117,7 +118,7 @@ class Queue:
             launch(stream)
 
     def _bind(self, program: Program, step: SizedStep, addresses: Sequence[int]) -> Iterator[_Call]:
-        buffers = self._buffers(step, addresses)
+        buffers = step.addresses(addresses, self._arena.address)
         moving = {at: position for at, (position, _) in enumerate(step.buffers) if position >= 0}
         if isinstance(step.work, Product):
             assert self._cublas
@@ -128,10 +129,6 @@ class Queue:
         for launch in kernel.launches(buffers, WorkingMemory(scratch, self._counters.address, status)):
             bound = module.bind(launch)
             yield bound, bound.words, [(word, moving[at]) for word, at in launch.buffers if at in moving]
-
-    def _buffers(self, step: SizedStep, addresses: Sequence[int]) -> list[int]:
-        bases = {FIXED: 0, IN_ARENA: self._arena.address}
-        return [addresses[where] if where >= 0 else bases[where] + offset for where, offset in step.buffers]
 
     def _forget_addresses(self) -> None:
         self._histories.clear()

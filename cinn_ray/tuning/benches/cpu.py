@@ -23,7 +23,7 @@ _LONGEST_WARM_UP = 0.03
 class CpuDevice:
     def __init__(self, runner_code: bytes) -> None:
         self.model, self.threads = device_model(), available_threads()
-        self._runner, self._pool = load_runner(runner_code), OutputPool()
+        self._runner_code, self._pool = runner_code, OutputPool()
 
     def active(self) -> nullcontext[None]:
         return nullcontext()
@@ -32,7 +32,7 @@ class CpuDevice:
         return NativeKernel(code)
 
     def bench(self, point: Point, inputs: list[Array], outputs: Outputs) -> "CpuBench":
-        return CpuBench(self._runner, self.threads, point, inputs, outputs, self._pool)
+        return CpuBench(load_runner(self._runner_code), self.threads, point, inputs, outputs, self._pool)
 
 
 class CpuBench:

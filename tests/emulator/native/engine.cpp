@@ -30,7 +30,7 @@ Index thread_index, block_index, block_size, grid_size;
 
 namespace {
 
-constexpr unsigned WARP = 32, SAVED_REGISTERS = 6;
+constexpr unsigned WIDEST_WARP = 64, SAVED_REGISTERS = 6;
 constexpr size_t STACK_BYTES = 256 << 10, GUARD_BYTES = 4096;
 
 enum class Stop { shuffle, barrier, end };
@@ -48,6 +48,7 @@ Fiber fibers[MAX_THREADS], *running;
 void* scheduler_stack;
 const Kernel* running_kernel;
 const long* running_arguments;
+unsigned warp;
 std::mt19937_64 order;
 
 // A hash of the whole call chain, since a helper that holds a barrier may be called from two branches.
@@ -92,7 +93,7 @@ bool stopped_together(const Fiber* first, unsigned count) {
 
 // Run a warp to its next barrier or its end, so that it gets as far ahead of the others as it legally can.
 bool advance_warp(Fiber* lanes, unsigned count) {
-    unsigned turns[WARP];
+    unsigned turns[WIDEST_WARP];
     std::iota(turns, turns + count, 0);
     std::shuffle(turns, turns + count, order);
     while (true) {
@@ -104,7 +105,7 @@ bool advance_warp(Fiber* lanes, unsigned count) {
         if (!stopped_together(lanes, count)) return false;
         if (lanes->stop != Stop::shuffle) return true;
         for (unsigned lane = 0; lane < count; lane++) {
-            unsigned source = (lane ^ lanes[lane].distance) % WARP;
+            unsigned source = (lane ^ lanes[lane].distance) % warp;
             lanes[lane].received = source < count ? lanes[source].sent : ~0ul;
         }
     }
@@ -112,13 +113,13 @@ bool advance_warp(Fiber* lanes, unsigned count) {
 
 bool run_block(unsigned threads) {
     std::for_each(fibers, fibers + threads, rewind);
-    unsigned warps[MAX_THREADS / WARP], count = (threads + WARP - 1) / WARP;
+    unsigned warps[MAX_THREADS], count = (threads + warp - 1) / warp;
     std::iota(warps, warps + count, 0);
     do {
         std::shuffle(warps, warps + count, order);
         for (unsigned turn = 0; turn < count; turn++) {
-            unsigned first = warps[turn] * WARP;
-            if (!advance_warp(fibers + first, std::min(WARP, threads - first))) return false;
+            unsigned first = warps[turn] * warp;
+            if (!advance_warp(fibers + first, std::min(warp, threads - first))) return false;
         }
         if (!stopped_together(fibers, threads)) return false;
     } while (fibers->stop == Stop::barrier);
@@ -172,6 +173,7 @@ unsigned long shuffle_xor(unsigned long bits, int distance) {
 void restart_order() { order.seed(); }
 
 Fault run_grid(const Program& program, const Kernel& kernel, Index grid, Index block, const long* arguments) {
+    warp = program.warp;
     running_kernel = &kernel;
     running_arguments = arguments;
     grid_size = grid;

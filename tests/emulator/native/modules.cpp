@@ -59,8 +59,9 @@ static void load_module(CUmodule* handle, const void* image) {
     auto module = std::make_shared<Module>();
     require(image != nullptr);
     auto& cubin = *(const Elf64_Ehdr*)image;
-    require(strncmp((const char*)image, ELFMAG, SELFMAG) == 0 && cubin.e_machine == EM_CUDA, CUDA_ERROR_INVALID_IMAGE);
-    require(runs_on(cubin, device_at(module->device)), CUDA_ERROR_NO_BINARY_FOR_GPU);
+    require(strncmp((const char*)image, ELFMAG, SELFMAG) == 0, CUDA_ERROR_INVALID_IMAGE);
+    // The stand-in for HIP has checked its own.
+    require(cubin.e_machine == EM_AMDGPU || runs_on(cubin, device_at(module->device)), CUDA_ERROR_NO_BINARY_FOR_GPU);
     module->library = open_host_build(name_of(cubin));
     module->program = (const simt::Program*)dlsym(module->library, "simt_program");
     publish(handle, module);

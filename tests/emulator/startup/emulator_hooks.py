@@ -28,7 +28,19 @@ def register_each_cubin(compiler):
     compiler.compile_kernel = compile_kernel
 
 
-AFTER_IMPORT = {"cuda.pathfinder": load_libraries, "cinn_ray.backends.cuda.compiler": register_each_cubin}
+def load_hip(launcher):
+    """By its path, since an earlier search for devices may have loaded AMD's own library."""
+    if os.access(library := f"{os.environ['EMULATOR_FOLDER']}/hip.so", os.F_OK):
+        launcher.find_library = lambda _name: library
+        launcher._runtime.cache_clear()
+
+
+AFTER_IMPORT = {
+    "cuda.pathfinder": load_libraries,
+    "cinn_ray.backends.cuda.compiler": register_each_cubin,
+    "cinn_ray.backends.hip.compiler": register_each_cubin,
+    "cinn_ray.backends.hip.launcher": load_hip,
+}
 
 
 class HookingFinder:

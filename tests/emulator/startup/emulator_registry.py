@@ -1,4 +1,4 @@
-"""Records the source of each cubin, in the form that g++ compiles against simt.h."""
+"""Records the source of each binary, in the form that g++ compiles for the engine."""
 
 import os
 import re
@@ -6,7 +6,7 @@ import threading
 import zlib
 from pathlib import Path
 
-KERNEL = re.compile(r'extern "C" __global__ void __launch_bounds__\((\d+)[^)]*\) (\w+)\(([^)]*)\)')
+KERNEL = re.compile(r"^KERNEL\((\w+), (\d+)([^)]*)\)", re.MULTILINE)
 INLINE_PTX = re.compile(r'asm\("([\w.]+) [%\d, ]+;" : "=\w"\((\w+)\) : (.*)\);')
 CONSTRAINT = re.compile(r'"\w"')
 
@@ -25,14 +25,15 @@ def host_source(source: str) -> str:
         lambda ptx: f"{ptx[2]} = simt::{ptx[1].replace('.', '_')}({CONSTRAINT.sub('', ptx[3])});", source
     )
     return (
-        f"{source.replace('static __shared__', '__shared__')}\n"
+        f'#include "{"amdgcn" if "amdgcn" in source else "simt"}.h"\n'
+        f"{source.replace('__attribute__((shared))', '__shared__')}\n"
         f"static const simt::Kernel simt_kernels[] = {{\n{rows}    {{}}}};\n"
         'extern "C" __attribute__((visibility("default")))\n'
-        "const simt::Program simt_program = {simt_kernels, __start_simt_shared, __stop_simt_shared};\n"
+        "const simt::Program simt_program = {simt_kernels, __start_simt_shared, __stop_simt_shared, WARP};\n"
     )
 
 
-def _kernel_row(max_threads: str, name: str, parameter_list: str) -> str:
+def _kernel_row(name: str, max_threads: str, parameter_list: str) -> str:
     parameters = [parameter for parameter in parameter_list.split(",") if parameter.strip() not in ("", "void")]
     kinds = "".join("p" if "*" in parameter else "i" for parameter in parameters)
     # Pointers and longs are passed alike.

@@ -13,6 +13,9 @@ INLINE vf32 vfma(vf32 a, vf32 b, vf32 c) {
     return __builtin_ia32_vfmaddps256(a, b, c);
 #elif defined(XMM) && defined(__FMA__)
     return __builtin_ia32_vfmaddps(a, b, c);
+#elif defined(NEON)
+    __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+    return c;
 #else
     return a * b + c;
 #endif
@@ -47,6 +50,8 @@ INLINE vf32 with_sign_of(vf32 size, vf32 x) { return (vf32)((vu32)size | ((vu32)
 INLINE vf32 vsqrt(vf32 x) { return __builtin_ia32_sqrtps512_mask(x, x, -1, 4); }
 #elif defined(YMM) && !defined(__clang__)
 INLINE vf32 vsqrt(vf32 x) { return __builtin_ia32_sqrtps256(x); }
+#elif defined(NEON)
+INLINE vf32 vsqrt(vf32 x) { return NEON(vf32, "fsqrt %0.4s, %1.4s", x); }
 #else
 INLINE vf32 vsqrt(vf32 x) { return LANEWISE(sqrtf, x); }
 #endif
@@ -191,7 +196,7 @@ INLINE vf32 vreciprocal(vf32 b) { return (vf32)((vi32)(1 / b) | (vabs(b) < 0x1p-
 /* a / b, correctly rounded: the product with the reciprocal, corrected once by its remainder. That holds while nothing
    overflows or underflows, so a vector with a quotient outside 2^-63 to 2^65 is divided after all. */
 INLINE vf32 vdivide(vf32 a, vf32 b, vf32 reciprocal) {
-#if defined(__FMA__) && (defined(ZMM) || defined(YMM) || defined(XMM))
+#if defined(NEON) || (defined(__FMA__) && (defined(ZMM) || defined(YMM) || defined(XMM)))
     vf32 q = a * reciprocal;
     b8 is_extreme = any_sign((vf32)(((vu32)q << 1) - (64u << 24)));
     if (__builtin_expect(!is_extreme, 1)) return vfma(vfma(-q, b, a), reciprocal, q);

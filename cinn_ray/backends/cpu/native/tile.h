@@ -1,4 +1,4 @@
-/* What a micro-kernel is given, and the function around its instructions. Strides are in bytes. */
+/* What a micro-kernel is given. Strides are in bytes. */
 
 typedef struct {
     char *sums; /* Aligned to a panel. */
@@ -6,16 +6,3 @@ typedef struct {
     const char *next; /* Panels to fetch meanwhile, moving on by `pace` after every other term. */
     i64 sums_stride, left_stride, panel_stride, depth, adds, pace;
 } tile;
-
-#define TILE(name, instructions)                                                                                     \
-    static void name(const tile *t) {                                                                                \
-        const char *left0 = t->left, *left1 = left0 + 3 * t->left_stride, *left2 = left1 + 3 * t->left_stride;       \
-        const char *right = t->right, *next = t->next;                                                               \
-        i64 count = t->depth;                                                                                        \
-        __asm__ volatile(instructions                                                                                \
-            : [left0] "+&r"(left0), [left1] "+&r"(left1), [left2] "+&r"(left2), [right] "+&r"(right),                \
-              [next] "+&r"(next), [count] "+&r"(count)                                                               \
-            : [left_stride] "r"(t->left_stride), [panel_stride] "r"(t->panel_stride), [pace] "r"(t->pace),           \
-              [sums] "m"(t->sums), [sums_stride] "m"(t->sums_stride), [adds] "m"(t->adds)                            \
-            : TILE_CLOBBERS);                                                                                        \
-    }

@@ -1,5 +1,5 @@
 /* Vectors of LANES elements of every type. A vector of bools is a mask of 32-bit lanes, each 0 or all ones.
-   x86 builtins are named directly because parsing immintrin.h takes longer than compiling a kernel. */
+   Builtins and instructions are named directly because parsing immintrin.h or arm_neon.h takes longer than compiling a kernel. */
 
 #if LANES == 4
 #define EACH_LANE(F, ...) F(0, __VA_ARGS__), F(1, __VA_ARGS__), F(2, __VA_ARGS__), F(3, __VA_ARGS__)
@@ -23,6 +23,8 @@
 #define YMM
 #elif LANES == 4 && defined(__SSE4_1__)
 #define XMM
+#elif LANES == 4 && defined(__aarch64__)
+#define NEON(result, instruction, x) ({ result y; __asm__(instruction : "=w"(y) : "w"(x)); y; })
 #endif
 
 #define VECTOR_TYPE(T)                                                                    \
@@ -49,6 +51,8 @@ INLINE b8 any_sign(vf32 x) {
     return __builtin_ia32_movmskps256(x) != 0;
 #elif defined(XMM)
     return __builtin_ia32_movmskps(x) != 0;
+#elif defined(NEON)
+    return NEON(vi32, "sminv %s0, %1.4s", x)[0] < 0;
 #else
     i32 found = 0;
     for_lanes found |= ((vi32)x)[lane];
@@ -205,6 +209,8 @@ INLINE vf32 from_f16(vf16 x) {
     return __builtin_ia32_vcvtph2ps512_mask((vi16)x, (vf32){0}, -1, 4);
 #elif defined(YMM)
     return __builtin_ia32_vcvtph2ps256((vi16)x);
+#elif defined(NEON)
+    return NEON(vf32, "fcvtl %0.4s, %1.4h", x);
 #else
     vi32 bits = convert(x, vi32), rest = (bits & 0x7fff) << 13;
     vi32 finite = (vi32)((vf32)rest * 0x1p112f); /* The product moves the exponent, and normalizes denormals. */
@@ -217,6 +223,8 @@ INLINE vf16 to_f16(vf32 x) {
     return (vf16)__builtin_ia32_vcvtps2ph512_mask(x, 0, (vi16){0}, -1);
 #elif defined(YMM)
     return (vf16)__builtin_ia32_vcvtps2ph256(x, 0);
+#elif defined(NEON)
+    return NEON(vf16, "fcvtn %0.4h, %1.4s", x);
 #else
     vi32 size = (vi32)x & 0x7fffffff;
     vi32 denormal = (vi32)((vf32)size + 0.5f) - 0x3f000000; /* The addition rounds to a multiple of 2^-24. */

@@ -1,20 +1,20 @@
-"""A group and a schedule to CUDA source, with the manifest that says how to launch it."""
+"""A group and a schedule to source in a family's dialect, with the manifest that says how to launch it."""
 
-import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from cinn_ray.backends.cuda.describe import alignments, describe
-from cinn_ray.backends.cuda.dialect import print_stage
-from cinn_ray.backends.cuda.manifest import MARKER
-from cinn_ray.backends.cuda.target import CudaTarget
+from cinn_ray.backends.gpu.describe import alignments, describe
+from cinn_ray.backends.gpu.manifest import as_last_line
+from cinn_ray.backends.gpu.printer import print_stage
+from cinn_ray.backends.gpu.target import GpuTarget
 from cinn_ray.backends.headers import read_native
+from cinn_ray.backends.targets import family_of
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.graph.ops import OPS, Kind
 from cinn_ray.ir.manager import Observer
 from cinn_ray.ir.stmt import Kernel
 from cinn_ray.lowering.gpu.lower import lower_for_gpu
-from cinn_ray.lowering.gpu.schedule import GpuSchedule
+from cinn_ray.lowering.gpu.schedule import GpuSchedule, Limits
 from cinn_ray.passes.pipeline import On, optimize
 
 _MOST_SCALARS_IN_FLIGHT = 8
@@ -23,7 +23,7 @@ _MOST_SCALARS_IN_FLIGHT = 8
 def generate_source(
     info: FusionInfo,
     schedule: GpuSchedule,
-    target: CudaTarget,
+    target: GpuTarget,
     disabled: Collection[str] = (),
     observers: Sequence[Observer] = (),
 ) -> str:
@@ -38,24 +38,27 @@ def generate_source(
         for kernel, stage_names in zip(kernels, names, strict=True)
         for name, stage in zip(stage_names, kernel.stages, strict=True)
     ]
-    manifest = json.dumps(describe(kernels, names), separators=(",", ":"))
-    declaration = f'extern "C" __device__ const char cinn_manifest[] = R"json({MARKER}{manifest})json";\n'
-    return "\n".join([read_native("types.h", "cuda/prelude.cuh", "scalar.h"), *functions, declaration])
+    return with_headers("\n".join(functions), target) + as_last_line(describe(kernels, names))
+
+
+def with_headers(kernels: str, target: GpuTarget) -> str:
+    """A file that compiles by itself."""
+    headers = read_native("types.h"), family_of(target.name).dialect, read_native("gpu/prelude.h", "scalar.h")
+    return "\n".join([f"#define WARP {target.warp}\n", *headers, kernels])
 
 
 def _variants(
     info: FusionInfo,
     schedule: GpuSchedule,
-    target: CudaTarget,
+    target: GpuTarget,
     disabled: Collection[str],
     observers: Sequence[Observer],
 ) -> Iterator[Kernel]:
     """The schedule as it is; then with scalar accesses, if some sizes need that; then one for any size and address."""
+    limits = Limits(target.warp, target.most_threads, target.shared_bytes)
 
     def build(variant: GpuSchedule, *also_disabled: str, observers: Sequence[Observer] = ()) -> Kernel:
-        return optimize(
-            lower_for_gpu(info, variant, target.shared_bytes), On.GPU, (*disabled, *also_disabled), observers
-        )
+        return optimize(lower_for_gpu(info, variant, limits), On.GPU, (*disabled, *also_disabled), observers)
 
     yield (kernel := build(schedule, observers=observers))
     if any(guard.relation == "multiple_of" for guard in kernel.guards):

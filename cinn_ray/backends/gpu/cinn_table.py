@@ -4,18 +4,19 @@ A config is (warps, threads that reduce, blocks that reduce, spatial inner loop)
 default, and keeps a row in registers only where its length is bounded.
 """
 
-from cinn_ray.backends.cuda.workload import Workload
-from cinn_ray.lowering.gpu.schedule import WARP, GpuSchedule, power_of_two
+from cinn_ray.backends.gpu.workload import Workload
+from cinn_ray.lowering.gpu.schedule import GpuSchedule, power_of_two
 
+_WARP = 32  # The table's unit, whatever the device has.
 _MOST_HELD = 8
 
 
 def cinn_schedule(work: Workload) -> GpuSchedule:
     warps, team, blocks, repeat = _columns(work) if work.is_across else _rows(work)
     held = -(-work.longest // team) if work.reduces and not work.is_across else 0
-    row_blocks = -(-work.rows // (WARP * warps // team))
+    row_blocks = -(-work.rows // (_WARP * warps // team))
     return GpuSchedule(
-        threads=WARP * warps,
+        threads=_WARP * warps,
         team=team,
         held=held if held <= _MOST_HELD else 0,
         keep="most",
@@ -31,17 +32,17 @@ def _rows(work: Workload) -> tuple[int, int, int, int]:
     rows, length = work.rows, work.length
     if not work.has_static_rows:
         if length <= 256:
-            return 8, WARP, 1, 256 // power_of_two(length) if work.has_static_length else 1
-        warps = WARP if length > 2048 else -(-length // 256) if work.has_static_length else 8
-        return warps, WARP * warps, 1, 1
+            return 8, _WARP, 1, 256 // power_of_two(length) if work.has_static_length else 1
+        warps = _WARP if length > 2048 else -(-length // 256) if work.has_static_length else 8
+        return warps, _WARP * warps, 1, 1
     if not work.has_static_length:
         blocks = _floor_power_of_two(work.multiprocessors // rows)
         return (8, 256, 1, 1) if length <= 2048 else (32, 1024, blocks if length > 4096 * blocks else 1, 1)
-    chunks = -(-length // WARP)
+    chunks = -(-length // _WARP)
     if (chunks <= 8 and rows > 1) or rows > 128 * chunks:
-        return min(rows, 8), WARP, 1, _static_repeat(work, -(-rows // 8)) if chunks == 1 else 1
-    warps = min(chunks, WARP)
-    return warps, WARP * warps, _static_blocks(work, rows, WARP * warps, WARP * warps), 1
+        return min(rows, 8), _WARP, 1, _static_repeat(work, -(-rows // 8)) if chunks == 1 else 1
+    warps = min(chunks, _WARP)
+    return warps, _WARP * warps, _static_blocks(work, rows, _WARP * warps, _WARP * warps), 1
 
 
 def _columns(work: Workload) -> tuple[int, int, int, int]:
@@ -49,14 +50,14 @@ def _columns(work: Workload) -> tuple[int, int, int, int]:
     rows, length = work.rows, work.length
     if work.has_static_rows and work.has_static_length:
         if length > 16:
-            return 16, 16, _static_blocks(work, -(-rows // WARP), 512, 16), 1
-        warps = min(-(-rows // WARP), 8)
-        return warps, 1, 1, 1 if work.reduces else _static_repeat(work, -(-rows // (WARP * warps)))
+            return 16, 16, _static_blocks(work, -(-rows // _WARP), 512, 16), 1
+        warps = min(-(-rows // _WARP), 8)
+        return warps, 1, 1, 1 if work.reduces else _static_repeat(work, -(-rows // (_WARP * warps)))
     if not work.reduces:
-        return (power_of_two(-(-rows // WARP)), 1, 1, 1) if rows < 1024 else (32, 1, 1, 4)
+        return (power_of_two(-(-rows // _WARP)), 1, 1, 1) if rows < 1024 else (32, 1, 1, 4)
     if work.has_static_length and length <= 16:
         return 8, 1, 1, 1
-    blocks = _floor_power_of_two(work.multiprocessors // -(-rows // WARP)) if work.has_static_rows else 1
+    blocks = _floor_power_of_two(work.multiprocessors // -(-rows // _WARP)) if work.has_static_rows else 1
     return 16, 16, blocks if length > 64 * blocks else 1, 1
 
 

@@ -7,8 +7,8 @@ They take few distinct values, since each is one more kernel to compile.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cinn_ray.backends.cuda.workload import Workload
-from cinn_ray.lowering.gpu.schedule import MOST_THREADS, WARP, GpuSchedule, power_of_two
+from cinn_ray.backends.gpu.workload import Workload
+from cinn_ray.lowering.gpu.schedule import GpuSchedule, power_of_two
 
 _BLOCK = 128
 _HELD = 16
@@ -34,18 +34,18 @@ def _default(work: Workload) -> GpuSchedule:
         return _for_columns(work)
     # Where the device is not full anyway, a thread takes one vector and the row's latency is least.
     share = _HELD if fills else work.width
-    team = min(power_of_two(-(-work.longest // share)), MOST_THREADS)
+    team = min(power_of_two(-(-work.longest // share)), work.most_threads)
     if work.longest <= team * _HELD:
         return _with_team(GpuSchedule(threads=_BLOCK), team, work, holds=True)
     if work.rows * 2 <= work.multiprocessors and work.length >= 1 << 15:
         return GpuSchedule(threads=256, team=256, split=_filling_grid(work))
-    return GpuSchedule(threads=MOST_THREADS, team=MOST_THREADS)
+    return GpuSchedule(threads=work.most_threads, team=work.most_threads)
 
 
 def _for_columns(work: Workload) -> GpuSchedule:
     if work.longest <= _HELD:
         return _with_team(GpuSchedule(threads=_BLOCK), 1, work, holds=work.passes > 1)
-    side_by_side = 8 if work.rows <= 8 * work.width else WARP
+    side_by_side = 8 if work.rows <= 8 * work.width else 32
     schedule = GpuSchedule(threads=256, team=256 // side_by_side)
     blocks = -(-work.rows // (side_by_side * work.width))
     if blocks < 2 * work.multiprocessors and work.longest >= 32 * schedule.team * work.passes:
@@ -71,19 +71,19 @@ def suits(schedule: GpuSchedule, work: Workload) -> bool:
     if not work.reduces or not schedule.team:
         return True
     team = schedule.team
-    side_by_side = max(schedule.threads // team, 1)
-    is_launchable = team * side_by_side <= MOST_THREADS and not team * side_by_side % WARP
+    side_by_side = max(min(schedule.threads, work.most_threads) // team, 1)
+    is_launchable = team * side_by_side <= work.most_threads and not team * side_by_side % work.warp
     return (
         is_launchable
         # Shuffles pair threads by the bits of their numbers.
-        and (side_by_side if work.is_across else min(team, WARP)).bit_count() == 1
-        and (team.bit_count() == 1 or not team % WARP)
+        and (side_by_side if work.is_across else min(team, work.warp)).bit_count() == 1
+        and (team.bit_count() == 1 or not team % work.warp)
         and (not schedule.held or work.longest <= schedule.held * team <= 8 * max(work.longest, work.width))
-        and team <= max(work.longest, WARP)
+        and team <= max(work.longest, work.warp)
         and (
             schedule.split == 1 or (work.rows < schedule.split * side_by_side * work.width and work.longest >= 8 * team)
         )
-        and (schedule.split > 1 or work.length <= 1 << 14 or work.length <= team * 4096 or team == MOST_THREADS)
+        and (schedule.split > 1 or work.length <= 1 << 14 or work.length <= team * 4096 or team == work.most_threads)
     )
 
 
@@ -115,12 +115,12 @@ def _row_steps(schedule: GpuSchedule, work: Workload) -> Iterator[GpuSchedule]:
         yield from (replace(schedule, split=split) for split in (1, schedule.split // 2, schedule.split * 2))
     if work.has_static_length and not work.is_across:  # Teams that leave no thread idle, such as 96 for 768.
         exact = (work.length // (work.width * slots) for slots in (2, 1, 4) if not work.length % (work.width * slots))
-        yield from (_with_team(replace(schedule, threads=team), team, work, True) for team in exact if team > WARP)
+        yield from (_with_team(replace(schedule, threads=team), team, work, True) for team in exact if team > work.warp)
     yield from (replace(schedule, threads=threads) for threads in (256, 128, 512, 64, 1024) if threads >= schedule.team)
     if holds and work.passes > 1:
         yield from (replace(schedule, keep=keep) for keep in ("costly", "all"))
     if not holds:
         yield from (replace(schedule, unroll=unroll) for unroll in (8, 2, 4))
     yield from (replace(schedule, vector_bytes=size) for size in (16, 8, 0))
-    if schedule.team <= WARP and schedule.split == 1:
+    if schedule.team <= work.warp and schedule.split == 1:
         yield from (replace(schedule, repeat=repeat) for repeat in (4, 1))

@@ -7,10 +7,8 @@ INLINE f64 element(const u8 *data, i64 at, i64 kind) {
     return kind == 3 ? ((const f64 *)data)[at] : data[at];
 }
 
-extern "C" __global__ void __launch_bounds__(256, 1) compare(
-    const u8 *got, const u8 *trusted, i64 count, i64 kind, i64 relative_bits, i64 absolute_bits, i32 *differs
-) {
-    const f64 relative = __longlong_as_double(relative_bits), absolute = __longlong_as_double(absolute_bits);
+KERNEL(compare, 256, const u8 *got, const u8 *trusted, i64 count, i64 kind, i64 relative_bits, i64 absolute_bits, i32 *differs) {
+    const f64 relative = bits_as<f64>(relative_bits), absolute = bits_as<f64>(absolute_bits);
     for (i64 at = (i64)blockIdx.x * blockDim.x + threadIdx.x; at < count; at += (i64)gridDim.x * blockDim.x) {
         const f64 a = element(got, at, kind), b = element(trusted, at, kind);
         const b8 is_close = fabs(b) < INF_VALUE && fabs(a - b) <= absolute + relative * fabs(b);

@@ -1,4 +1,4 @@
-"""CUDA C++: each stage is a kernel, whose parameters are all 8 bytes wide."""
+"""C++ in the macros that every GPU's dialect defines. Each stage is a kernel, whose parameters are all 8 bytes wide."""
 
 from collections.abc import Iterator, Sequence
 
@@ -37,10 +37,10 @@ def parameters(kernel: Kernel, stage: Stage) -> list[Buffer | Expr]:
 
 
 def print_stage(name: str, kernel: Kernel, stage: Stage) -> str:
-    return "\n".join(_CudaPrinter().lines(name, kernel, stage)) + "\n"
+    return "\n".join(_GpuPrinter().lines(name, kernel, stage)) + "\n"
 
 
-class _CudaPrinter(CPrinter):
+class _GpuPrinter(CPrinter):
     def lines(self, name: str, kernel: Kernel, stage: Stage) -> Iterator[str]:
         assert stage.launch
         given, index_type = parameters(kernel, stage), short_name(kernel.index_type)
@@ -50,16 +50,15 @@ class _CudaPrinter(CPrinter):
             else f"i64 {each.attr}_wide"
             for each in given
         )
-        # Without the 1, the assembler spills a few registers whenever that fits another block on a multiprocessor.
-        yield f'extern "C" __global__ void __launch_bounds__({stage.launch.block}, 1) {name}({", ".join(declared)}) {{'
+        yield f"KERNEL({', '.join([name, str(stage.launch.block), *declared])}) {{"
         sizes = [f"{each.attr} = {each.attr}_wide" for each in given if isinstance(each, Expr)]
-        places = f"{stage.tasks.variable.attr} = blockIdx.x, {PART.attr} = blockIdx.y, {THREAD.attr} = threadIdx.x"
+        places = f"{stage.tasks.variable.attr} = BLOCK_X, {PART.attr} = BLOCK_Y, {THREAD.attr} = THREAD_X"
         yield f"    const {index_type} {', '.join([places, *sizes])};"
         for buffer in stage.buffers:
-            place = "__shared__ " * (buffer.scope is Scope.SHARED)
-            yield f"    {place}{short_name(buffer.dtype)} {buffer.name}[{max(buffer.size.attr, 1)}];"
+            spelling = "    SHARED({}, {}, {});" if buffer.scope is Scope.SHARED else "    {} {}[{}];"
+            yield spelling.format(short_name(buffer.dtype), buffer.name, max(buffer.size.attr, 1))
         yield from self.block(stage.tasks.body, 1)
-        yield "}"
+        yield f"}}\nEXPORT({name}, {stage.launch.block})"
 
     def type_name(self, value: Expr) -> str:
         return f"pack<{short_name(value.dtype)}, {value.lanes}>" if value.lanes > 1 else short_name(value.dtype)
@@ -67,7 +66,7 @@ class _CudaPrinter(CPrinter):
     def statement(self, stmt: Stmt) -> str:
         match stmt:
             case Barrier():
-                return "__syncthreads()"
+                return "BARRIER()"
             case For(unroll=unroll):
                 return f'_Pragma("unroll {unroll}") {super().statement(stmt)}'
             case Store(buffer, offset, value) if value.lanes > 1:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cinn_ray.backends.cuda.target import CudaTarget
+from cinn_ray.backends.gpu.target import GpuTarget
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import Expr, const, var
@@ -27,13 +27,15 @@ class Workload:
     is_across: bool
     is_transposed: bool
     multiprocessors: int
+    warp: int
+    most_threads: int
 
     @property
     def elements(self) -> int:
         return self.rows * self.length
 
 
-def measure_workload(info: FusionInfo, point: Point, target: CudaTarget) -> Workload:
+def measure_workload(info: FusionInfo, point: Point, target: GpuTarget) -> Workload:
     program = program_of(info, "none")
     run = main_run(find_runs(program.nests, program.extents))
     sizes = {var(symbol.name): const(size) for symbol, size in zip(info.body.symbols, point, strict=True)}
@@ -55,4 +57,6 @@ def measure_workload(info: FusionInfo, point: Point, target: CudaTarget) -> Work
         is_across=run.is_across,
         is_transposed=find_transposition(run) is not None,
         multiprocessors=target.multiprocessors,
+        warp=target.warp,
+        most_threads=target.most_threads,
     )

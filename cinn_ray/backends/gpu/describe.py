@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from cinn_ray.backends.cuda.dialect import STATUS, parameters
-from cinn_ray.backends.cuda.manifest import WIDEST_ACCESS, Manifest, Parameter, StageSpec, VariantSpec
+from cinn_ray.backends.gpu.manifest import WIDEST_ACCESS, Manifest, Parameter, StageSpec, VariantSpec
+from cinn_ray.backends.gpu.printer import STATUS, parameters
 from cinn_ray.ir import index
 from cinn_ray.ir.accesses import accesses
 from cinn_ray.ir.expr import Buffer, Expr, Scope, walk

@@ -1,8 +1,14 @@
-/* What scalar.h and generated code need on a GPU. It includes nothing, so that NVRTC needs no toolkit. */
+/* What scalar.h and generated code need on any GPU. The dialect before it defines INLINE, KERNEL, EXPORT, SHARED,
+   BLOCK_X, BLOCK_Y, THREAD_X, BARRIER, exchange, arrive, memcpy and C's math functions; docs/plugins.md says how. */
 
-#define INLINE static __device__ __forceinline__
-#define INF_VALUE __int_as_float(0x7f800000)
-#define NAN_VALUE __int_as_float(0x7fc00000)
+template <class To, class From> INLINE To bits_as(From x) {
+    To y;
+    memcpy(&y, &x, sizeof y);
+    return y;
+}
+
+#define INF_VALUE bits_as<f32>(0x7f800000)
+#define NAN_VALUE bits_as<f32>(0x7fc00000)
 
 template <class T> INLINE T floordiv(T a, T b) {
     b = b < 1 ? 1 : b;
@@ -20,16 +26,9 @@ template <class T> INLINE T checked_index(i64 index, T extent, b8 active, i32 *s
 }
 
 /* fmaxf and fminf would drop a NaN. */
-INLINE f32 maximum(f32 a, f32 b) {
-#if __CUDA_ARCH__ >= 800
-    f32 y;
-    asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
-    return y;
-#else
-    return a > b || a != a ? a : b;
+#ifndef OWN_MAXIMUM
+INLINE f32 maximum(f32 a, f32 b) { return a > b || a != a ? a : b; }
 #endif
-}
-
 INLINE f32 minimum(f32 a, f32 b) { return -maximum(-a, -b); }
 
 /* 1 / b, or NaN where b is so far from 1 that `divide` could meet the ends of the range. */
@@ -42,30 +41,29 @@ INLINE f32 divide(f32 a, f32 b, f32 inverse) {
     return __builtin_expect(fabsf(y) >= 0x1p-63f, 1) ? y : a / b;
 }
 
-INLINE f32 from_bf16(bf16 x) { return __uint_as_float((u32)x << 16); }
+INLINE f32 from_bf16(bf16 x) { return bits_as<f32>((u32)x << 16); }
 
+#ifndef OWN_BF16
+INLINE bf16 to_bf16(f32 x) {
+    const u32 bits = bits_as<u32>(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+#endif
+
+#ifndef OWN_F16
 INLINE f32 from_f16(f16 x) {
-    f32 y;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
-    return y;
+    const u32 rest = (x & 0x7fff) << 13;
+    const f32 finite = bits_as<f32>(rest) * 0x1p112f; /* The product moves the exponent, and normalizes denormals. */
+    return bits_as<f32>(bits_as<u32>(finite) | (rest >= 0x0f800000 ? 0x7f800000 : 0) | (u32)(x & 0x8000) << 16);
 }
 
 INLINE f16 to_f16(f32 x) {
-    f16 y;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
-    return y;
+    const u32 size = bits_as<u32>(x) & 0x7fffffff, sign = bits_as<u32>(x) >> 16 & 0x8000;
+    if (size >= 0x47800000) return sign | (size > 0x7f800000 ? 0x7e00 : 0x7c00);
+    if (size >= 0x38800000) return sign | (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
+    return sign | (bits_as<u32>(fabsf(x) + 0.5f) - 0x3f000000); /* The addition rounds to a multiple of 2^-24. */
 }
-
-INLINE bf16 to_bf16(f32 x) {
-#if __CUDA_ARCH__ >= 800
-    bf16 y;
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
-    return y;
-#else
-    u32 bits = __float_as_uint(x);
-    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 #endif
-}
 
 /* N elements that one instruction moves, or two where they exceed 128 bits. Narrow elements stay packed in words
    until they are used, since unpacking would have to wait for the load. */
@@ -89,15 +87,4 @@ template <class T, class... Rest> INLINE pack<T, 1 + sizeof...(Rest)> packed(T f
     pack<T, 1 + sizeof...(Rest)> vector;
     memcpy(vector.words, values, sizeof values);
     return vector;
-}
-
-template <class T> INLINE T exchange(T value, int distance) { return (T)__shfl_xor_sync(0xffffffffu, value, distance); }
-
-/* Called by one thread between two barriers. The first fence publishes its block's stores, and the second lets the
-   last block see everyone's. The counter wraps to 0 at the last arrival. */
-INLINE b8 arrive(u32 *counter, u32 count) {
-    __threadfence();
-    const u32 before = atomicInc(counter, count - 1);
-    __threadfence();
-    return before == count - 1;
 }

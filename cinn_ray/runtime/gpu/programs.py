@@ -1,19 +1,19 @@
 """A plan at one shape as launches and matrix products."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
-from cinn_ray.backends.cuda.cublas import Product
-from cinn_ray.backends.cuda.driver import Context, Module
-from cinn_ray.backends.cuda.manifest import SizedKernel
+from cinn_ray.backends.gpu.manifest import SizedKernel
+from cinn_ray.backends.gpu.products import Product
 from cinn_ray.dtypes import DType
 from cinn_ray.records import Binary
 from cinn_ray.runtime.dispatch import KernelTable, choose_kernel, lay_out_arena
 from cinn_ray.runtime.plan import Plan, Step
 from cinn_ray.symbolic.buckets import GENERIC
 
-_ALIGNMENT = 256  # That of the driver's allocations, which cuBLAS is fastest with.
+_ALIGNMENT = 256  # That of CUDA's allocations, which cuBLAS is fastest with.
 FIXED, IN_ARENA = -1, -2
 Place = tuple[int, int]  # (position in the call's list of arrays, 0), (FIXED, address) or (IN_ARENA, offset).
 
@@ -22,11 +22,15 @@ Place = tuple[int, int]  # (position in the call's list of arrays, 0), (FIXED, a
 class SizedStep:
     number: int
     buffers: Sequence[Place]
-    work: tuple[Module, SizedKernel] | Product
+    work: tuple[Any, SizedKernel] | Product  # A kernel comes after its loaded module.
 
     @property
     def arrays(self) -> list[int]:
         return [position for position, _ in self.buffers if position >= 0]
+
+    def addresses(self, arrays: Sequence[int], arena: int) -> list[int]:
+        bases = {FIXED: 0, IN_ARENA: arena}
+        return [arrays[where] if where >= 0 else bases[where] + offset for where, offset in self.buffers]
 
 
 class Stretch:
@@ -52,9 +56,9 @@ class Program:
 
 
 class Dispatcher:
-    def __init__(self, plan: Plan, kernels: KernelTable, context: Context) -> None:
-        self._plan, self._kernels, self._context = plan, kernels, context
-        self._modules: dict[str, Module] = {}
+    def __init__(self, plan: Plan, kernels: KernelTable, load: Callable[[bytes], Any]) -> None:
+        self._plan, self._kernels, self._load = plan, kernels, load
+        self._modules: dict[str, Any] = {}
 
     def program(self, steps: Sequence[Step], sizes: Sequence[int], places: Mapping[int, Place]) -> Program:
         """`places` holds all buffers but those in the arena."""
@@ -84,7 +88,5 @@ class Dispatcher:
             dims=tuple(sizes[: len(self._plan["dims"])]),
         )
 
-    def _module(self, binary: Binary) -> Module:
-        return self._modules.get(binary.hash) or self._modules.setdefault(
-            binary.hash, Module(self._context, binary.code)
-        )
+    def _module(self, binary: Binary) -> Any:
+        return self._modules.get(binary.hash) or self._modules.setdefault(binary.hash, self._load(binary.code))

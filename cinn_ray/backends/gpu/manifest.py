@@ -1,7 +1,7 @@
-"""How to launch a cubin. The manifest is JSON inside the cubin, so one checksum covers both.
+"""How to launch a binary. The manifest is JSON at its end, so one checksum covers both.
 
-A cubin holds variants of its kernel, the fastest first. The first whose guards hold is run, and the last has none.
-Stored cubins depend on this format: a change needs a new KERNEL_ABI.
+A binary holds variants of its kernel, the fastest first. The first whose guards hold is run, and the last has none.
+Stored binaries depend on this format: a change needs a new KERNEL_ABI.
 """
 
 import json
@@ -13,7 +13,8 @@ from typing import Literal, TypeAlias, TypedDict
 from cinn_ray.errors import InputError
 from cinn_ray.symbolic.formulas import Formula, evaluate
 
-MARKER = "cinn-ray manifest:"
+_MARKER = b"cinn-ray manifest:"  # Cubins of revisions 1 and 2 have it among their constants.
+_LAST_LINE = b"\n// " + _MARKER
 WIDEST_ACCESS = 16  # Bytes. No variant asks more of an address.
 _MOST_BLOCKS = 2**31 - 1
 
@@ -45,8 +46,20 @@ class Manifest(TypedDict):
     variants: list[VariantSpec]
 
 
-def read_manifest(cubin: bytes) -> Manifest:
-    manifest: Manifest = json.loads(cubin.partition(MARKER.encode())[2].partition(b"\0")[0])
+def as_last_line(manifest: Manifest) -> str:
+    return _LAST_LINE.decode() + json.dumps(manifest, separators=(",", ":")) + "\n"
+
+
+def with_manifest(code: bytes, source: str) -> bytes:
+    return b"".join([code, *source.encode().partition(_LAST_LINE)[1:]])
+
+
+def without_manifest(binary: bytes) -> bytes:
+    return binary.rpartition(_LAST_LINE)[0] or binary
+
+
+def read_manifest(binary: bytes) -> Manifest:
+    manifest: Manifest = json.loads(binary.rpartition(_MARKER)[2].partition(b"\0")[0])
     return manifest
 
 

@@ -1,28 +1,30 @@
-"""The CUDA back end, as tuning sees it."""
+"""The back end of any GPU, as tuning sees it."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from cinn_ray.backends.cuda import compiler, space
-from cinn_ray.backends.cuda.cinn_table import cinn_schedule
-from cinn_ray.backends.cuda.codegen import generate_source
-from cinn_ray.backends.cuda.target import CudaTarget
-from cinn_ray.backends.cuda.workload import Workload, measure_workload
+from cinn_ray.backends.gpu import space
+from cinn_ray.backends.gpu.cinn_table import cinn_schedule
+from cinn_ray.backends.gpu.codegen import generate_source, with_headers
+from cinn_ray.backends.gpu.manifest import with_manifest
+from cinn_ray.backends.gpu.target import GpuTarget
+from cinn_ray.backends.gpu.workload import Workload, measure_workload
+from cinn_ray.backends.targets import family_of
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.ir.manager import Observer
 from cinn_ray.lowering.gpu.schedule import GpuSchedule
 from cinn_ray.records import Point
 
 
-class CudaBackend:
+class GpuBackend:
     generic = GpuSchedule()
-    trivial_source = 'extern "C" __global__ void nothing() {}'
     defaults = staticmethod(space.default_schedules)
     suits = staticmethod(space.suits)
     neighbours = staticmethod(space.neighbours)
 
-    def __init__(self, target: CudaTarget) -> None:
+    def __init__(self, target: GpuTarget) -> None:
         self._target = target
+        self.trivial_source = with_headers("KERNEL(nothing, 1, i64 unused) {}\nEXPORT(nothing, 1)\n", target)
 
     def schedule(self, stored: Mapping[str, Any]) -> GpuSchedule:
         return GpuSchedule(**stored)
@@ -37,7 +39,7 @@ class CudaBackend:
         return generate_source(info, schedule, self._target, disabled, observers)
 
     def compile(self, source: str, may_spill: bool) -> bytes:
-        return compiler.compile_kernel(source, self._target.architecture, may_spill)
+        return with_manifest(family_of(self._target.name).compile(source, self._target, may_spill), source)
 
     def measure(self, info: FusionInfo, point: Point) -> Workload:
         return measure_workload(info, point, self._target)

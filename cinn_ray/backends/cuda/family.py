@@ -1,0 +1,19 @@
+"""NVIDIA's GPUs."""
+
+from cinn_ray.backends.cuda import compiler
+from cinn_ray.backends.cuda.driver import find_gpus
+from cinn_ray.backends.cuda.launcher import PycudaLauncher
+from cinn_ray.backends.cuda.target import TARGETS
+from cinn_ray.backends.gpu.family import RAY_GPU, Family
+from cinn_ray.backends.headers import read_native
+
+FAMILY = Family(
+    name="cuda",
+    targets=tuple(TARGETS.values()),
+    dialect=read_native("cuda/dialect.h"),
+    compile=lambda source, target, may_spill: compiler.compile_kernel(source, target.architecture, may_spill),
+    find_devices=find_gpus,
+    open=PycudaLauncher,
+    ray_resource=RAY_GPU,
+    suffixes=("cu", "cubin"),
+)

@@ -1,0 +1,1 @@
+"""What all devices with blocks of threads share. Each family adds its limits, dialect, compiler and launcher."""

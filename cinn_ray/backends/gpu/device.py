@@ -1,0 +1,94 @@
+"""A launcher that threads can share, with memory and modules that go when they are dropped."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from cinn_ray.backends.gpu.manifest import Launch, Manifest, read_manifest, without_manifest
+from cinn_ray.backends.targets import family_of, gpu_target
+from cinn_ray.dtypes import Array
+from cinn_ray.errors import DeviceError, InputError
+
+
+@dataclass(eq=False)
+class Memory:
+    address: int
+    capacity: int
+
+
+@dataclass(eq=False)
+class Module:
+    handle: Any
+    binary: bytes
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return read_manifest(self.binary)
+
+
+class OpenGpu:
+    """Everything is done inside `active`."""
+
+    def __init__(self, family: str, ordinal: int) -> None:
+        self.gpu = family_of(family).find_devices()[ordinal]
+        self.launcher = family_of(family).open(ordinal)
+        self._most_threads = min((gpu_target(name).most_threads_along_x for name in self.gpu.targets), default=0)
+        self._process, self._lock = os.getpid(), threading.RLock()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise DeviceError(
+                f"{self.gpu} cannot be used after fork. Load the model in the child, or for the target cpu."
+            )
+        with self._lock, self.launcher.active():
+            yield
+
+    def allocate(self, size: int) -> Memory:
+        memory = Memory(self.launcher.allocate(max(size, 1)), size)
+        self._release_with(memory, partial(self.launcher.free, memory.address))
+        return memory
+
+    def upload(self, address: int, array: Array) -> None:
+        if array.nbytes:
+            self.launcher.upload(address, np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+
+    def download(self, address: int, into: Array) -> Array:
+        if into.nbytes:
+            self.launcher.download(address, into.reshape(-1).view(np.uint8))
+        return into
+
+    def fill(self, address: int, byte: int, size: int) -> None:
+        if size:
+            self.launcher.fill(address, byte, size)
+
+    def load(self, binary: bytes) -> Module:
+        module = Module(self.launcher.load(without_manifest(binary)), binary)
+        self._release_with(module, partial(self.launcher.unload, module.handle))
+        return module
+
+    def launch(self, module: Module, launches: Sequence[Launch]) -> None:
+        for each in launches:
+            if each.grid[0] * each.threads > self._most_threads:
+                raise InputError(
+                    f"A tensor is larger than one launch on {self.gpu} can take. Run it in smaller batches."
+                )
+            self.launcher.launch(module.handle, each.name, each.grid, each.threads, each.parameters)
+
+    def _release_with(self, owner: object, release: Callable[[], None]) -> None:
+        def discard() -> None:
+            with suppress(DeviceError), self.active():  # A device that is lost has nothing left to free.
+                self.launcher.wait()
+                release()
+
+        weakref.finalize(owner, discard).atexit = False
+
+
+open_gpu = cache(OpenGpu)

@@ -1,0 +1,91 @@
+"""All that differs between one maker's devices and another's. Plug-ins provide exactly this."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from cinn_ray.backends.gpu.target import Gpu, GpuTarget
+from cinn_ray.dtypes import Array
+from cinn_ray.errors import UsageError
+
+RAY_GPU = "GPU"  # The one resource for which Ray itself gives each actor a device.
+_LONGEST_NAME = 32  # What the database's columns hold.
+
+
+class Launcher(ABC):
+    """One device. Work happens in the order of the calls, which never overlap. A failure is a DeviceError."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> int:
+        """The address of so many bytes, at least one. It is a multiple of 16."""
+
+    @abstractmethod
+    def free(self, address: int) -> None: ...
+
+    @abstractmethod
+    def upload(self, address: int, data: Array) -> None:
+        """From a contiguous array of bytes, which may change once this returns."""
+
+    @abstractmethod
+    def download(self, address: int, into: Array) -> None:
+        """To a contiguous array of bytes, which is complete once this returns."""
+
+    @abstractmethod
+    def fill(self, address: int, byte: int, size: int) -> None: ...
+
+    @abstractmethod
+    def load(self, code: bytes) -> Any:
+        """A module, from what the compiler made."""
+
+    @abstractmethod
+    def launch(self, module: Any, name: str, grid: tuple[int, int], threads: int, parameters: bytes) -> None:
+        """Each parameter takes 8 bytes. No grid is empty."""
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+    def unload(self, module: Any) -> None:  # noqa: B027 (optional)
+        pass
+
+    def active(self) -> AbstractContextManager[object]:
+        """All other calls happen inside this."""
+        return nullcontext()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    name: str
+    targets: Sequence[GpuTarget]
+    dialect: str  # A C++17 header, which defines what gpu/native/prelude.h lists.
+    compile: Callable[[str, GpuTarget, bool], bytes]  # The flag says whether the kernel may spill registers.
+    find_devices: Callable[[], Sequence[Gpu]]  # By ordinal. Raises a DeviceError that says why there is none.
+    open: Callable[[int], Launcher]
+    ray_resource: str
+    suffixes: tuple[str, str] = ("cpp", "bin")  # Of a source and a binary.
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch("[a-z][a-z0-9_]*", self.name) or not self.targets:
+            raise UsageError(f"The family {self.name!r} needs a name of small letters and digits, and a target.")
+        for target in self.targets:
+            if not re.fullmatch(rf"{self.name}(:[a-z0-9_.-]+)?", target.name) or len(target.name) > _LONGEST_NAME:
+                raise UsageError(
+                    f"The target {target.name!r} must be named {self.name}:ARCHITECTURE, "
+                    f"in at most {_LONGEST_NAME} small letters and digits."
+                )
+            sizes = target.warp, target.most_threads
+            if any(size.bit_count() != 1 for size in sizes) or not 0 < target.warp <= target.most_threads <= 1024:
+                raise UsageError(
+                    f"The warp and most_threads of {target.name} must be powers of two, with warp <= most_threads <= "
+                    f"1024, but are {target.warp} and {target.most_threads}."
+                )
+
+    @property
+    def example(self) -> str:
+        """A target for messages to suggest."""
+        return self.targets[(len(self.targets) - 1) // 2].name
+
+    def target(self, name: str) -> GpuTarget | None:
+        return next((each for each in self.targets if each.name == name), None)

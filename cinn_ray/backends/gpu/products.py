@@ -1,0 +1,74 @@
+"""Batched matrix products: their shapes, and a plain tiled kernel for the devices that we have no library for."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import NamedTuple
+
+from cinn_ray.backends.gpu.manifest import Launch
+from cinn_ray.backends.gpu.target import GpuTarget
+from cinn_ray.backends.headers import read_native
+from cinn_ray.dtypes import DType
+
+_EACH = 4  # A thread has this many rows and columns of its block's tile.
+_SIZES = ("m", "n", "k", "a_row", "a_column", "b_row", "b_column", "a_step", "b_step", "c_step")
+
+
+class _Axis(NamedTuple):
+    size: int
+    strides: tuple[int, int, int]  # Of a, b and c.
+
+
+class Product:
+    """c = a @ b at one shape, from the dims of a plan's step."""
+
+    def __init__(self, dtype: DType, dims: Sequence[int]) -> None:
+        self.dtype = dtype
+        self.m, self.n, self.k, self.a_row, self.a_column, self.b_row, self.b_column, _, *batch = dims
+        axes: list[_Axis] = []  # Innermost first.
+        self.elements = self.m * self.n
+        for size, *strides in reversed(list(zip(batch[::3], batch[1::3], batch[2::3], strict=True))):
+            axis = _Axis(size, (strides[0], strides[1], self.elements))
+            if axes and axis.strides == tuple(axes[-1].size * stride for stride in axes[-1].strides):
+                axes[-1] = axes[-1]._replace(size=axes[-1].size * size)
+            elif size != 1:
+                axes.append(axis)
+            self.elements *= size
+        # One call covers one batch axis, so the others take a call for each of their positions.
+        *self._looped, self.batched = sorted(axes) or [_Axis(1, (0, 0, 0))]
+
+    def starts(self, buffers: Sequence[int]) -> Iterator[list[int]]:
+        """The addresses of a, b and c for each call."""
+        for position in product(*(range(axis.size) for axis in self._looped)):
+            steps = list(zip(position, self._looped, strict=True))
+            yield [
+                start + self.dtype.size * sum(at * axis.strides[number] for at, axis in steps)
+                for number, start in enumerate(buffers)
+            ]
+
+
+def product_kernels(target: GpuTarget) -> str:
+    """Stored binaries depend on their names, parameters and tiles: a change needs a new RUNNER_ABI."""
+    side, sizes = _side(target), ", ".join(f"i64 {name}" for name in _SIZES)
+    kernels = (
+        f"KERNEL(product_{name}, {side**2}, const {name} *a, const {name} *b, {name} *c, {sizes}) {{\n"
+        f"    SHARED({name}, tiles, 2 * DEPTH * TILE);\n"
+        f"    multiply(tiles, a, b, c, {', '.join(_SIZES)});\n"
+        f"}}\nEXPORT(product_{name}, {side**2})\n"
+        for name in ("f32", "f64")
+    )
+    return "\n".join([f"enum {{ SIDE = {side}, EACH = {_EACH} }};", read_native("gpu/product.h"), *kernels])
+
+
+def product_launches(shape: Product, buffers: Sequence[int], target: GpuTarget) -> list[Launch]:
+    side, (count, steps) = _side(target), shape.batched
+    blocks = count * -(-shape.m // (side * _EACH)) * -(-shape.n // (side * _EACH))
+    sizes = shape.m, shape.n, shape.k, shape.a_row, shape.a_column, shape.b_row, shape.b_column, *steps
+    name = f"product_{shape.dtype.name.lower()}"
+    starts = shape.starts(buffers) if shape.elements else ()
+    return [Launch(name, (blocks, 1), side**2, array("q", [*each, *sizes]).tobytes(), ()) for each in starts]
+
+
+def _side(target: GpuTarget) -> int:
+    """Of a block's square of threads."""
+    return next(side for side in (16, 8, 4, 2, 1) if side**2 <= target.most_threads)

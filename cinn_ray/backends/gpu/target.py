@@ -1,0 +1,40 @@
+"""A kind of device to compile for, and one device that is there."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuTarget:
+    name: str  # FAMILY:ARCHITECTURE, or the family's name if it has no other target.
+    warp: int  # Threads that exchange values without shared memory. 1 if none do.
+    multiprocessors: int  # Of the architecture's best-known model. It shapes default schedules and nothing else.
+    most_threads: int = 1024  # In a block.
+    shared_bytes: int = 48 << 10  # For a block.
+    most_threads_along_x: int = 2**62  # In a grid.
+
+    @property
+    def architecture(self) -> str:
+        return self.name.partition(":")[2]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    family: str
+    model: str
+    targets: tuple[str, ...]  # Those that it runs, best first.
+    architecture: str = ""
+    is_emulated: bool = False  # Kernels are then checked on it, and never timed.
+    uses_cores: bool = False  # The host's, so that nothing else may run while it is timed.
+
+    def is_a(self, name: str) -> bool:
+        """Whether the name is whole words of its model's: "A100" is in "NVIDIA A100-SXM4-80GB", and "A10" is not."""
+        wanted, words = (" ".join(re.findall("[a-z0-9]+", text.lower())) for text in (name, self.model))
+        return f" {wanted} " in f" {words} "
+
+    def __str__(self) -> str:
+        return f"{self.model} ({self.architecture})" if self.architecture else self.model
+
+
+def names_an_emulator(model: str) -> bool:
+    return bool(re.search("emulat|simulat", model, re.IGNORECASE))

@@ -1,0 +1,1 @@
+"""Whatever a SYCL runtime offers."""

@@ -1,0 +1,1 @@
+"""The checks that a family of devices must pass."""

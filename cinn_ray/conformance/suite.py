@@ -1,0 +1,93 @@
+"""Running the cases on a device, against the reference."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import onnx
+
+from cinn_ray.backends.registry import backend_for
+from cinn_ray.conformance.cases import SCHEDULES, Case, cases
+from cinn_ray.conformance.uniform import expected_bounds, uniform_model
+from cinn_ray.dtypes import Array, DType
+from cinn_ray.errors import CinnRayError, InputError, UsageError
+from cinn_ray.fusion.info import FusionInfo
+from cinn_ray.records import Binary
+from cinn_ray.runtime.host import Host, find_host
+from cinn_ray.runtime.model import NativeModel
+from cinn_ray.tuning.builder import check_compiler
+from cinn_ray.tuning.comparison import first_error
+
+# n and m, and whether some values are extreme. The first comes again, after the others have used its memory.
+_RUNS = (
+    (3, 72, False),
+    (1, 1, False),
+    (37, 75, True),
+    (8, 64, True),
+    (2, 2100, False),
+    (600, 4, False),
+    (3, 72, False),
+)
+_EXTREMES = (0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e-40, 6e-8, 3e38, 1e-6, 88.7, -104.0, 2.5, 65520.0, 1e6)
+_GATHER = Case("indices", "(float[n, m] x, int64[k] i) => (y) { y = Gather(x, i) }", SCHEDULES["generic"])
+
+
+def conform(target: str, device: int = 0, only: str = "") -> Iterator[tuple[str, str]]:
+    """The name of each check that has `only` in it, and what went wrong, if anything."""
+    host = find_host(target, device, ())
+    if not host.is_gpu:
+        raise UsageError(f"conform checks the devices of hip, sycl, cuda and plug-ins, and {target} is a CPU.")
+    check_compiler(host.targets[0])
+    checks: dict[str, Callable[[], str]] = {case.name: partial(_check_values, case, host) for case in cases()}
+    checks[_GATHER.name] = partial(_check_indices, host)
+    if not (chosen := [name for name in checks if only in name]):
+        raise UsageError(f"No check has {only!r} in its name. They are {', '.join(checks)}.")
+    for name in chosen:
+        try:
+            yield name, checks[name]()
+        except CinnRayError as error:
+            yield name, str(error)
+
+
+def _build(case: Case, host: Host) -> tuple[onnx.ModelProto, NativeModel]:
+    def build(info: FusionInfo) -> Binary:
+        return Binary(backend.compile(backend.generate(info, case.schedule), may_spill=True))
+
+    backend = backend_for(host.targets[0])
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> case {case.model}')
+    return model, uniform_model(model, host, build)
+
+
+def _check_values(case: Case, host: Host) -> str:
+    model, built = _build(case, host)
+    numbers = np.random.default_rng(0)
+    for n, m, is_extreme in _RUNS:
+        feeds = {each.name: _draw(numbers, each, {"n": n, "m": m}, is_extreme) for each in model.graph.input}
+        outputs, expected = built.run(feeds), expected_bounds(model, feeds)
+        makers = {name: node.op_type for node in model.graph.node for name in node.output}
+        for name, values in outputs.items():
+            if fault := first_error([values], [expected[name]]):
+                return f"At n={n} and m={m}, {makers[name]} {fault}."
+    return ""
+
+
+def _draw(numbers: np.random.Generator, value: onnx.ValueInfoProto, sizes: dict[str, int], is_extreme: bool) -> Array:
+    tensor = value.type.tensor_type
+    shape = [dim.dim_value or sizes[dim.dim_param] for dim in tensor.shape.dim]
+    dtype = DType(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name)
+    usual = numbers.normal(0, 2, shape) if dtype.is_float else numbers.integers(-99, 99, shape)
+    extreme = numbers.choice(_EXTREMES if dtype.is_float else (*dtype.limits, 0, -1), shape)
+    with np.errstate(over="ignore"):
+        return np.where(numbers.random(shape) < 0.05 * is_extreme, extreme, usual).astype(dtype.numpy)
+
+
+def _check_indices(host: Host) -> str:
+    built, x = _build(_GATHER, host)[1], np.arange(20, dtype=np.float32).reshape(4, 5)
+    try:
+        built.run({"x": x, "i": [0, 4]})
+    except InputError:
+        for rows in ([-1, 0, 2], []):
+            if not np.array_equal(built.run({"x": x, "i": rows})["y"], x[rows]):
+                return f"Gathering the rows {rows} gave other values."
+        return ""
+    return "An index that is out of bounds was not reported."

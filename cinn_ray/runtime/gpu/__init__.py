@@ -1,0 +1,1 @@
+"""Serving on a device with memory of its own."""

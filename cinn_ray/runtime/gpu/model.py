@@ -1,0 +1,128 @@
+"""A model that runs through a family's launcher. It takes and gives arrays on the host."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from math import prod
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from cinn_ray.backends.gpu.device import Memory, OpenGpu
+from cinn_ray.backends.gpu.manifest import WorkingMemory
+from cinn_ray.backends.gpu.products import Product, product_launches
+from cinn_ray.backends.targets import gpu_target
+from cinn_ray.dtypes import Array
+from cinn_ray.errors import UsageError
+from cinn_ray.runtime.dispatch import KernelTable
+from cinn_ray.runtime.feeds import read_feeds
+from cinn_ray.runtime.gpu.base import DeviceModel, Outputs
+from cinn_ray.runtime.gpu.programs import Program, SizedStep
+from cinn_ray.runtime.guards import Launched
+from cinn_ray.runtime.memory import BlockPool
+from cinn_ray.runtime.model import Stats, index_error
+from cinn_ray.runtime.plan import Plan, Step
+from cinn_ray.runtime.profile import Measurement, median_times
+
+_MOST_IDLE_BLOCKS = 256
+_MOST_IDLE_BYTES = 2 << 30
+
+
+class GpuModel(DeviceModel):
+    def __init__(
+        self,
+        plan: Plan,
+        read_weight: Callable[[str], Array],
+        kernels: KernelTable,
+        gpu: OpenGpu,
+        products: tuple[str, bytes],
+        target: str,
+        stats: Stats,
+    ) -> None:
+        """`products` is the binary that multiplies matrices, after the target that it was built for."""
+        super().__init__(plan, kernels, gpu.load, target, gpu.gpu.model, stats)
+        self._gpu, self._pool = gpu, BlockPool(gpu.allocate, _MOST_IDLE_BLOCKS, _MOST_IDLE_BYTES)
+        with gpu.active():
+            self._products = gpu_target(products[0]), gpu.load(products[1])
+            self._prepare(read_weight)
+
+    def run(self, feeds: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
+        if stream is not None:
+            raise UsageError(f"This model runs on {self.target}, where run takes no stream.")
+        arrays = read_feeds(self._plan, feeds)
+        with self._gpu.active():
+            program, outputs = self._bind(tuple(array.shape for array in arrays))
+            results = self._execute(self._plan["steps"], program, arrays, outputs)
+        if not program.is_tuned:
+            self._count_untuned_call(program.is_generic, program.dims)
+        return dict(zip(self.output_names, results, strict=True))
+
+    def _execute(self, steps: Sequence[Step], program: Program, inputs: list[Array], outputs: Outputs) -> list[Array]:
+        with self._staged(program, inputs, outputs) as (addresses, arena, statuses, counters):
+            for step in program.whole.steps:
+                self._launcher(program, step, addresses, arena, statuses, counters)()
+            failed = self._gpu.download(statuses, np.empty(len(steps), np.int32))
+            if failed.any():
+                raise index_error(steps[int(failed.argmax())])
+            results = zip(addresses[len(inputs) :], outputs, strict=True)
+            return [self._gpu.download(address, np.empty(shape, dtype.numpy)) for address, (shape, dtype) in results]
+
+    @contextmanager
+    def _staged(
+        self, program: Program, inputs: list[Array], outputs: Outputs
+    ) -> Iterator[tuple[list[int], int, int, int]]:
+        """The addresses of the call's arrays, of its arena, of a status word for each step, and of the counters."""
+        sizes = [array.nbytes for array in inputs] + [prod(shape) * dtype.size for shape, dtype in outputs]
+        sizes += [program.arena_bytes, 4 * len(program.whole.steps), program.counter_bytes]
+        blocks = list(map(self._pool.take, sizes))
+        *addresses, arena, statuses, counters = (block.address for block in blocks)
+        for address, array in zip(addresses, inputs, strict=False):
+            self._gpu.upload(address, array)
+        for address, size in zip((statuses, counters), sizes[-2:], strict=True):
+            self._gpu.fill(address, 0, size)
+        yield addresses, arena, statuses, counters
+        for block in blocks:
+            self._pool.take_back(block)
+
+    def _launcher(
+        self, program: Program, step: SizedStep, addresses: Sequence[int], arena: int, statuses: int, counters: int
+    ) -> Callable[[], None]:
+        buffers = step.addresses(addresses, arena)
+        if isinstance(step.work, Product):
+            target, module = self._products
+            return partial(self._gpu.launch, module, product_launches(step.work, buffers, target))
+        module, kernel = step.work
+        memory = WorkingMemory(arena + program.scratch_offset, counters, statuses + 4 * step.number)
+        return partial(self._gpu.launch, module, kernel.launches(buffers, memory))
+
+    def _measure(self, feeds: Mapping[str, Any]) -> Measurement:
+        def time_us(launch: Callable[[], None]) -> float:
+            start = perf_counter()
+            launch()
+            self._gpu.launcher.wait()
+            return (perf_counter() - start) * 1e6
+
+        arrays = read_feeds(self._plan, feeds)
+        shapes = tuple(array.shape for array in arrays)
+        with self._gpu.active():
+            program, outputs = self._bind(shapes)
+            with self._staged(program, arrays, outputs) as places:
+                launches = [self._launcher(program, step, *places) for step in program.whole.steps]
+                times = median_times(lambda: list(map(time_us, launches)))
+        launched = {
+            step.number: Launched(step.work[0].manifest, step.addresses(*places[:2]))
+            for step in program.whole.steps
+            if not isinstance(step.work, Product)
+        }
+        return Measurement(shapes, "cinn-ray", times, launched)
+
+    def _constant(self, size: int, values: Array | None = None) -> Memory:
+        memory = self._gpu.allocate(size)
+        if values is not None:
+            self._gpu.upload(memory.address, values)
+        return memory
+
+    def _run_once(self, steps: Sequence[Step], program: Program) -> None:
+        self._execute(steps, program, [], [])
+        self._pool.clear()

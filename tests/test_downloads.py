@@ -96,6 +96,6 @@ def test_an_installed_copy_warms_and_serves(tmp_path, source):
         "--trials=1",
         "--json",
     ]
-    assert json.loads(run(*warm))["compiled"] == 8
+    assert json.loads(run(*warm))["compiled"] == 12
     run("env/bin/cinn-ray", "run", "block.onnx", "--inputs=in.npz", "--outputs=out.npz", "--on-miss=error")
     np.testing.assert_allclose(np.load(tmp_path / "out.npz")["y"], evaluate_in_float64(make_feeds(2, 9)), atol=1e-5)

@@ -247,7 +247,7 @@ def test_with_no_target_it_follows_load_to_the_gpu(emulator, db):
     [
         ("UPDATE binaries SET code = 'x' WHERE source != ''", "damaged", DatabaseError, "lost, so load raises"),
         ("UPDATE binaries SET code = 'x' WHERE code = CAST('tuned' AS blob)", "hit", UserWarning, "over it, and warns"),
-        ("DELETE FROM runners", "hit", MissError, "The runner, which every CPU model needs, is missing"),
+        ("DELETE FROM runners", "hit", MissError, "The runner, which every model for this target needs, is missing"),
     ],
 )
 def test_damage_is_reported_with_what_load_does_about_it(db, tmp_path, damage, verdict, error, words):

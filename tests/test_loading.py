@@ -56,7 +56,7 @@ def test_a_missing_or_altered_plan_is_made_again_and_is_no_miss(db, damage):
 
 def test_compiling_without_a_compiler_says_what_to_do(db, monkeypatch):
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(BuildError, match="needs a C compiler"):
+    with pytest.raises(BuildError, match="needs a compiler, but there is no cc"):
         cinn_ray.load(affine()[0], db=db)
 
 

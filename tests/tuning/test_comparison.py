@@ -27,7 +27,7 @@ def on_gpu(got, trusted):
         first = device.bench((), [], [(got.shape, DType(got.dtype.name))])
         second = first.twin()
         for bench, values in ((first, got), (second, trusted)):
-            device._launcher.pycuda.memcpy_htod(bench._results[0].address, values.view(np.uint8))
+            device._open.upload(bench._results[0].address, values)
         return first.agrees_with(second)
 
 

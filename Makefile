@@ -35,7 +35,6 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/workloads/side_by_side.py --work build/bench --json build/bench/groups.json
 	$(BIN)/python benchmarks/models.py --rounds 3 --json build/bench/models.json
 	$(BIN)/python benchmarks/plot.py build/bench/groups.json build/bench/models.json build/bench/speed.png
-	$(BIN)/python benchmarks/workloads/tuned_against_default.py --work build/bench
 	$(BIN)/python benchmarks/minilm.py
 	$(BIN)/python -m benchmarks.products
 	$(BIN)/python -m benchmarks.search --work build/bench/search

@@ -20,7 +20,9 @@ def draw(axes: Axes, title: str, speeds: Speeds) -> None:
     for (series, row), marker in zip(speeds.items(), "os^D", strict=False):
         axes.scatter(list(row.values()), list(row), label=series, marker=marker, zorder=2)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(title=title, xlabel="our speed against the fastest peer", xlim=(0, None))
+    axes.set(title=title, xlabel="our speed against the fastest peer")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
     axes.invert_yaxis()
     axes.grid(color="0.9")
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=4, frameon=False, columnspacing=0.6)

@@ -7,6 +7,7 @@ from typing import Any
 
 from cinn_ray.backends.cuda import compiler
 from cinn_ray.backends.cuda.driver import primary_context
+from cinn_ray.backends.cuda.target import WARP
 from cinn_ray.backends.gpu.family import Launcher
 from cinn_ray.backends.headers import read_native
 from cinn_ray.dtypes import Array, DType
@@ -48,7 +49,7 @@ class PycudaLauncher(Launcher):
 
     @cached_property
     def _compare(self) -> Any:
-        source = read_native("types.h", "cuda/dialect.h", "gpu/prelude.h", "cuda/compare.h")
+        source = f"#define WARP {WARP}\n" + read_native("types.h", "cuda/dialect.h", "gpu/prelude.h", "cuda/compare.h")
         cubin = compiler.compile_kernel(source, "sm_{}{}".format(*self._capability))
         return self.pycuda.module_from_buffer(cubin).get_function("compare").prepare("PPqqddP")
 

@@ -4,9 +4,10 @@ from importlib.util import find_spec
 
 from cinn_ray.backends.gpu.target import Gpu, GpuTarget
 
+WARP = 32
 _MULTIPROCESSORS = {121: 48, 120: 170, 103: 148, 100: 148, 90: 132, 89: 128, 86: 80, 80: 108, 75: 40}  # Newest first.
 TARGETS = {
-    f"cuda:sm_{version}": GpuTarget(name=f"cuda:sm_{version}", warp=32, multiprocessors=count)
+    f"cuda:sm_{version}": GpuTarget(name=f"cuda:sm_{version}", warp=WARP, multiprocessors=count)
     for version, count in _MULTIPROCESSORS.items()
 }
 

@@ -8,7 +8,7 @@ from cinn_ray.ir.expr import Expr, var
 from cinn_ray.ir.manager import map_stages, map_statements
 from cinn_ray.ir.stmt import Block, Kernel, Let, Stmt
 
-_SCALE = 2**62  # `scaled` in prelude.cuh divides by this.
+_SCALE = 2**62  # `scaled` in the GPUs' prelude.h divides by this.
 _WORD = 2**32
 
 

@@ -60,18 +60,19 @@ def test_what_spills_or_outgrows_shared_memory_is_refused():
         compile_kernel("int x = y;", "sm_90")
 
 
-@pytest.mark.parametrize(
-    ("dims", "address", "variant"),
-    [
-        ((9, 256), 0, 0),
-        ((9, 255), 0, 1),
-        ((9, 256), 4, 1),
-        ((9, 260), 0, 2),
-        ((2**23, 256), 0, 2),
-        ((2**22, 256), 0, 0),
-    ],
-    ids=["vectors", "odd-row", "odd-address", "row-too-long-to-hold", "over-32-bits", "under-32-bits"],
-)
+VARIANTS = {
+    "vectors": ((9, 256), 0, 0),
+    "odd-row": ((9, 255), 0, 1),
+    "odd-address": ((9, 256), 4, 1),
+    "half-aligned": ((9, 256), 8, 1),
+    "row-one-too-long-to-hold": ((9, 257), 0, 2),
+    "row-too-long-to-hold": ((9, 260), 0, 2),
+    "over-32-bits": ((2**23, 256), 0, 2),
+    "under-32-bits": ((2**22, 256), 0, 0),
+}
+
+
+@pytest.mark.parametrize(("dims", "address", "variant"), VARIANTS.values(), ids=VARIANTS)
 def test_guards_choose_the_variant(dims, address, variant):
     manifest = read_manifest(cubin_of(SOFTMAX, GpuSchedule(threads=128, team=32, held=8)))
     (launch,) = SizedKernel(manifest, dims).launches([4096 + address, 8192], WorkingMemory(0, 0, 0))
@@ -103,6 +104,15 @@ def test_a_guard_on_a_position_that_follows_from_the_sizes_alone(gpu):
     runner = build(model, GpuSchedule(threads=128, team=1, held=4))
     for sizes in [(2, 1, 1), (1, 2, 2)]:
         assert_within_reference(model, feeds := feeds_at(model, sizes), runner.run(feeds))
+
+
+def test_division_by_a_size_is_exact_at_its_multiples(gpu):
+    model = "(float[a, b, c] x) => (float[b, a, c] y) { y = Transpose<perm = [1, 0, 2]>(x) }"
+    assert "= scaled(" in HOPPER.generate(only_info(model), GpuSchedule())
+    runner = build(model, GpuSchedule())
+    for shape in [(3, 7, 5), (1, 9, 1), (13, 4, 12)]:
+        x = random(*shape)
+        assert_array_equal(runner.run({"x": x})["y"], x.transpose(1, 0, 2))
 
 
 def test_launch_limits(gpu):

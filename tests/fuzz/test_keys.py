@@ -7,7 +7,8 @@ from random import Random
 import numpy as np
 import pytest
 
-from tests.helpers import planned, random
+from cinn_ray.dtypes import DType
+from tests.helpers import only_info, planned, random
 
 BINARY = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 CONSTANTS = {"zero": 0.0, "minus_zero": -0.0, "three": 3.0, "nearly_three": 3.000001}
@@ -61,3 +62,9 @@ def test_a_changed_constant_wire_or_dtype_changes_the_key(seed):
                 other_key, other_result = key_and_result(changed)
                 # Only swapping one input for the other can give the same program under other names.
                 assert other_key != key or ({old, new} == {"a", "b"} and other_result == result)
+
+
+def test_each_dtype_has_a_key_of_its_own():
+    names = [{"float32": "float", "float64": "double"}.get(dtype, dtype) for dtype in DType]
+    keys = {only_info(f"({name}[n, m] x) => ({name}[m, n] y) {{ y = Transpose(x) }}").hash for name in names}
+    assert len(keys) == len(DType)

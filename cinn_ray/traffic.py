@@ -20,6 +20,7 @@ from cinn_ray.storage.location import MISSES_VARIABLE, default_misses_file
 from cinn_ray.storage.misses import Miss, forget_misses, list_misses
 from cinn_ray.storage.plans import model_id, read_records
 from cinn_ray.storage.serving import ModelKey, key_of, plans_of
+from cinn_ray.units import counted
 from cinn_ray.work import Work
 
 
@@ -68,7 +69,7 @@ class Traffic:
     @property
     def note(self) -> str:
         counts = [
-            f"{len(misses)} shapes with {sum(miss.calls for miss in misses)} calls in {source}"
+            f"{counted(len(misses), 'shape')} with {counted(sum(miss.calls for miss in misses), 'call')} in {source}"
             for source, misses in self._misses.items()
             if misses
         ]

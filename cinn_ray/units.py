@@ -53,3 +53,7 @@ def format_size(size: int) -> str:
         return "over a million TB"
     power = min((len(str(size)) - 1) // 3, 4)
     return f"{size / 1000**power:.1f} {'kMGT'[power - 1]}B" if power else f"{size} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -17,6 +17,7 @@ from cinn_ray.cli.terminal import (
     console,
     print_json,
 )
+from cinn_ray.units import counted
 
 
 def run(
@@ -74,7 +75,7 @@ def run(
     kernels = "untuned" if stats.untuned_calls else "tuned"
     out.print(
         f"Ran in {milliseconds:.2f} ms on {kernels} kernels for {loaded.target} "
-        f"({stats.hits} groups stored, {stats.compiles} compiled)."
+        f"({counted(stats.hits, 'group')} stored, {stats.compiles} compiled)."
     )
     if stats.tuned_on:
         out.print(f"Kernels were tuned on {' and '.join(stats.tuned_on)}, and ran on {loaded.hardware}.")

@@ -142,7 +142,3 @@ def ratio(value: float | None) -> str | None:
 
 def microseconds(value: float | None) -> str | None:
     return None if value is None else f"{value:.1f}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

@@ -20,6 +20,7 @@ from cinn_ray.cli.terminal import (
     ratio,
 )
 from cinn_ray.records import DEFAULT_TRIALS
+from cinn_ray.units import counted
 
 if TYPE_CHECKING:
     from cinn_ray.job import Job
@@ -149,17 +150,17 @@ def _print_summary(summary: "Summary", job: "Job", mode: "Mode") -> None:
     if rows:
         print_table(("group", "target", *counts, "ops"), rows, counts)
     out, unfinished = console(), sum(bool(group.left) for group in summary.details)
-    out.print(f"\n{summary.groups} groups ({summary.unique_groups} unique) need {summary.kernels} kernels: ", end="")
+    groups = f"{counted(summary.groups, 'group')} ({summary.unique_groups} unique)"
+    out.print(f"\n{groups} need{'s' * (summary.groups == 1)} {counted(summary.kernels, 'kernel')}: ", end="")
     if is_dry_run:
         out.print(f"{summary.cached} stored, {summary.left} left.")
         if mode == "dry run":
-            out.print(
-                f"The job would search {unfinished} groups, with at most {unfinished * job.trials} trials in all."
-            )
+            trials = counted(unfinished * job.trials, "trial")
+            out.print(f"The job would search {counted(unfinished, 'group')}, with at most {trials} in all.")
     else:
         out.print(
             f"{summary.compiled} compiled, {summary.cached} cached, {summary.failed} failed. "
-            f"{summary.trials} trials in {summary.seconds:.1f} s."
+            f"{counted(summary.trials, 'trial')} in {summary.seconds:.1f} s."
         )
     if summary.library_ops:
         out.print(

@@ -165,7 +165,7 @@ def test_files_that_may_not_be_written(file_mode, folder_mode, cause):
         save(db, TUNED)
         assert check_database(db) == (
             "ok",
-            f"{db} has schema {SCHEMA_VERSION} and 1 kernels, and can be written.",
+            f"{db} has schema {SCHEMA_VERSION} and 1 kernel, and can be written.",
             None,
         )
         db.chmod(file_mode)

@@ -5,10 +5,11 @@ from typing import Annotated
 import typer
 
 from cinn_ray.cli.db.common import ModelsOption, TargetsOption
-from cinn_ray.cli.terminal import DbOption, JsonOption, console, counted, print_json
+from cinn_ray.cli.terminal import DbOption, JsonOption, console, print_json
 from cinn_ray.querying import KernelDatabase
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.rows import Row
+from cinn_ray.units import counted
 
 _MOST_NAMED = 10
 

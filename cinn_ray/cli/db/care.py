@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from cinn_ray.cli.db.common import BucketOption, ModelsOption, TargetsOption, plain, print_rows
-from cinn_ray.cli.terminal import DbOption, JsonOption, console, counted, print_json
+from cinn_ray.cli.terminal import DbOption, JsonOption, console, print_json
 from cinn_ray.querying import KernelDatabase
 from cinn_ray.storage.connection import Database, upgrade_schema
-from cinn_ray.units import format_size
+from cinn_ray.units import counted, format_size
 
 
 def pin(

@@ -52,7 +52,7 @@ def test_a_gpu_never_gets_the_code_of_another_architecture(without_ray, emulated
 
 def test_a_kernel_that_spills_is_over_the_limit():
     require_program("hipcc")
-    names = [f"v{number}" for number in range(300)]
+    names = [f"v{number}" for number in range(140)]  # 1,024 threads leave each 128 registers.
     loads = "".join(f"f32 {name} = x[THREAD_X + {number} * n];" for number, name in enumerate(names))
     stores = "".join(f"x[THREAD_X + {number} * n] = {name};" for number, name in enumerate(reversed(names)))
     source = with_headers(f"KERNEL(k, 1024, f32 *x, i64 n) {{ {loads} BARRIER(); {stores} }}", gpu_target("hip:gfx90a"))

@@ -21,7 +21,9 @@
 #define SHARED(T, name, size) auto &name = *sycl::ext::oneapi::group_local_memory_for_overwrite<T[size]>(ITEM.get_group())
 #define BLOCK_X ITEM.get_group(1)
 #define BLOCK_Y ITEM.get_group(0)
-#define THREAD_X ITEM.get_local_id(1)
+/* Not get_local_id: Intel's CPU runtime 2025.3 turns a test such as `id - n < 0` into wrong loop bounds. SYCL does not
+   promise either that local ids follow the lanes, as `exchange` needs. */
+#define THREAD_X (ITEM.get_sub_group().get_group_linear_id() * WARP + ITEM.get_sub_group().get_local_linear_id())
 #define BARRIER() sycl::group_barrier(ITEM.get_group())
 #define memcpy __builtin_memcpy
 

@@ -16,6 +16,7 @@ from cinn_ray.backends.registry import backend_of
 from cinn_ray.backends.targets import gpu_target
 from cinn_ray.conformance import uniform
 from cinn_ray.conformance.cases import SCHEDULES
+from cinn_ray.conformance.fences import fenced
 from cinn_ray.frontends.onnx.importer import import_model
 from cinn_ray.frontends.onnx.outline import Outline
 from cinn_ray.frontends.opening import open_model
@@ -129,7 +130,8 @@ def build(model, schedule=DEFAULT, target=HOST, threads=2, has_buckets=True, dis
             chosen = replace(own.generic, **PRODUCT_FAMILIES.get(schedule, {}))
         return compile_source(own.generate(info, chosen, disabled), target)
 
-    return uniform.uniform_model(as_model(model), host, binary, has_buckets)
+    built = uniform.uniform_model(as_model(model), host, binary, has_buckets)
+    return fenced(built) if GPU_FAMILY == "sycl" else built  # The emulator has guard pages, which also see reads.
 
 
 def expected_bounds(model, feeds):

@@ -8,6 +8,7 @@ import onnx
 
 from cinn_ray.backends.registry import backend_for
 from cinn_ray.conformance.cases import SCHEDULES, Case, cases
+from cinn_ray.conformance.fences import fenced
 from cinn_ray.conformance.uniform import expected_bounds, uniform_model
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import CinnRayError, InputError, UsageError
@@ -55,7 +56,7 @@ def _build(case: Case, host: Host) -> tuple[onnx.ModelProto, NativeModel]:
 
     backend = backend_for(host.targets[0])
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> case {case.model}')
-    return model, uniform_model(model, host, build)
+    return model, fenced(uniform_model(model, host, build))
 
 
 def _check_values(case: Case, host: Host) -> str:

@@ -86,6 +86,12 @@ def test_the_suite_finds_a_vendors_fault(toy, program, file, old, new, check):
     assert "failed  At n=" in program("conform", "toy", "--only", check, code=1).out
 
 
+def test_the_suite_finds_a_stray_write_beside_right_values(toy, program):
+    stray = "toy::words = words; ((char *)words[1])[4000] = 0;"  # Into the output, or past a small one.
+    change(toy / "dialect.h", "toy::words = words;", stray)
+    assert "wrote past the end of a buffer" in program("conform", "toy", "--only", "transposition", code=1).out
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -47,6 +47,9 @@ class GpuModel(DeviceModel):
             self._products = gpu_target(products[0]), gpu.load(products[1])
             self._prepare(read_weight)
 
+    def use_pool(self, make: Callable[[OpenGpu], BlockPool[Memory]]) -> None:
+        self._pool = make(self._gpu)
+
     def run(self, feeds: Mapping[str, Any], stream: Any = None) -> dict[str, Any]:
         if stream is not None:
             raise UsageError(f"This model runs on {self.target}, where run takes no stream.")

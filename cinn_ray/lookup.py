@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from cinn_ray.backends.targets import BUILT_IN, CUDA, family_name, find_family, is_gpu_target, runner_name, stored_name
+from cinn_ray.backends.targets import BUILT_IN, CUDA, family_name, find_family, runner_name, stored_name
 from cinn_ray.errors import DatabaseError, DeviceError
 from cinn_ray.records import StoredKernel
 from cinn_ray.runtime.host import Host, find_host
 from cinn_ray.runtime.plan import Plan, fusion_hashes, kernel_steps, plan_for
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.serving import find_kernels, find_runner, stored_targets
+from cinn_ray.storage.serving import find_kernels, find_runner, runner_names, stored_targets
 from cinn_ray.symbolic.buckets import GENERIC
 
 
@@ -105,7 +105,8 @@ def _look_up_for_gpu(database: Database, plans: Sequence[Plan], cpu: Host) -> Fo
         stored = (
             it for it in stored_targets(database, hashes) if it == stored_name(it.partition("~")[0], cpu.disabled)
         )
-        families = {family_name(target) for target in stored if is_gpu_target(target)} if hashes else {CUDA}
+        # Products alone have no kernels: only a device's stored product tells of it, and CUDA needs none.
+        families = set(map(family_name, stored if hashes else {CUDA, *runner_names(database)}))
         for family in filter(find_family, sorted(families, key=lambda name: (name not in BUILT_IN, name))):
             with suppress(DeviceError):
                 found = look_up(database, plan, find_host(family, cpu.ordinal, cpu.disabled))

@@ -120,6 +120,12 @@ def stored_targets(database: Database, hashes: Collection[str]) -> set[str]:
 
 
 @retried
+def runner_names(database: Database) -> set[str]:
+    with database.querying() as reader:
+        return {name for (name,) in reader.rows("SELECT DISTINCT machine FROM runners")}
+
+
+@retried
 def find_runner(database: Database, machine: str) -> bytes | None:
     if not database.exists():
         return None

@@ -47,6 +47,14 @@ def test_its_kernels_travel_in_a_bundle_and_are_profiled(toy, db, tmp_path):
     assert (product["matmul"]["k"], norm["kernel"]["target"]) == (24, "toy:v1")
 
 
+def test_a_model_of_products_alone_is_found_for_it(toy, db, tmp_path):
+    model = save(tmp_path, "(float[n, 24] x, float[24, 24] w) => (float[n, 24] y) { y = MatMul(x, w) }")
+    cinn_ray.load(model, db, "toy")
+    served, feeds = cinn_ray.load(model, db, on_miss="error"), {name: FEEDS[name] for name in ("x", "w")}
+    assert served.target == "toy:v1"
+    assert_within_reference(model, feeds, served.run(feeds))
+
+
 def test_its_rows_do_no_harm_where_it_is_not_installed(toy, db, tmp_path):
     model = save(tmp_path, MODEL)
     cinn_ray.load(model, db, "toy")

@@ -74,7 +74,7 @@ def run(
         out.print(f"{name}: {array.dtype}{list(array.shape)}")
     kernels = "untuned" if stats.untuned_calls else "tuned"
     out.print(
-        f"Ran in {milliseconds:.2f} ms on {kernels} kernels for {loaded.target} "
+        f"Ran in {milliseconds:.2f} ms on {kernels} kernels, on a {loaded.target} machine "
         f"({counted(stats.hits, 'group')} stored, {stats.compiles} compiled)."
     )
     if stats.tuned_on:

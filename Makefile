@@ -41,7 +41,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.learnt_search --work build/bench/search
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/limits.py
-	$(BIN)/python -m benchmarks.scheduler builders
+	$(BIN)/python -m benchmarks.scheduler builders --rounds 2
 	$(BIN)/python -m benchmarks.scheduler driver
 	$(BIN)/python -m benchmarks.database
 

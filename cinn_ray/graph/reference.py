@@ -113,6 +113,9 @@ def _elementwise(node: Node, operands: list[Bounds]) -> Bounds:
         result = _unknown(result, operands[1].holds_zero, node.dtype)
     if len(corners) > 1:
         result = _open_jumps(node, operands, result)
+        # Both ends may be outside an op's domain while the middle is not, as in asin of -2 to 2.
+        spans_zero = reduce(np.logical_or, [x.holds_zero & (x.low != x.high) for x in operands])
+        result = _unknown(result, spans_zero & (result.low != result.low), node.dtype)
         if node.op != "select":
             result = _unknown(result, reduce(np.logical_or, [operand.is_unknown for operand in operands]), node.dtype)
     return _rounded(result, spec.ulps, node.dtype) if spec.ulps and node.dtype.is_float else result
@@ -128,15 +131,22 @@ def _open_jumps(node: Node, operands: list[Bounds], result: Bounds) -> Bounds:
         is_endless = [np.isinf(side.low) | np.isinf(side.high) for side in operands]
         return _unknown(result, (left.holds_zero & is_endless[1]) | (right.holds_zero & is_endless[0]), node.dtype)
     if node.op == "pow" and node.dtype.is_float:
-        return _unknown(result, operands[0].low <= 0, node.dtype)
+        base, exponent = operands
+        is_one_inside = (base.low < 1) & (base.high > 1) & (exponent.low != exponent.low)  # Even 1 to the NaN is 1.
+        # x to the x is least at 1 / e.
+        turns = (base.low < 1 / np.e) & (base.high > 1 / np.e) & (node.inputs[0] is node.inputs[1])
+        return _unknown(result, (base.low <= 0) | is_one_inside | turns, node.dtype)
     if node.op == "tan":
-        return _unknown(result, np.tan(operands[0].low) > np.tan(operands[0].high), node.dtype)
+        low, high = operands[0].low, operands[0].high
+        return _unknown(result, (np.tan(low) > np.tan(high)) | (high - low > 3), node.dtype)
     if node.op in ("sin", "cos"):
-        width = operands[0].high - operands[0].low
-        return Bounds(result.low - width * width, result.high + width * width)
+        width = np.nan_to_num(operands[0].high - operands[0].low)
+        return Bounds(np.maximum(result.low - width * width, -1), np.minimum(result.high + width * width, 1))
     if node.op in ("rem", "mod") and node.dtype.is_float:
-        quotients = [np.floor(left / right) for left in operands[0].ends for right in operands[1].ends]
-        return _unknown(result, reduce(np.minimum, quotients) != reduce(np.maximum, quotients), node.dtype)
+        whole = np.trunc if node.op == "rem" else np.floor
+        quotients = [whole(left / right) for left in operands[0].ends for right in operands[1].ends]
+        jumps = reduce(np.minimum, quotients) != reduce(np.maximum, quotients)
+        return _unknown(result, jumps | (operands[0].holds_zero & (operands[0].low != operands[0].high)), node.dtype)
     if node.dtype.is_integer and node.op != "select" and not node.inputs[0].dtype.is_float:
         return _unknown(result, reduce(np.logical_or, [x.low != x.high for x in operands]), node.dtype)
     return result
@@ -146,25 +156,38 @@ def _reduce(node: Node, operand: Bounds) -> Bounds:
     function, axes = OPS[node.op].reference, node.attrs
     if node.op.startswith("arg"):
         return _position(node, operand)
-    result = _each(lambda end: np.asarray(function(end, axes)), operand)
+    is_float_product = node.op == "prod" and node.dtype.is_float
+    result = (
+        _product(operand, axes) if is_float_product else _each(lambda end: np.asarray(function(end, axes)), operand)
+    )
     if operand.low is not operand.high:
         unknown = np.any(operand.is_unknown, axes)
         if node.dtype.is_integer and node.op in ("sum", "prod"):
             unknown = np.any(operand.low != operand.high, axes)
+        elif node.op == "sum":
+            unknown |= np.any(operand.low == -np.inf, axes) & np.any(operand.high == np.inf, axes)
+        elif node.op == "prod":
+            unknown |= np.any(operand.holds_zero, axes) & np.any(np.isinf(operand.low) | np.isinf(operand.high), axes)
         result = _unknown(result, unknown, node.dtype)
     if not node.dtype.is_float or node.op in ("max", "min"):
         return result
     count = int(np.prod([operand.low.shape[axis] for axis in axes]))
-    magnitude = np.maximum(np.abs(operand.low), np.abs(operand.high))
+    # An infinite end needs no slack, but the other one does.
+    magnitude = np.maximum(*(np.where(np.isinf(end), 0, np.abs(end)) for end in (operand.low, operand.high)))
     epsilon = node.dtype.compute.epsilon
-    if node.op == "sum":
-        slack = min(count / 2, _MOST_SUM_ULPS) * epsilon * magnitude.sum(axes)
-    else:
-        smallest = np.minimum(np.abs(operand.low), np.abs(operand.high)).prod(axes)
-        slack = (1 + count * epsilon) * magnitude.prod(axes) - smallest
+    slack = min(count / 2, _MOST_SUM_ULPS) * epsilon * magnitude.sum(axes) if node.op == "sum" else 0
     slack = np.where(np.isfinite(slack), slack, 0)
-    result = _rounded(Bounds(result.low - slack, result.high + slack), 1, node.dtype)
+    result = _rounded(Bounds(result.low - slack, result.high + slack), 1 + count * is_float_product, node.dtype)
     return _unknown(result, _may_leave_range(node, operand, magnitude), node.dtype)
+
+
+def _product(operand: Bounds, axes: tuple[int, ...]) -> Bounds:
+    sizes = np.abs(operand.low), np.abs(operand.high)
+    least, most = np.where(operand.holds_zero, 0, np.minimum(*sizes)).prod(axes), np.maximum(*sizes).prod(axes)
+    may_turn = ((operand.low < 0) & (operand.high > 0)).any(axes)
+    is_negative = (operand.low < 0).sum(axes) % 2 == 1
+    least = np.where(may_turn, -most, least)
+    return Bounds(np.where(is_negative, -most, least), np.where(is_negative, -least, most))
 
 
 def _may_leave_range(node: Node, operand: Bounds, magnitude: Array) -> Array:

@@ -40,8 +40,7 @@ def assert_onnxruntime_agrees(model, feeds):
 def _roughly_rounded(bounds, ulps, dtype):
     """Its functions have small absolute errors, and its formulas differ from ours."""
     exact = _rounded(bounds, max(ulps, 1) * 8, dtype)
-    slack = 1e-6 if ulps > 0.5 else 0
-    return reference.Bounds(exact.low - slack, exact.high + slack)
+    return reference.Bounds(exact.low - 1e-6, exact.high + 1e-6)
 
 
 def _watching(undefined):

@@ -39,6 +39,15 @@ def test_nan_from_inside_an_interval_is_admitted(body):
     assert bounds(f"(float[n] x) => (float[1] y) {{ {body} }}", x=random(0)).admits(np.float32([np.nan])).all()
 
 
+@pytest.mark.parametrize("op", ["ReduceProd", "Sin", "Tan", "Asin"])
+def test_well_conditioned_ops_on_inexact_operands_stay_tight(op):
+    x = np.float32([-0.9, 0.3, 0.7])
+    plain = {"ReduceProd": np.prod, "Sin": np.sin, "Tan": np.tan, "Asin": np.arcsin}[op](np.tanh(x.astype(float)))
+    limits = bounds(f"(float[n] x) => (y) {{ t = Tanh(x)  y = {op}(t) }}", x=x)
+    assert limits.admits(plain).all()
+    assert not any(limits.admits(plain * factor).any() for factor in (1 - 1e-5, 1 + 1e-5, -1, np.nan))
+
+
 def test_an_index_out_of_bounds_raises():
     with pytest.raises(IndexError):
         bounds("(float[n] x, int64[k] i) => (float[k] y) { y = Gather(x, i) }", x=random(3), i=np.array([3]))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 KERNEL_ABI = 1  # Of cpu/native/abi.h and gpu/manifest.py. A row with another number cannot run.
 RUNNER_ABI = 1  # Of the programs that cpu/launcher.py writes for runner.c, and of gpu/products.py.
-REVISION = 3  # Of the code that makes kernels. It ranks rows and never rules one out.
+REVISION = 4  # Of the code that makes kernels. It ranks rows and never rules one out.
 CPU, CUDA = "cpu", "cuda"
 BUILT_IN = (CUDA, "hip", "sycl")
 

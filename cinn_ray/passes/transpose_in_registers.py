@@ -5,37 +5,56 @@ from functools import partial
 
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import TRUE, Expr, load, splat
-from cinn_ray.ir.manager import statement_pass
-from cinn_ray.ir.stmt import Block, For, Prefetch, Stmt, Store, all_expressions, map_expressions, stored_buffers
+from cinn_ray.ir.manager import function_pass, map_statements, with_task_body
+from cinn_ray.ir.stmt import Block, For, Prefetch, Stage, Stmt, Store, all_expressions, map_expressions, stored_buffers
 
-_MOST_EXPRESSIONS = 2000  # The body is repeated once for each lane.
+# A body is repeated once for each lane, and the time to compile a stage grows faster than its size.
+_MOST_IN_LOOP, _MOST_IN_STAGE = 2000, 3000
+_LANE_BY_LANE = ("floordiv", "checked_index", "div", "rem", "mod", "pow")
 
 
-@statement_pass
-def transpose_in_registers(stmt: Stmt) -> Block:
+@function_pass
+def transpose_in_registers(stage: Stage) -> Stage:
     """Where a loop walks the contiguous axis of a load that its vector loops stride through, take as many of its
     iterations at once as there are lanes, load whole vectors and shuffle them.
 
     Iterations are reordered, so the body may hold only stores and prefetches, and may read nothing that it writes.
     """
-    if not isinstance(stmt, For) or stmt.step != 1:
-        return (stmt,)
+    room = _MOST_IN_STAGE
+
+    def visit(stmt: Stmt) -> Block:
+        nonlocal room
+        if not isinstance(stmt, For) or not (strided := _transposable_loads(stmt)):
+            return (stmt,)
+        if (size := strided[0].lanes * sum(map(_size, all_expressions(stmt.body)))) > min(room, _MOST_IN_LOOP):
+            return (stmt,)
+        room -= size
+        return _in_tiles(stmt, strided)
+
+    return with_task_body(stage, map_statements(stage.tasks.body, visit))
+
+
+def _size(expr: Expr) -> int:
+    is_gather = expr.op == "load" and expr.args[0].op != "ramp"
+    return expr.lanes if is_gather or (expr.dtype.is_integer and expr.op in _LANE_BY_LANE) else 1
+
+
+def _transposable_loads(stmt: For) -> list[Expr]:
     inner = [
         loop
         for loop in stmt.body
         if isinstance(loop, For) and all(isinstance(each, Store | Prefetch) for each in loop.body)
     ]
-    if len(inner) < len(stmt.body) or any(
-        stmt.variable in loop.start.variables | loop.stop.variables for loop in inner
-    ):
-        return (stmt,)
+    is_ragged = any(stmt.variable in loop.start.variables | loop.stop.variables for loop in inner)
+    if stmt.step != 1 or len(inner) < len(stmt.body) or is_ragged:
+        return []
     values = all_expressions(stmt.body)
-    strided = [expr for expr in values if _is_transposed(expr, stmt.variable)]
-    lanes = strided[0].lanes if strided else 0
     reads_own_writes = any(expr.buffers & stored_buffers(stmt.body) for expr in values)
-    if not strided or reads_own_writes or lanes * len(values) > _MOST_EXPRESSIONS:
-        return (stmt,)
+    return [] if reads_own_writes else [expr for expr in values if _is_transposed(expr, stmt.variable)]
 
+
+def _in_tiles(stmt: For, strided: list[Expr]) -> Block:
+    lanes, inner = strided[0].lanes, [loop for loop in stmt.body if isinstance(loop, For)]
     tiles = {expr: _transposed(expr) for expr in strided}
 
     def iteration(row: int, value: Expr) -> Expr:

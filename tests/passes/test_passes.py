@@ -3,15 +3,17 @@ import pytest
 
 from cinn_ray.dtypes import DType
 from cinn_ray.ir.expr import Buffer, Scope, const, load, var
+from cinn_ray.ir.manager import map_stages
 from cinn_ray.ir.stmt import Accumulate, For, If, Kernel, Let, LoopKind, Reduce, Stage, Store
+from cinn_ray.lowering.lower import lower
 from cinn_ray.lowering.schedule import Schedule
 from cinn_ray.passes.bind_values import bind_values
 from cinn_ray.passes.partition_loops import partition_loops
 from cinn_ray.passes.pipeline import On, optimize
 from cinn_ray.passes.transpose_in_registers import transpose_in_registers
 from cinn_ray.passes.vectorize_loops import vectorize_loops
-from tests.helpers import SOFTMAX, build, random
-from tests.passes.kernels import all_statements, count_ops, lowered
+from tests.helpers import SOFTMAX, build, only_info, random
+from tests.passes.kernels import TRANSPOSE, all_statements, count_ops, lowered
 
 
 @pytest.mark.parametrize(
@@ -110,3 +112,20 @@ def test_a_hoisted_load_waits_until_its_loop_is_known_to_run():
 def test_a_load_of_what_the_loop_writes_stays_in_it():
     (loop,) = bound(For(STEP, ZERO, N, (Store(Y, STEP, load(Y, ZERO)),)))
     assert [type(stmt) for stmt in loop.body] == [Let, Store]
+
+
+def test_the_loops_of_a_stage_share_one_allowance_for_transposing():
+    def transposed(loops):
+        kernel = map_stages(vectorize_loops(lowered(TRANSPOSE)), lambda body: body * loops)
+        return sum(loop.step > 1 and loop.body[0].step > 1 for loop in outer_loops(transpose_in_registers(kernel)))
+
+    def outer_loops(kernel):
+        return [loop for loop in all_statements(kernel, For) if isinstance(loop.body[0], For)]
+
+    assert 2 == transposed(2) < transposed(30) == transposed(60) < 30
+
+
+def test_a_body_that_divides_integers_lane_by_lane_is_not_repeated_for_a_transposition():
+    model = "(int32[n, m] x, int32[m, n] z) => (y) { t = Transpose(x)  a = Div(t, z)  b = Mod(a, z)  y = Pow(b, z) }"
+    kernel = vectorize_loops(lower(only_info(model), Schedule(), 16))
+    assert transpose_in_registers(kernel) is kernel

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from cinn_ray.backends.c_printer import CPrinter, short_name
 from cinn_ray.dtypes import DType
+from cinn_ray.graph.ops import COSTLY, OPS
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import TRUE, Buffer, Expr, Scope, var
 from cinn_ray.ir.stmt import Kernel, LoopKind, Multiply, Prefetch, Stage, Stmt, Store, all_expressions, statements
@@ -133,10 +134,12 @@ class _CpuPrinter(CPrinter):
 
     def _lane_by_lane(self, expr: Expr, args: Sequence[str]) -> str:
         scalars = [
-            _lane(arg, text, "lane") if arg.lanes > 1 else text for arg, text in zip(expr.args, args, strict=True)
+            self.expr(arg.args[0]) if arg.op == "splat" else _lane(arg, text, "lane") if arg.lanes > 1 else text
+            for arg, text in zip(expr.args, args, strict=True)
         ]
         value = "-" * (expr.dtype is DType.BOOL) + super().operation(expr, scalars)
-        return f"({{ {self.type_name(expr)} result = {{0}}; for_lanes result[lane] = {value}; result; }})"
+        loop = "for_slow_lanes" if _is_slow(expr) else "for_lanes"
+        return f"({{ {self.type_name(expr)} result = {{0}}; {loop} result[lane] = {value}; result; }})"
 
     def _vector(self, expr: Expr, args: Sequence[str]) -> str | None:
         """None where there is nothing faster than going lane by lane."""
@@ -165,6 +168,8 @@ class _CpuPrinter(CPrinter):
             return f"({args[0]} {'|' if op == 'maximum' else '&'} {args[1]})" if op in ("maximum", "minimum") else None
         if op in _COMPARISONS:
             return f"convert({args[0]} {_COMPARISONS[op]} {args[1]}, vb8)"
+        if op == "abs" and operand.is_integer:
+            return f"select_{name}(convert({args[0]} < 0, vb8), -{args[0]}, {args[0]})"
         if op in ("maximum", "minimum"):
             wins = "({0} {sign} {1}) | ({0} != {0})".format(*args, sign=">" if op == "maximum" else "<")
             return f"select_{name}(convert({wins}, vb8), {args[0]}, {args[1]})"
@@ -173,6 +178,14 @@ class _CpuPrinter(CPrinter):
 
 def _fits_stack(buffer: Buffer) -> bool:
     return buffer.size.op == "const" and buffer.size.attr * buffer.dtype.size <= _LARGEST_STACK_BUFFER
+
+
+def _is_slow(expr: Expr) -> bool:
+    """Whether each lane takes a call or a division. The compiler rewrites an integer division by a constant."""
+    last = expr.args[-1]
+    if expr.dtype.is_integer and last.op == "splat" and last.args[0].op == "const":
+        return False
+    return expr.op in OPS and expr.op != "sqrt" and OPS[expr.op].cost >= COSTLY
 
 
 def _lane(vector: Expr, text: str, lane: str) -> str:

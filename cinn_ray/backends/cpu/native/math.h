@@ -44,7 +44,7 @@ INLINE vf32 vminimum(vf32 a, vf32 b) { return (vf32)((vi32)smaller(b, a) | (b !=
 INLINE vf32 vabs(vf32 x) { return (vf32)((vi32)x & 0x7fffffff); }
 INLINE vf32 with_sign_of(vf32 size, vf32 x) { return (vf32)((vu32)size | ((vu32)x & 0x80000000)); }
 
-#define LANEWISE(function, x) ({ vf32 result; for_lanes result[lane] = function((x)[lane]); result; })
+#define LANEWISE(function, x) ({ vf32 result; for_slow_lanes result[lane] = function((x)[lane]); result; })
 
 #if defined(ZMM) && !defined(__clang__)
 INLINE vf32 vsqrt(vf32 x) { return __builtin_ia32_sqrtps512_mask(x, x, -1, 4); }

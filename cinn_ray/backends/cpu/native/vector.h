@@ -37,6 +37,8 @@ typedef vi32 vb8;
 
 #define convert __builtin_convertvector
 #define for_lanes _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++)
+/* For calls and divisions: a copy for each lane is hardly faster, and takes many times as long to compile. */
+#define for_slow_lanes _Pragma("GCC unroll 1") for (int lane = 0; lane < LANES; lane++)
 
 INLINE vb8 splat_b8(b8 x) { return splat_i32(-(i32)x); }
 INLINE vi64 ramp(i64 base, i64 stride) { return base + (vi64){EACH_LANE(LANE_NUMBER, 0)} * stride; }

@@ -1,6 +1,6 @@
 """Check random graphs with random schedules, and print a small test for each that fails.
 
-    python -m tests.fuzz [--graphs N] [--first SEED] [--gpu-share 0.25] [--jobs N] [--sanitize]
+    python -m tests.fuzz [--graphs N] [--first SEED] [--gpu-share 0.25] [--moves N] [--jobs N] [--sanitize]
 
 Every graph runs on the CPU, and a share of them on the GPU or its emulator too. Each runs in a process of its own.
 """
@@ -25,11 +25,11 @@ import cinn_ray.runtime.memory
 import tests.emulator
 from cinn_ray.graph.ops import OPS, Kind
 from cinn_ray.lowering.gpu.schedule import GpuSchedule
-from tests.fuzz.cases import check, random_case
+from tests.fuzz.cases import MOST_MOVES, check, random_case
 from tests.fuzz.shrinking import as_test, shrink
 from tests.helpers import HAS_GPU, planned
 
-_SECONDS = 120
+_SECONDS, _SLOW_SECONDS = 120, 10
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -64,10 +64,10 @@ def traits_of(case):
     return traits | {f"{type(case.schedule).__name__} {name}={value}" for name, value in vars(case.schedule).items()}
 
 
-def try_seed(gpu_share, shrinks, seed):
-    traits, reports = set(), []
+def try_seed(gpu_share, moves, shrinks, seed):
+    traits, reports, start = set(), [], time.monotonic()
     for is_for_gpu in (False, True)[: 1 + (int((seed + 1) * gpu_share) > int(seed * gpu_share))]:
-        case, fault = isolated(random_case, seed, is_for_gpu)
+        case, fault = isolated(random_case, seed, is_for_gpu, moves)
         if case:
             found, fault = isolated(traits_of, case)
             traits |= (found or set()) | {"ran on the GPU" if is_for_gpu else "ran on the CPU"}
@@ -78,6 +78,8 @@ def try_seed(gpu_share, shrinks, seed):
                 fault = isolated(check, case)[1]
             fault += f"\n{as_test(case, f'seed_{seed}')}"
         reports += [f"Seed {seed} failed.\n{fault}"] * bool(fault)
+    if (seconds := time.monotonic() - start) > _SLOW_SECONDS and not reports:
+        print(f"Seed {seed} was slow: {seconds:.0f} s", flush=True)
     return traits, reports
 
 
@@ -100,7 +102,8 @@ def under_address_sanitizer():
 def report(seen, graphs):
     for trait in ("ran on the CPU", "ran on the GPU", "compared with onnxruntime", "fuse five ops or more"):
         print(f"{seen[trait]:6} {trait} ({seen[trait] / graphs:.0%})")
-    ops = {name: seen[f"op {name}"] for name, spec in OPS.items() if spec.kind is not Kind.SOURCE}
+    # A copy only marks an output, and is gone from a group's body.
+    ops = {name: seen[f"op {name}"] for name, spec in OPS.items() if spec.kind is not Kind.SOURCE and name != "copy"}
     print("Ops, by the graphs that reached them:", *(f"{name} {ops[name]}," for name in sorted(ops, key=ops.get)))
     print("Choices:", *(f"{trait} {seen[trait]}," for trait in sorted(seen) if "Schedule" in trait))
 
@@ -110,6 +113,7 @@ def main():
     parser.add_argument("--graphs", type=int, default=1000)
     parser.add_argument("--first", type=int, default=time.time_ns() // 10**6, help="default: a fresh seed")
     parser.add_argument("--gpu-share", type=float, default=0.25)
+    parser.add_argument("--moves", type=int, default=MOST_MOVES, help="the most steps that build one graph")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--sanitize", action="store_true", help="CPU kernels under AddressSanitizer")
     parser.add_argument("--no-shrinking", action="store_true")
@@ -128,7 +132,7 @@ def main():
         with ProcessPoolExecutor(args.jobs, _FORK) as pool:
             seeds = range(args.first, args.first + args.graphs)
             for done, (traits, reports) in enumerate(
-                pool.map(partial(try_seed, args.gpu_share, not args.no_shrinking), seeds), 1
+                pool.map(partial(try_seed, args.gpu_share, args.moves, not args.no_shrinking), seeds), 1
             ):
                 seen.update(traits)
                 failures += len(reports)

@@ -19,6 +19,7 @@ from tests.fuzz.schedules import random_gpu_schedule, random_product_schedule, r
 from tests.helpers import HOST, assert_within_reference, build, graph_of
 
 MOST_ELEMENTS = 60_000  # In any one tensor.
+MOST_MOVES = 13  # A move adds one op, or a few that belong together.
 _EDGES = [edge + step for edge in UPPER_EDGES[1:7] for step in (-1, 0, 1)]
 _RAGGED = [2, 3, 5, 7, 8, 9, 24, 33, 70, 72, 131]
 # These have no result on an empty axis, so a clear error is right too.
@@ -52,17 +53,17 @@ def random_model(rng):
     return _small_graph(rng)[1]
 
 
-def _small_graph(rng):
+def _small_graph(rng, most_moves=MOST_MOVES):
     while True:
-        graph = graph_of(model := model_of(recipe := random_recipe(rng)))
+        graph = graph_of(model := model_of(recipe := random_recipe(rng, most_moves)))
         if _largest(graph, dict.fromkeys(SYMBOLS, 2)) <= MOST_ELEMENTS:
             return recipe, model, graph
 
 
-def random_case(seed, is_for_gpu=False):
+def random_case(seed, is_for_gpu=False, most_moves=MOST_MOVES):
     """The same seed gives both back ends the same graph and shapes."""
     rng = random.Random(seed)
-    recipe, model, graph = _small_graph(rng)
+    recipe, model, graph = _small_graph(rng, most_moves)
     runs = []
     for special in (rng.choice(_RAGGED), rng.choice(_EDGES), rng.choice(_EDGES), 1, 0):
         sizes = {name: rng.choice([*_RAGGED, 1, 4, 16]) for name in SYMBOLS}

@@ -47,8 +47,8 @@ class Value(NamedTuple):
         return "float" if self.dtype in FLOATS else "bool" if self.dtype == T.BOOL else "int"
 
 
-def random_recipe(rng):
-    return [rng.getrandbits(32) for _ in range(rng.randint(4, 14))]
+def random_recipe(rng, most_moves):
+    return [rng.getrandbits(32) for _ in range(1 + rng.randint(3, most_moves))]
 
 
 def model_of(recipe):

@@ -1,11 +1,12 @@
 """Fewer, longer loops: nests that walk the same points become one, and so do loops that walk contiguous memory."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import permutations
 
 from cinn_ray.ir import index
-from cinn_ray.ir.expr import Expr, Scope, cast
+from cinn_ray.ir.expr import Buffer, Expr, Scope, cast
 from cinn_ray.lowering.nests import Nest, Program
 
 
@@ -22,15 +23,23 @@ def merge_nests(program: Program) -> Program:
                 break
         else:
             nests.append(nest)
-    read = {expr.attr for nest in nests for expr in nest.loads}
-    live = [
-        replace(nest, results=tuple(
-            result for result in nest.results
+    return replace(program, nests=_live(nests))
+
+
+def _live(nests: Sequence[Nest]) -> tuple[Nest, ...]:
+    """Without results that nothing reads: values that were forwarded, and indices into an axis that is broadcast."""
+    live, read = list[Nest](), set[Buffer]()
+    for nest in reversed(nests):
+        results = tuple(
+            result
+            for result in nest.results
             if any(buffer in read or buffer.scope is Scope.OUTPUT for buffer in result.buffers)
-        ))
-        for nest in nests
-    ]  # fmt: skip
-    return replace(program, nests=tuple(nest for nest in live if nest.results))
+        )
+        if results:
+            rest = replace(nest, results=results)
+            live.append(rest if rest.reduces else Nest(nest.loops, (), results))
+            read.update(expr.attr for expr in rest.loads)
+    return tuple(reversed(live))
 
 
 def _merged(first: Nest, second: Nest) -> Nest | None:

@@ -107,3 +107,14 @@ def test_the_number_of_threads_never_changes_a_bit(family):
     feeds = {"x": random(3, 50001)}
     one, five = (build(SOFTMAX, FAMILIES[family], threads=threads).run(feeds)["y"] for threads in (1, 5))
     np.testing.assert_array_equal(one, five)
+
+
+def test_an_index_into_a_broadcast_axis_needs_no_reduction(schedule):
+    model = """(float[n, 1] x) => (picked, y) <int64[1] last = {2}, int64[3] to = {1, 1, 2}> {
+        first = ArgMax<axis = 1>(x)  same = GatherElements<axis = 1>(x, first)
+        tall = Unsqueeze(same, last)  wide = Expand(tall, to)  y = Relu(wide)  twice = Add(wide, wide)
+        at = ArgMin<axis = 2>(twice)  picked = GatherElements<axis = 2>(twice, at) }"""
+    x = random(19, 1)
+    outputs = build(model, schedule).run({"x": x})
+    np.testing.assert_array_equal(outputs["picked"], 2 * x[..., None])
+    np.testing.assert_array_equal(outputs["y"], np.maximum(x, 0)[..., None].repeat(2, axis=2))

@@ -2,7 +2,7 @@
 
     python -m tests.fuzz [--graphs N] [--first SEED] [--gpu-share 0.25] [--moves N] [--jobs N] [--sanitize]
 
-Every graph runs on the CPU, and a share of them on the GPU or its emulator too. Each runs in a process of its own.
+Every graph runs on the CPU, and a share of them on the GPU or its emulator too.
 """
 
 import argparse
@@ -30,6 +30,7 @@ from tests.fuzz.shrinking import as_test, shrink
 from tests.helpers import HAS_GPU, planned
 
 _SECONDS, _SLOW_SECONDS = 120, 10
+_BATCH = 50  # Graphs that share a process. A new one takes as long to warm up as a graph takes to check.
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -57,6 +58,7 @@ def traits_of(case):
     """Checks the case, and gives what it reached."""
     traits = {"compared with onnxruntime"} if check(case) else set()
     is_for_gpu = isinstance(case.schedule, GpuSchedule)
+    traits.add("ran on the GPU" if is_for_gpu else "ran on the CPU")
     for group in planned(onnx.parser.parse_model(case.model)).cut_for(is_for_gpu).groups:
         ops = [node.op for node in group.unsplit.info.body.nodes if OPS[node.op].kind is not Kind.SOURCE]
         traits.update(f"op {op}" for op in ops)
@@ -64,23 +66,39 @@ def traits_of(case):
     return traits | {f"{type(case.schedule).__name__} {name}={value}" for name, value in vars(case.schedule).items()}
 
 
-def try_seed(gpu_share, moves, shrinks, seed):
-    traits, reports, start = set(), [], time.monotonic()
-    for is_for_gpu in (False, True)[: 1 + (int((seed + 1) * gpu_share) > int(seed * gpu_share))]:
-        case, fault = isolated(random_case, seed, is_for_gpu, moves)
-        if case:
-            found, fault = isolated(traits_of, case)
-            traits |= (found or set()) | {"ran on the GPU" if is_for_gpu else "ran on the CPU"}
-        if fault and case:
-            kind = _kind(fault)
-            if shrinks:
-                case = shrink(case, lambda it, kind=kind: _kind(isolated(check, it)[1]) == kind)
-                fault = isolated(check, case)[1]
-            fault += f"\n{as_test(case, f'seed_{seed}')}"
-        reports += [f"Seed {seed} failed.\n{fault}"] * bool(fault)
-    if (seconds := time.monotonic() - start) > _SLOW_SECONDS and not reports:
+def try_batch(args, seeds):
+    """The traits of each seed, and a report of each failure. Only then is each case given a process of its own."""
+    traits, fault = isolated(lambda: [traits_of_seed(args, seed) for seed in seeds])
+    if not fault:
+        return traits, []
+    reports = [report for seed in seeds for draw in _cases(args, seed) if (report := _report(args, seed, draw))]
+    return [], reports or [f"Seeds {seeds[0]} to {seeds[-1]} failed together, and none fails alone.\n{fault}"]
+
+
+def traits_of_seed(args, seed):
+    signal.alarm(_SECONDS)
+    start = time.monotonic()
+    traits = set().union(*(traits_of(draw()) for draw in _cases(args, seed)))
+    if (seconds := time.monotonic() - start) > _SLOW_SECONDS:
         print(f"Seed {seed} was slow: {seconds:.0f} s", flush=True)
-    return traits, reports
+    return traits
+
+
+def _cases(args, seed):
+    """What draws each of them, which can fail too."""
+    is_also_for_gpu = int((seed + 1) * args.gpu_share) > int(seed * args.gpu_share)
+    return [partial(random_case, seed, is_for_gpu, args.moves) for is_for_gpu in (False, True)[: 1 + is_also_for_gpu]]
+
+
+def _report(args, seed, draw):
+    case, fault = isolated(draw)
+    if case and (fault := isolated(traits_of, case)[1]):
+        if not args.no_shrinking:
+            kind = _kind(fault)
+            case = shrink(case, lambda it: _kind(isolated(check, it)[1]) == kind)
+            fault = isolated(check, case)[1] or fault
+        fault += f"\n{as_test(case, f'seed_{seed}')}"
+    return fault and f"Seed {seed} failed.\n{fault}"
 
 
 def _kind(fault):
@@ -99,7 +117,7 @@ def under_address_sanitizer():
     os.execve(sys.executable, [sys.executable, "-m", "tests.fuzz", *arguments, "--gpu-share=0"], os.environ | settings)
 
 
-def report(seen, graphs):
+def summarize(seen, graphs):
     for trait in ("ran on the CPU", "ran on the GPU", "compared with onnxruntime", "fuse five ops or more"):
         print(f"{seen[trait]:6} {trait} ({seen[trait] / graphs:.0%})")
     # A copy only marks an output, and is gone from a group's body.
@@ -131,14 +149,13 @@ def main():
         print(f"Seeds {args.first} to {args.first + args.graphs - 1}", flush=True)
         with ProcessPoolExecutor(args.jobs, _FORK) as pool:
             seeds = range(args.first, args.first + args.graphs)
-            for done, (traits, reports) in enumerate(
-                pool.map(partial(try_seed, args.gpu_share, args.moves, not args.no_shrinking), seeds), 1
-            ):
-                seen.update(traits)
-                failures += len(reports)
+            batches = [seeds[start : start + _BATCH] for start in range(0, args.graphs, _BATCH)]
+            for batch, (traits, reports) in zip(batches, pool.map(partial(try_batch, args), batches), strict=True):
+                seen.update(trait for each in traits for trait in each)
+                done, failures = batch.stop - args.first, failures + len(reports)
                 for line in reports + [f"{done} graphs, {failures} failures"] * (done % 100 == 0):
                     print(line, flush=True)
-    report(seen, args.graphs)
+    summarize(seen, args.graphs)
     sys.exit(f"{failures} failures." if failures else 0)
 
 

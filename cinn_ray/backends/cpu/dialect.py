@@ -1,6 +1,7 @@
 """C for CPUs: vectors through the compiler's extensions, and stages as functions for the runner's threads."""
 
 from collections.abc import Iterator, Sequence
+from itertools import count
 
 from cinn_ray.backends.c_printer import CPrinter, short_name
 from cinn_ray.dtypes import DType
@@ -12,6 +13,8 @@ from cinn_ray.ir.stmt import Kernel, LoopKind, Multiply, Prefetch, Stage, Stmt, 
 _LARGEST_STACK_BUFFER = 16384  # Bytes.
 # Bytes. A core fetches ahead of its own rows, and would take the lines that its neighbour is writing.
 _BETWEEN_WORKERS = 4096
+# Lane-by-lane ops of a kernel that get a copy for each lane. gcc takes over a minute for two hundred such.
+_MOST_UNROLLED_OPS = 32
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"equal": "==", "less": "<", "less_equal": "<="}
 # float32 functions of math.h. Our own serve scalars too.
@@ -28,6 +31,7 @@ class _CpuPrinter(CPrinter):
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         self._sizes = kernel.sizes
+        self._unrolled_ops = count()
         self._scratch = [buffer for buffer in kernel.buffers if buffer.scope is Scope.GLOBAL]
         self._scratch += [buffer for stage in kernel.stages for buffer in stage.buffers if not _fits_stack(buffer)]
 
@@ -51,12 +55,12 @@ class _CpuPrinter(CPrinter):
         yield "    lay_out(f, call->dims, call->threads);"
         yield from self._unpack_sizes()
         for number, stage in enumerate(kernel.stages):
-            count = self.expr(stage.tasks.stop)
+            task_count = self.expr(stage.tasks.stop)
             in_parallel = stage.tasks.kind is LoopKind.PARALLEL
             yield (
-                f"    call->parallel_for(call, stage{number}, f, {count});"
+                f"    call->parallel_for(call, stage{number}, f, {task_count});"
                 if in_parallel
-                else f"    stage{number}(f, 0, {count}, 0);"
+                else f"    stage{number}(f, 0, {task_count}, 0);"
             )
         yield "    return f->status;\n}"
 
@@ -138,7 +142,7 @@ class _CpuPrinter(CPrinter):
             for arg, text in zip(expr.args, args, strict=True)
         ]
         value = "-" * (expr.dtype is DType.BOOL) + super().operation(expr, scalars)
-        loop = "for_slow_lanes" if _is_slow(expr) else "for_lanes"
+        loop = "for_slow_lanes" if _is_slow(expr) or next(self._unrolled_ops) >= _MOST_UNROLLED_OPS else "for_lanes"
         return f"({{ {self.type_name(expr)} result = {{0}}; {loop} result[lane] = {value}; result; }})"
 
     def _vector(self, expr: Expr, args: Sequence[str]) -> str | None:
@@ -160,6 +164,8 @@ class _CpuPrinter(CPrinter):
             return _vector_cast(operand, expr.dtype, args[0])
         if op in _OPERATORS or (op == "div" and operand.is_float):
             return f"({args[0]} {_OPERATORS.get(op, '/')} {args[1]})"
+        if op == "floordiv" and (shift := _exponent_of_two(expr.args[1])) is not None:
+            return f"({args[0]} >> {shift})"
         if op in ("neg", "not"):
             return f"({'-' if op == 'neg' else '~'}{args[0]})"
         if operand is DType.F32 and op in _OWN_MATH + _VECTOR_ONLY:
@@ -186,6 +192,11 @@ def _is_slow(expr: Expr) -> bool:
     if expr.dtype.is_integer and last.op == "splat" and last.args[0].op == "const":
         return False
     return expr.op in OPS and expr.op != "sqrt" and OPS[expr.op].cost >= COSTLY
+
+
+def _exponent_of_two(vector: Expr) -> int | None:
+    value = index.as_int(vector.args[0]) if vector.op == "splat" else None
+    return value.bit_length() - 1 if value and value > 0 and value.bit_count() == 1 else None
 
 
 def _lane(vector: Expr, text: str, lane: str) -> str:

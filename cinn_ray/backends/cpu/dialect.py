@@ -93,7 +93,8 @@ class _CpuPrinter(CPrinter):
                 own = f" + worker * {self._bytes(buffer)}" * (buffer.scope is Scope.LOCAL)
                 yield f"    {element} *{buffer.name} = (void *)(f->scratch + f->{buffer.name}_at{own});"
             elif buffer.scope is Scope.LOCAL:
-                yield f"    {element} {buffer.name}[{max(buffer.size.attr, 1)}] __attribute__((aligned(64)));"
+                # A masked load may read a whole vector, and gcc miscompiles one that it sees leave its array.
+                yield f"    {element} {buffer.name}[{buffer.size.attr} + LANES] __attribute__((aligned(64)));"
             else:
                 yield f"    {'const ' * (buffer.scope is Scope.INPUT)}{element} *{buffer.name} = f->buffers[{slot}];"
         task = stage.tasks.variable.attr

@@ -3,6 +3,8 @@
 /* Interleaves the unrolled copies of a loop's body, whose chains are longer than a core can look ahead. */
 #if !defined(__clang__)
 #pragma GCC optimize("schedule-insns", "sched-pressure")
+/* In gcc 12 these can move a splat above the value that it repeats. Our own passes have already shared and hoisted. */
+#pragma GCC optimize("no-tree-pre", "no-code-hoisting")
 #endif
 
 #define INLINE static inline __attribute__((always_inline, unused))

@@ -1,5 +1,6 @@
 """The expression for one element of a tensor, with every trivial op that leads to it inlined."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -7,7 +8,7 @@ from cinn_ray.dtypes import DType
 from cinn_ray.graph.node import Node, postorder
 from cinn_ray.graph.ops import GATHERS, OPS, Kind
 from cinn_ray.ir import index
-from cinn_ray.ir.expr import FALSE, TRUE, Buffer, Expr, apply, cast, const, load, var
+from cinn_ray.ir.expr import FALSE, TRUE, Buffer, Expr, apply, cast, const, load, var, walk
 from cinn_ray.ir.index import ONE, ZERO, Extents
 from cinn_ray.symbolic import dims
 
@@ -62,6 +63,7 @@ class Inliner:
         self._extents = extents
         self._values: dict[Element, Expr] = {}
         self._operands: dict[Element, list[Element]] = {}
+        self._checks: dict[Element, list[Expr]] = defaultdict(list)  # Of the indices of gathers.
 
     def value(self, node: Node, position: Position, guard: Expr = TRUE) -> Expr:
         root = (node, position, guard)
@@ -98,6 +100,8 @@ class Inliner:
             return cast(cast(operands[0], node.dtype), node.dtype.compute)
         if node.op == "concat":
             return _choose(operands, _borders(node), position[node.attrs[0]])
+        if node.op in GATHERS:
+            return _after_checks(operands[0], self._checks[node, position, guard])
         if OPS[node.op].kind is not Kind.ELEMENTWISE:
             return operands[0]
         if node.op in _INDEX_ARITHMETIC and all(map(_is_index, operands)):
@@ -137,9 +141,9 @@ class Inliner:
             value = cast(self.value(indices, place, guard), DType.I64)
             if not index.is_within(value, extent, self._extents):
                 value = Expr("checked_index", DType.I64, (value, extent, guard))
-                exists = apply(
-                    "and", exists, index.less(0, extent)
-                )  # A bad index becomes 0, which may not exist either.
+                self._checks[node, position, guard].append(value)
+                # A bad index becomes 0, which may not exist either.
+                exists = apply("and", exists, index.less(0, extent))
             chosen.append(value)
         return data, (*position[:first], *chosen, *after), exists
 
@@ -158,6 +162,15 @@ def _is_index(value: Expr) -> bool:
         abs(number) < _LARGEST_INDEX_CONSTANT and all(atom.op == "var" for atom in atoms)
         for atoms, number in index.terms(value).items()
     )
+
+
+def _after_checks(value: Expr, checks: Sequence[Expr]) -> Expr:
+    """A bad index is an error even where all of them give one value, as along an axis that is broadcast."""
+    made = set(walk([value], lambda part: part.op != "select"))
+    for check in checks:
+        if check not in made:
+            value = apply("select", apply("equal", check, ZERO), value, value)
+    return value
 
 
 def _borders(node: Node) -> list[Expr]:

@@ -103,6 +103,23 @@ def test_gather_indices(width, schedule):
             model.run({"x": table, "i": [0] * 10 + [index]})
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "e = Expand(x, wide)  y = Gather<axis = 1>(e, i)",
+        "e = Expand(x, wide)  j = Unsqueeze(i, first)  y = GatherElements<axis = 1>(e, j)",
+        "e = ConstantOfShape<value = float[1] {5}>(wide)  y = Gather<axis = 1>(e, i)",
+    ],
+    ids=["gather", "elements", "constant"],
+)
+def test_a_bad_index_is_an_error_even_where_all_indices_give_one_value(body, schedule):
+    constants = "<int64[2] wide = {1, 3}, int64[1] first = {0}>"
+    model = build(f"(float[1, 1] x, int64[k] i) => (y) {constants} {{ {body} }}", schedule)
+    assert_array_equal(model.run({"x": [[5]], "i": [2, -3]})["y"], [[5, 5]])
+    with pytest.raises(InputError, match="out of bounds"):
+        model.run({"x": [[5]], "i": [0] * 20 + [3]})
+
+
 def test_bools(default):
     assert run(reduction("ReduceSum", 1, "bool", "int64"), default, x=np.ones((1, 300), bool)) == 300
     assert_array_equal(

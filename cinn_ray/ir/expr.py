@@ -11,6 +11,8 @@ from cinn_ray.dtypes import DType
 from cinn_ray.graph.node import postorder
 from cinn_ray.graph.ops import OPS
 
+TYPE_NAMES = frozenset(dtype.name.lower() for dtype in DType)  # In generated code, where a variable would hide one.
+
 
 class Scope(StrEnum):
     INPUT = "input"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from cinn_ray.dtypes import DType
 from cinn_ray.graph.ops import OPS
-from cinn_ray.ir.expr import Buffer, Expr, Scope, var, walk
+from cinn_ray.ir.expr import TYPE_NAMES, Buffer, Expr, Scope, var, walk
 from cinn_ray.ir.stmt import (
     PART,
     THREAD,
@@ -87,7 +87,9 @@ def _check_block(block: Block, context: _Context) -> _Context:
 
 
 def _bind(context: _Context, *variables: Expr, per_thread: bool) -> _Context:
-    clashes = {variable.attr for variable in variables} & {variable.attr for variable in context.variables}
+    names = {variable.attr for variable in variables}
+    _require(names.isdisjoint(TYPE_NAMES), f"{', '.join(names & TYPE_NAMES)} is the name of a type")
+    clashes = names & {variable.attr for variable in context.variables}
     _require(not clashes, f"{', '.join(clashes)} is bound twice")
     varying = context.per_thread.union(variables) if per_thread else context.per_thread
     return replace(context, variables=context.variables.union(variables), per_thread=varying)

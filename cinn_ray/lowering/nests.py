@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import count
 
 from cinn_ray.dtypes import DType
 from cinn_ray.fusion.axes import Axis, AxisMap
@@ -10,7 +11,7 @@ from cinn_ray.fusion.info import Body
 from cinn_ray.graph.node import Node
 from cinn_ray.graph.ops import COSTLY, GATHERS, OPS, Kind
 from cinn_ray.ir import index
-from cinn_ray.ir.expr import Buffer, Expr, Scope, var, walk
+from cinn_ray.ir.expr import TYPE_NAMES, Buffer, Expr, Scope, var, walk
 from cinn_ray.lowering.values import Inliner, Position, extents_of, flat_offset, to_index
 
 _LOAD_COST = 2
@@ -86,6 +87,7 @@ class _NestBuilder:
         self._axes = AxisMap(body.nodes)
         self._variables: dict[Axis, Expr] = {}
         self._extents: dict[Expr, Expr] = {}
+        self._names = (name for number in count() if (name := f"i{number}") not in TYPE_NAMES)
 
     def build(self, keep_from_cost: float) -> Program:
         body = self._body
@@ -152,8 +154,9 @@ class _NestBuilder:
         for axis in range(node.rank):
             loops = self._axes.loops(node, [axis])
             for loop in loops:
-                variable = self._variables.setdefault(loop, var(f"i{len(self._variables)}"))
-                self._extents[variable] = to_index(loop.extent)
+                if loop not in self._variables:
+                    self._variables[loop] = var(next(self._names))
+                    self._extents[self._variables[loop]] = to_index(loop.extent)
             per_axis.append(tuple(self._variables[loop] for loop in loops))
         return per_axis, tuple(flat_offset(loops, [self._extents[loop] for loop in loops]) for loops in per_axis)
 

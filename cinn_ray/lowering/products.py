@@ -180,7 +180,7 @@ class _Lowering:
         return NestEmitter(nest, ranges, vector, Schedule(unroll=self._schedule.unroll), self.workspace).emit()
 
     def _left(self, product: Node, rows: Range) -> _Operand:
-        row, term = self.workspace.fresh("i"), self.workspace.fresh("k")
+        row, term = self.workspace.fresh("line"), self.workspace.fresh("k")
         value = self._operand(product, 0, row, term)
         return lambda terms: left_block(value, row, term, rows, terms, self._schedule.copy_left, self.workspace)
 

@@ -67,6 +67,7 @@ def test_a_gpu_kernel_is_well_formed_and_prints():
         (kernel(Store(RESULT, ROW, ZERO)), "y is given another type"),
         (kernel(Store(RESULT, ROW, apply("add", ZERO, ONE))), "add mixes types"),
         (kernel(Let(ROW, ZERO)), "row is bound twice"),
+        (kernel(Let(var("i8"), ZERO)), "i8 is the name of a type"),
         (kernel(Let(TOTAL, ONE), Assign(TOTAL, ONE)), "total cannot take this value"),
         (kernel(Accumulate(SUM, (ONE,))), "outside its reduction"),
         (kernel(Reduce((SUM,), (Store(RESULT, ROW, TOTAL),))), "total is read where it is not bound"),

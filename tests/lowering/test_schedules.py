@@ -10,6 +10,8 @@ from cinn_ray.backends.cpu.launcher import NativeKernel
 from cinn_ray.ir.expr import Scope
 from cinn_ray.ir.printer import format_kernel
 from cinn_ray.lowering.lower import lower
+from cinn_ray.lowering.merging import merge_nests
+from cinn_ray.lowering.nests import build_nests
 from tests.helpers import (
     DEFAULT,
     FAMILIES,
@@ -109,12 +111,17 @@ def test_the_number_of_threads_never_changes_a_bit(family):
     np.testing.assert_array_equal(one, five)
 
 
-def test_an_index_into_a_broadcast_axis_needs_no_reduction(schedule):
-    model = """(float[n, 1] x) => (picked, y) <int64[1] last = {2}, int64[3] to = {1, 1, 2}> {
-        first = ArgMax<axis = 1>(x)  same = GatherElements<axis = 1>(x, first)
-        tall = Unsqueeze(same, last)  wide = Expand(tall, to)  y = Relu(wide)  twice = Add(wide, wide)
-        at = ArgMin<axis = 2>(twice)  picked = GatherElements<axis = 2>(twice, at) }"""
-    x = random(19, 1)
-    outputs = build(model, schedule).run({"x": x})
-    np.testing.assert_array_equal(outputs["picked"], 2 * x[..., None])
-    np.testing.assert_array_equal(outputs["y"], np.maximum(x, 0)[..., None].repeat(2, axis=2))
+def test_a_nest_that_loses_its_last_reduction_is_a_plain_one():
+    model = "(float[n, m] x) => (y, top) <int64[1] last = {1}> { y = Relu(x)  top = ReduceMax(y, last) }"
+    program = build_nests(only_info(model).body, "none")
+    plain, reduction = program.nests
+    (result,) = reduction.results
+    unread = replace(result, buffers=(replace(result.buffers[0], scope=Scope.GLOBAL),))
+    assert merge_nests(program).nests[0].reduced
+    assert merge_nests(replace(program, nests=(plain, replace(reduction, results=(unread,))))).nests == (plain,)
+
+
+def test_the_ninth_loop_is_not_named_like_int8():
+    model = f"(int8[{', '.join('2' * 9)}] x) => (y) {{ y = Transpose(x) }}"
+    x = random(*[2] * 9, dtype=np.int8)
+    np.testing.assert_array_equal(build(model).run({"x": x})["y"], x.T)

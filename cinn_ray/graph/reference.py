@@ -115,7 +115,8 @@ def _elementwise(node: Node, operands: list[Bounds]) -> Bounds:
         result = _open_jumps(node, operands, result)
         # Both ends may be outside an op's domain while the middle is not, as in asin of -2 to 2.
         spans_zero = reduce(np.logical_or, [x.holds_zero & (x.low != x.high) for x in operands])
-        result = _unknown(result, spans_zero & (result.low != result.low), node.dtype)
+        passes_nan_on = reduce(np.logical_or, [x.low != x.low for x in operands]) & (node.op != "pow")
+        result = _unknown(result, spans_zero & (result.low != result.low) & ~passes_nan_on, node.dtype)
         if node.op != "select":
             result = _unknown(result, reduce(np.logical_or, [operand.is_unknown for operand in operands]), node.dtype)
     return _rounded(result, spec.ulps, node.dtype) if spec.ulps and node.dtype.is_float else result
@@ -146,7 +147,9 @@ def _open_jumps(node: Node, operands: list[Bounds], result: Bounds) -> Bounds:
         whole = np.trunc if node.op == "rem" else np.floor
         quotients = [whole(left / right) for left in operands[0].ends for right in operands[1].ends]
         jumps = reduce(np.minimum, quotients) != reduce(np.maximum, quotients)
-        return _unknown(result, jumps | (operands[0].holds_zero & (operands[0].low != operands[0].high)), node.dtype)
+        if node.op == "mod":
+            jumps |= operands[0].holds_zero & (operands[0].low != operands[0].high)
+        return _unknown(result, jumps, node.dtype)
     if node.dtype.is_integer and node.op != "select" and not node.inputs[0].dtype.is_float:
         return _unknown(result, reduce(np.logical_or, [x.low != x.high for x in operands]), node.dtype)
     return result

@@ -48,6 +48,13 @@ def test_well_conditioned_ops_on_inexact_operands_stay_tight(op):
     assert not any(limits.admits(plain * factor).any() for factor in (1 - 1e-5, 1 + 1e-5, -1, np.nan))
 
 
+@pytest.mark.parametrize(("op", "z", "right"), [("Max", np.nan, np.nan), ("Mod<fmod = 1>", 3, 0)])
+def test_an_operand_near_zero_leaves_a_sure_result_sure(op, z, right):
+    model = f"(float[n] x, float[n] z) => (y) {{ t = Tanh(x)  y = {op}(t, z) }}"
+    limits = bounds(model, x=np.float32([0, 0]), z=np.float32([z, z]))
+    assert limits.admits(np.float32([right, 0.5])).tolist() == [True, False]
+
+
 def test_an_index_out_of_bounds_raises():
     with pytest.raises(IndexError):
         bounds("(float[n] x, int64[k] i) => (float[k] y) { y = Gather(x, i) }", x=random(3), i=np.array([3]))

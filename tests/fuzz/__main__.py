@@ -72,7 +72,9 @@ def try_batch(args, seeds):
     if not fault:
         return traits, []
     reports = [report for seed in seeds for draw in _cases(args, seed) if (report := _report(args, seed, draw))]
-    return [], reports or [f"Seeds {seeds[0]} to {seeds[-1]} failed together, and none fails alone.\n{fault}"]
+    if not any(fault.splitlines()[-1] in report for report in reports):
+        reports.append(f"Seeds {seeds[0]} to {seeds[-1]} failed together, as none of them does alone.\n{fault}")
+    return [], reports
 
 
 def traits_of_seed(args, seed):
@@ -117,7 +119,9 @@ def under_address_sanitizer():
     os.execve(sys.executable, [sys.executable, "-m", "tests.fuzz", *arguments, "--gpu-share=0"], os.environ | settings)
 
 
-def summarize(seen, graphs):
+def summarize(seen):
+    """Of the batches that passed."""
+    graphs = seen["ran on the CPU"] or 1
     for trait in ("ran on the CPU", "ran on the GPU", "compared with onnxruntime", "fuse five ops or more"):
         print(f"{seen[trait]:6} {trait} ({seen[trait] / graphs:.0%})")
     # A copy only marks an output, and is gone from a group's body.
@@ -146,7 +150,7 @@ def main():
             tests.emulator.install(folder)
             os.environ["EMULATED_GPUS"] = "Emulated GPU:9.0"
         check(random_case(0))  # So that no child has to import or start anything.
-        print(f"Seeds {args.first} to {args.first + args.graphs - 1}", flush=True)
+        print(f"Seeds {args.first} to {args.first + args.graphs - 1}, with --moves {args.moves}", flush=True)
         with ProcessPoolExecutor(args.jobs, _FORK) as pool:
             seeds = range(args.first, args.first + args.graphs)
             batches = [seeds[start : start + _BATCH] for start in range(0, args.graphs, _BATCH)]
@@ -155,7 +159,7 @@ def main():
                 done, failures = batch.stop - args.first, failures + len(reports)
                 for line in reports + [f"{done} graphs, {failures} failures"] * (done % 100 == 0):
                     print(line, flush=True)
-    summarize(seen, args.graphs)
+    summarize(seen)
     sys.exit(f"{failures} failures." if failures else 0)
 
 

@@ -113,11 +113,21 @@ class SqliteFile:
         return create_engine("sqlite://", creator=lambda: self._connect(mode), poolclass=NullPool)
 
     def _connect(self, mode: str) -> sqlite3.Connection:
+        _refuse_one_byte(self.path)
         # "rw" opens a read-only file read-only, and unlike "ro" can undo what a killed writer left half done.
         uri = f"{self.path.as_uri()}?mode={mode}"
         connection = sqlite3.connect(uri, self._wait_seconds, isolation_level=None, uri=True)
         connection.create_function("ln", 1, lambda value: value and math.log(value))  # Not every build has its own.
         return connection
+
+
+def _refuse_one_byte(path: Path) -> None:
+    """SQLite takes such a file for an empty one and overwrites it. This fails as SQLite does on a longer one."""
+    with suppress(OSError):  # SQLite creates the file, or says why it cannot.
+        if path.stat().st_size == 1:
+            error = sqlite3.DatabaseError("file is not a database")
+            error.sqlite_errorname = "SQLITE_NOTADB"
+            raise error
 
 
 def _drivers_own(error: Exception) -> sqlite3.Error | None:

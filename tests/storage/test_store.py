@@ -81,12 +81,36 @@ def test_a_database_that_is_not_ours_is_refused_untouched(any_db, prepare, messa
     assert contents() == before
 
 
-def test_a_file_that_is_no_database_is_refused_untouched(db):
-    notes = "These are my notes, and they are long enough to be taken for a header." * 3
-    db.write_text(notes)
+@pytest.mark.parametrize("size", [1, 2, 200])
+def test_a_file_that_is_no_database_is_refused_untouched(db, size):
+    db.write_text(notes := "n" * size)
     with pytest.raises(DatabaseError, match="not a database"):
         save(db, TUNED)
+    with pytest.raises(DatabaseError, match="not a database"), Database(db).writing():
+        pass
     assert db.read_text() == notes
+
+
+def test_an_empty_file_becomes_a_database(db):
+    db.touch()
+    assert not stored(db)
+    save(db, TUNED)
+    assert stored(db) == [TUNED]
+
+
+def test_many_processes_create_one_database_at_once(tmp_path):
+    context = get_context("spawn")
+    with ProcessPoolExecutor(4, context, context.Barrier(4).wait, (60,)) as pool:
+        for db in (tmp_path / f"{number}.db" for number in range(3)):
+            list(pool.map(save, [db] * 4, [TUNED] * 4))
+            assert stored(db) == [TUNED]
+
+
+def test_our_tables_are_added_beside_unrelated_ones(db):
+    execute(db, "CREATE TABLE notes AS SELECT 'mine' AS text")
+    save(db, TUNED)
+    assert stored(db) == [TUNED]
+    assert execute(db, "SELECT text FROM notes") == [("mine",)]
 
 
 def test_writers_take_turns(any_db):

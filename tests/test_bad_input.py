@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import shutil
+import socket
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -100,6 +101,7 @@ def folder(tmp_path_factory):
         cinn_ray.warm(save(folder, SCALE, "m.onnx", w=random(300)), {"n": 2}, "cpu", folder / "k.db", trials=0)
     cinn_ray.KernelDatabase(folder / "k.db").export(folder / "bundle.db")
     (folder / "cut.db").write_bytes((folder / "bundle.db").read_bytes()[:9000])
+    (folder / "one-byte.txt").write_text("\n")
     write_models(folder)
     for suffix in ("onnx", "pt2", "json", "toml", "npz", "db"):
         (folder / f"pointer.{suffix}").write_bytes(POINTER)
@@ -199,6 +201,7 @@ def test_every_command_that_takes_a_model_reads_it_alike(refused, command):
     ("db", "message"),
     [
         ("in.npz", "file is not a database. Check the path"),
+        ("one-byte.txt", "file is not a database. Check the path"),
         ("cut.db", "malformed. Check the path"),
         ("pointer.db", "Git LFS pointer"),
         ("folder.db", "is not a file"),
@@ -305,6 +308,16 @@ def test_a_full_disk_leaves_the_earlier_outputs(refused, monkeypatch):
 
     monkeypatch.setattr("numpy.save", fail)
     refused("run m.onnx --inputs in.npz --outputs flat.npz", "Cannot write flat.npz: No space left", code=1)
+
+
+@pytest.mark.parametrize("db", ["k.db", "new.db"])
+def test_a_cluster_that_is_not_there(refused, monkeypatch, db):
+    monkeypatch.setattr("cinn_ray.warming.RayJob", RayJob)
+    with socket.socket() as deaf:  # It keeps the port from others, and never listens.
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        line = f"warm unwarmed.onnx --db {db} --address {address}"
+        assert "Give the HOST:PORT" in refused(line, f"Cannot join the Ray cluster at {address}", code=1)
 
 
 def test_a_job_server_that_is_not_there(refused):

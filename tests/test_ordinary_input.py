@@ -2,6 +2,9 @@
 
 import json
 import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +43,31 @@ def test_a_job_file_as_editors_save_it(tmp_path, encoding, ending):
     job = make_job(tmp_path / "JOB.TOML")
     assert job.models == (tmp_path / "mein Modell/größe.onnx",)
     assert (job.targets, job.ranges) == (("cuda:sm_90",), {"länge": (1, 8)})
+
+
+def test_a_noexec_temporary_folder_serves_for_compiling_and_loading(tmp_path, db):
+    (folder := tmp_path / "noexec").mkdir()
+    mount = 'mount -t tmpfs -o noexec tmpfs "$TMPDIR" && exec "$@"'
+    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else []), "sh", "-c", mount, "-"]
+
+    def inside(*command):
+        environment = os.environ | {"TMPDIR": str(folder), "PYTHONPATH": str(Path(__file__).parents[1])}
+        return subprocess.run(
+            [*unshare, *command], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=100
+        )
+
+    if not shutil.which("unshare") or inside("true").returncode:
+        pytest.skip("This user may not mount a folder in a private namespace.")
+    assert inside("sh", "-c", 'cp /bin/sh "$TMPDIR" && "$TMPDIR/sh" -c :').returncode == 126
+    save(tmp_path, SCALE, w=random(300))
+    np.savez(tmp_path / "in.npz", x=random(2, 300))
+    for line in (
+        "warm model.onnx --dim n=2 --trials 0",
+        "run model.onnx --inputs in.npz --outputs out.npz --on-miss error",
+    ):
+        result = inside(sys.executable, "-m", "tests.without_ray", *line.split(), "--db", db)
+        assert result.returncode == 0, result.stderr
+    assert_array_equal(read_arrays(tmp_path / "out.npz")["y"], random(2, 300) * random(300))
 
 
 def test_paths_and_names_of_any_spelling(program, without_ray, monkeypatch):

@@ -93,6 +93,18 @@ def test_untuned_rows_are_upgraded_by_a_later_job(without_ray, db):
     assert [row["status"] for row in list_kernels(Database(db))] == ["untuned", "tuned", "tuned"]
 
 
+def test_a_group_too_large_for_the_reference_is_stored_untuned_and_still_serves(without_ray, db):
+    size = 2**25 + 1
+    model = parse(f"(int8[{size}] x) => (int8[{size}] y) {{ y = Neg(x) }}")
+    summary = cinn_ray.warm(model, db=db, trials=2)
+    (note,) = summary.notes
+    assert "no shape small enough for the reference, so it was neither checked nor tuned" in note
+    assert (summary.trials, summary.failed) == (0, 0)
+    assert {row["status"] for row in list_kernels(Database(db))} == {"untuned"}
+    x = np.random.default_rng(0).integers(-127, 128, size, np.int8)
+    assert np.array_equal(cinn_ray.load(model, db, on_miss="error").run({"x": x})["y"], -x)
+
+
 def test_no_cache_builds_each_use_of_each_group_afresh(without_ray, block, db, warmed):
     summary = cinn_ray.warm(block, RANGES, db=db, trials=0, cache=False)
     assert (summary.unique_groups, summary.cached) == (warmed[1].groups, 0)

@@ -81,6 +81,26 @@ def test_only_outcomes_that_are_possible_and_valid_are_planned():
     assert plans(8, otherwise="Not") == 1
 
 
+def test_a_job_plans_32_outcomes_and_refuses_more(without_ray, program, db, tmp_path):
+    def branching(conditions):
+        """Each is on a dim of its own, so it doubles the outcomes."""
+        inputs = "".join(f", float[n{at}] v{at}" for at in range(conditions))
+        steps = "".join(
+            f"s{at} = Shape(v{at})  c{at} = Greater(s{at}, k)  x{at + 1} = If(c{at}) "
+            f"<then_branch = t () => (float[2] a) {{ a = Neg(x{at}) }},"
+            f"else_branch = e () => (float[2] b) {{ b = Abs(x{at}) }}>"
+            for at in range(conditions)
+        )
+        return f"(float[2] x0{inputs}) => (float[2] x{conditions}) <int64[1] k = {{4}}> {{ {steps} }}"
+
+    assert len(plan_variants(Outline(parse(branching(5))), {})) == 32
+    save(tmp_path, branching(6))
+    (complaint,) = program("warm", "model.onnx", "--db", db, "--trials", 0, code=2).err.splitlines()
+    assert "model.onnx branches on its dims in over 32 ways" in complaint
+    assert "--misses" in complaint
+    assert not db.exists()
+
+
 def test_a_condition_that_is_known_needs_one_plan_and_drops_the_other_branch():
     text = """(float[1, 3] x) => (float[3] y) <int64[1] one = {1}, int64[1] zero = {0}> {
         s = Shape<end = 1>(x)  c = Equal(s, one)  u = Unique(x)

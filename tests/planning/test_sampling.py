@@ -60,6 +60,12 @@ def test_check_shapes_hold_zeros_ones_and_ragged_sizes():
     assert {(0, 3), (3, 0), (1, 1), (3, 131)} <= set(check_points(plan.groups[0].leaves, plan.constraints))
 
 
+@pytest.mark.parametrize(("width", "is_checked"), [(2**25, True), (2**25 + 1, False)])
+def test_the_smallest_shape_decides_whether_a_group_can_be_checked(width, is_checked):
+    plan = planned(f"(float[n, {width}] x) => (float[n, {width}] y) {{ y = Softmax(x) }}")
+    assert bool(check_points(plan.groups[0].leaves, plan.constraints)) == is_checked
+
+
 def test_repeated_groups_are_one_demand_unless_sharing_is_off():
     models = [planned(make_model(seed)) for seed in (0, 1)]
     assert sorted(demand.uses for demand in collect_demands(models, {})) == [2, 2, 2, 2, 4, 6]

@@ -15,7 +15,7 @@ from cinn_ray.backends.targets import default_targets, is_gpu_target, parse_targ
 from cinn_ray.errors import UsageError, suggest
 from cinn_ray.files import open_input, with_home
 from cinn_ray.frontends.source import ModelSource
-from cinn_ray.limits import LARGEST_DIM
+from cinn_ray.limits import LARGEST_DIM, MOST_THREADS
 from cinn_ray.passes.pipeline import check_optional
 from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.records import DEFAULT_TRIALS
@@ -106,7 +106,7 @@ def make_job(
     for key, applies in (("gpus", any(map(is_gpu_target, chosen))), ("threads", not all(map(is_gpu_target, chosen)))):
         if settings.get(key) and not applies:
             raise UsageError(f"The job names {key}, but none of its targets has any. Add such a target, or drop {key}.")
-    budget = settings.get("time_budget")
+    budget, threads = settings.get("time_budget"), settings.get("threads", ())
     workers = settings.get("workers", None if cache else 1)
     return Job(
         models=tuple(sources),
@@ -121,7 +121,7 @@ def make_job(
         shapes=tuple(map(_parse_shape, settings.get("shapes", ()))),
         time_budget=None if budget is None else parse_time("time_budget", budget),
         gpus=tuple(settings.get("gpus", ())),
-        threads=tuple(dict.fromkeys(parse_count("threads", each, least=1) for each in settings.get("threads", ()))),
+        threads=tuple(dict.fromkeys(parse_count("threads", each, 1, MOST_THREADS) for each in threads)),
         wait=parse_time("wait", settings.get("wait", 0)),
         goes_deeper="trials" in settings or budget is not None,
         fallback=settings.get("fallback", True),

@@ -56,6 +56,7 @@ def test_arguments_override_the_file(tmp_path):
         ('time_budget = "1 night"\n' + JOB, "time_budget must be seconds, or a time such as"),
         ('gpus = ["H100"]\n' + JOB, "names gpus, but none of its targets"),
         ("threads = [0]\n" + JOB, "threads must be a whole number, 1 or more"),
+        (f"threads = [{2**20 + 1}]\n" + JOB, "threads must be a whole number of at most 1,048,576"),
         (JOB + "[[shapes]]\ndims = { n = 1 }\nwieght = 2", "unknown key 'wieght'. Did you mean 'weight'"),
         (JOB + "[[shapes]]\ndims = { n = 1 }\nweight = 0", "weight must be above 0"),
         (JOB.replace('"k.db"', '["postgres://u:secret@h/d"]'), r"db must be a path or a URL\.$"),

@@ -170,7 +170,7 @@ class _Lowering:
         self, product: Node, sums: Matrix, left: Callable[[Expr, Expr], Expr], rows: Range, columns: Range
     ) -> Block:
         """As an ordinary reduction. With one row or column each element is used once, so packing it would not pay."""
-        row, column, term = map(self.workspace.fresh, "ijk")
+        row, column, term = map(self.workspace.fresh, ("line", "j", "k"))
         factors, depth = (left(row, term), self._operand(product, 1, term, column)), _depth(product)
         matrix, across = (factors[0], row) if product.shape[-1] == 1 else (factors[1], column)
         buffer, offset = _in_block(sums, rows, columns)(row, column)

@@ -112,8 +112,10 @@ def _kind(fault):
 def under_address_sanitizer():
     compiler = os.environ.get("CC", "gcc")
     library = subprocess.check_output([*compiler.split(), "-print-file-name=libasan.so"], text=True).strip()
+    # Checks that are calls compile several times as fast as inline ones.
+    flags = "-fsanitize=address --param=asan-instrumentation-with-call-threshold=0"
     # The sanitizer looks up C++'s exception functions as it starts, before Python would load them.
-    settings = {"CC": f"{compiler} -fsanitize=address", "LD_PRELOAD": f"{library} libstdc++.so.6"}
+    settings = {"CC": f"{compiler} {flags}", "LD_PRELOAD": f"{library} libstdc++.so.6"}
     settings |= {"ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
     arguments = [each for each in sys.argv[1:] if each != "--sanitize"]
     os.execve(sys.executable, [sys.executable, "-m", "tests.fuzz", *arguments, "--gpu-share=0"], os.environ | settings)

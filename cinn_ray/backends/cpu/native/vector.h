@@ -118,6 +118,11 @@ INLINE vf32 blend_32(vb8 mask, vf32 a, vf32 b) {
 #define IS_32(T) (sizeof(T) == 4)
 #define AS(T, v) ({ union { __typeof__(v) from; T to; } both; both.from = v; both.to; })
 #define PAGE 4096
+#if defined(__SANITIZE_ADDRESS__) /* It would report every read past an array, harmless or not. */
+#define IS_IN_ONE_PAGE(p, bytes) 0
+#else
+#define IS_IN_ONE_PAGE(p, bytes) ((u64)p % PAGE <= PAGE - bytes)
+#endif
 #define MASK_i8(mask) (vi8)narrow_8(mask)
 #define MASK_i16(mask) (vi16)narrow_16(mask)
 #define MASK_i32(mask) (mask)
@@ -143,7 +148,7 @@ INLINE vf32 blend_32(vb8 mask, vf32 a, vf32 b) {
     INLINE v##T load_masked_##T(const T *p, i64 stride, vb8 mask) {                       \
         if (IS_32(T) && stride == 1) return AS(v##T, load_masked_32((const f32 *)p, mask)); \
         /* If one lane may be read, so may the rest of its page. */                       \
-        if (stride == 1 && any_lane(mask) && (u64)p % PAGE <= PAGE - sizeof(v##T))        \
+        if (stride == 1 && any_lane(mask) && IS_IN_ONE_PAGE(p, sizeof(v##T)))             \
             return (v##T)((v##BITS)load_##T(p, 1) & MASK_##BITS(mask));                   \
         return load_lanes_##T(p, stride, mask);                                           \
     }                                                                                     \

@@ -159,6 +159,8 @@ def _reduce(node: Node, operand: Bounds) -> Bounds:
     function, axes = OPS[node.op].reference, node.attrs
     if node.op.startswith("arg"):
         return _position(node, operand)
+    if node.op == "sum" and node.dtype is DType.F64:
+        function = _wide_sum
     is_float_product = node.op == "prod" and node.dtype.is_float
     result = (
         _product(operand, axes) if is_float_product else _each(lambda end: np.asarray(function(end, axes)), operand)
@@ -182,6 +184,11 @@ def _reduce(node: Node, operand: Bounds) -> Bounds:
     slack = np.where(np.isfinite(slack), slack, 0)
     result = _rounded(Bounds(result.low - slack, result.high + slack), 1 + count * is_float_product, node.dtype)
     return _unknown(result, _may_leave_range(node, operand, magnitude), node.dtype)
+
+
+def _wide_sum(values: Array, axes: tuple[int, ...]) -> Array:
+    """numpy adds rows one after the other, which in float64 errs by more than a kernel may."""
+    return np.asarray(values.sum(axes, dtype=np.longdouble), np.float64)
 
 
 def _product(operand: Bounds, axes: tuple[int, ...]) -> Bounds:

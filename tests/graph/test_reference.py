@@ -17,6 +17,11 @@ def test_the_bounds_admit_float32_rounding_and_little_more():
     assert not limits.admits(np.full_like(plain, np.nan)).any()
 
 
+def test_a_long_float64_sum_admits_its_exact_value():
+    model = "(double[n, m] x) => (y) <int64[1] down = {0}> { y = ReduceSum(x, down) }"
+    assert bounds(model, x=np.full((4096, 2), 0.1)).admits(np.full((1, 2), 4096 * 0.1)).all()
+
+
 def test_integers_are_exact():
     limits = bounds("(int64[n] x) => (int64[n] y) { y = Mul(x, x) }", x=np.array([2**31 + 1]))
     assert [limits.admits(np.array([2**62 + 2**32 + step])).item() for step in (0, 1, 2)] == [False, True, False]

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 
 from cinn_ray.dtypes import DType
-from cinn_ray.ir.expr import Expr, apply, const
+from cinn_ray.ir.expr import Expr, apply, cast, const
 
 _OPERATORS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+_COMPENSATED = "compensated_sum"  # Carries a sum, and what its additions have rounded away.
 
 
 def identity(kind: str, dtype: DType) -> tuple[Expr, ...]:
+    if kind == _COMPENSATED:
+        return const(0, dtype), const(0, dtype)
     if kind in ("sum", "prod"):
         return (const(kind == "prod", dtype),)
     worst = const(dtype.limits[kind.endswith("min")], dtype)
@@ -19,6 +22,11 @@ def combine(kind: str, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Exp
     """Commutative and, rounding aside, associative, so lanes, threads and blocks may merge in any order."""
     if kind in _OPERATORS:
         return (apply(_OPERATORS[kind], left[0], right[0]),)
+    if kind == _COMPENSATED:  # Knuth's two-sum.
+        total = apply("add", left[0], right[0])
+        share = apply("sub", total, left[0])
+        lost = apply("add", apply("sub", left[0], apply("sub", total, share)), apply("sub", right[0], share))
+        return total, apply("add", left[1], apply("add", right[1], lost))
     (old, old_position), (new, new_position) = left, right
     better = apply("less", old, new) if kind == "argmax" else apply("less", new, old)
     tied = apply("equal", old, new)
@@ -28,3 +36,25 @@ def combine(kind: str, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Exp
         tied = apply("or", tied, new_is_nan)
     wins = apply("or", better, apply("and", tied, apply("less", new_position, old_position)))
     return apply("select", wins, new, old), apply("select", wins, new_position, old_position)
+
+
+def total_for(kind: str, dtypes: Sequence[DType]) -> tuple[str, tuple[DType, ...]]:
+    """The kind and types of what takes a long reduction's blocks. For a float sum it is more precise than they are."""
+    if kind != "sum" or not dtypes[0].is_float:
+        return kind, tuple(dtypes)
+    return (_COMPENSATED, (DType.F64, DType.F64)) if dtypes[0] is DType.F64 else (kind, (DType.F64,))
+
+
+def as_terms(values: Sequence[Expr], total: Sequence[Expr]) -> tuple[Expr, ...]:
+    """A block's result in the form of its total."""
+    values = (*values, *[const(0, DType.F64)] * (len(total) - len(values)))
+    return tuple(cast(value, part.dtype) for value, part in zip(values, total, strict=True))
+
+
+def result_of(kind: str, total: Sequence[Expr]) -> tuple[Expr, ...]:
+    if kind != _COMPENSATED:
+        return tuple(total)
+    rounded, lost = total
+    return (
+        apply("select", apply("equal", lost, lost), apply("add", rounded, lost), rounded),
+    )  # NaN after an infinity.

@@ -6,7 +6,7 @@ from functools import partial
 
 from cinn_ray.dtypes import DType
 from cinn_ray.ir import index
-from cinn_ray.ir.combiners import combine, identity
+from cinn_ray.ir.combiners import as_terms, combine, identity, result_of, total_for
 from cinn_ray.ir.expr import Buffer, Expr, apply, cast, load, walk
 from cinn_ray.ir.index import ONE, ZERO
 from cinn_ray.ir.stmt import Accumulate, Accumulator, Block, For, LoopKind, Reduce, Store, map_block
@@ -67,9 +67,9 @@ class NestEmitter:
             return Reduce(accumulators, self._serial(self._reduced, self._vector_loop(body))), *self._finish(
                 accumulators
             )
-        totals = tuple(self._accumulator(result, _total_types(result)) for result in self._reductions)
+        totals = tuple(self._accumulator(*_total_for(result)) for result in self._reductions)
         carried = tuple(
-            Accumulate(total, _cast_like(part.variables, total.variables))
+            Accumulate(total, as_terms(part.variables, total.variables))
             for total, part in zip(totals, accumulators, strict=True)
         )
         blocks = self._in_blocks(
@@ -94,13 +94,16 @@ class NestEmitter:
         update: Block = ()
         finish: Block = ()
         for result, accumulator in zip(self._reductions, accumulators, strict=True):
-            dtypes = _total_types(result)
+            kind, dtypes = _total_for(result)
             size = index.add(self._schedule.tile, columns.most) if width else columns.most
             totals = [self._workspace.local(dtype, size) for dtype in dtypes]
             so_far = [cast(load(total, slot), dtype) for total, dtype in zip(totals, dtypes, strict=True)]
-            start += _stores(totals, slot, identity(result.combiner, dtypes[0]))
-            update += _stores(totals, slot, combine(result.combiner, so_far, _cast_like(accumulator.variables, so_far)))
-            finish += self._unpack(result, so_far, packed, width) if width else self._store(result, so_far)
+            start += _stores(totals, slot, identity(kind, dtypes[0]))
+            update += _stores(totals, slot, combine(kind, so_far, as_terms(accumulator.variables, so_far)))
+            if width:
+                finish += self._unpack(result, so_far, packed, width)
+            else:
+                finish += self._store(result, result_of(kind, so_far))
 
         def add_rows(body: Block, across: Range, span: Range) -> Block:
             reduction = Reduce(accumulators, (For(inner, span.start, span.stop, body),))
@@ -135,27 +138,28 @@ class NestEmitter:
     def _unpack(self, result: Result, totals: Sequence[Expr], packed: Expr, width: Expr) -> Block:
         """Combine the totals that packed rows keep for one column."""
         assert self._vector is not None
-        accumulator, row = self._accumulator(result, _total_types(result)), self._workspace.fresh("packed")
+        accumulator, row = self._accumulator(*_total_for(result)), self._workspace.fresh("packed")
         moved = {self._vector: index.add(self._vector, index.mul(row, width))}
         step = Accumulate(accumulator, tuple(index.substitute(total, moved) for total in totals))
-        return Reduce((accumulator,), (For(row, ZERO, packed, (step,)),)), *self._store(result, accumulator.variables)
+        values = result_of(accumulator.kind, accumulator.variables)
+        return Reduce((accumulator,), (For(row, ZERO, packed, (step,)),)), *self._store(result, values)
 
     def _is_at_most(self, size: int) -> bool:
         return self._reduced_size is not None and self._reduced_size <= size
 
-    def _accumulator(self, result: Result, dtypes: Sequence[DType]) -> Accumulator:
-        return Accumulator(result.combiner, tuple(self._workspace.fresh("acc", dtype) for dtype in dtypes))
+    def _accumulator(self, kind: str, dtypes: Sequence[DType]) -> Accumulator:
+        return Accumulator(kind, tuple(self._workspace.fresh("acc", dtype) for dtype in dtypes))
 
     def _accumulate(self) -> tuple[tuple[Accumulator, ...], Block]:
         steps = [
-            Accumulate(self._accumulator(result, [value.dtype for value in result.values]), result.values)
+            Accumulate(self._accumulator(result.combiner, [value.dtype for value in result.values]), result.values)
             for result in self._reductions
         ]
         return tuple(step.accumulator for step in steps), (*self._stores, *steps)
 
     def _finish(self, accumulators: Sequence[Accumulator]) -> Block:
         pairs = zip(self._reductions, accumulators, strict=True)
-        return tuple(store for result, accumulator in pairs for store in self._store(result, accumulator.variables))
+        return tuple(store for result, it in pairs for store in self._store(result, result_of(it.kind, it.variables)))
 
     def _store(self, result: Result, values: Sequence[Expr]) -> Block:
         streaming = not result.combiner and result.buffers[0] in self._workspace.streamed
@@ -213,9 +217,5 @@ def _stores(buffers: Sequence[Buffer], offset: Expr, values: Sequence[Expr], str
     return tuple(Store(buffer, offset, cast(value, buffer.dtype), streaming=streaming) for buffer, value in pairs)
 
 
-def _total_types(result: Result) -> list[DType]:
-    return [DType.F64] if result.is_float_sum else [value.dtype for value in result.values]
-
-
-def _cast_like(values: Sequence[Expr], models: Sequence[Expr]) -> tuple[Expr, ...]:
-    return tuple(cast(value, model.dtype) for value, model in zip(values, models, strict=True))
+def _total_for(result: Result) -> tuple[str, tuple[DType, ...]]:
+    return total_for(result.combiner, [value.dtype for value in result.values])

@@ -120,6 +120,16 @@ def test_a_bad_index_is_an_error_even_where_all_indices_give_one_value(body, sch
         model.run({"x": [[5]], "i": [0] * 20 + [3]})
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_long_float64_sum_does_not_drift(axis, schedule):
+    model = build(reduction("ReduceSum", axis, "double", "double"), schedule)
+    x = np.full((3, 60_000), 0.1)
+    x[1, 5], x[2, 5:7] = INF, (INF, -INF)
+    (y,) = model.run({"x": x if axis else x.T.copy()}).values()
+    # Equal terms are the worst case, in which only the length of a block may count.
+    assert_allclose(y.ravel(), [6000, INF, NAN], rtol=256 * 2.0**-52)
+
+
 def test_bools(default):
     assert run(reduction("ReduceSum", 1, "bool", "int64"), default, x=np.ones((1, 300), bool)) == 300
     assert_array_equal(

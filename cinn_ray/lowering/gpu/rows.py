@@ -7,6 +7,7 @@ from functools import partial
 from cinn_ray.dtypes import DType
 from cinn_ray.ir import index
 from cinn_ray.ir.accesses import redirect_accumulations
+from cinn_ray.ir.combiners import as_terms, result_of, total_for
 from cinn_ray.ir.expr import Buffer, Expr, cast, load
 from cinn_ray.ir.index import ONE, ZERO
 from cinn_ray.ir.stmt import (
@@ -86,7 +87,7 @@ class RowStage:
             if not result.combiner:
                 body += (self._hold(result, walk, slots) if slots else ()) + _stores(result)
         reductions = [result for result in nest.results if result.combiner]
-        accumulators = tuple(self._accumulator(result.combiner, result.values) for result in reductions)
+        accumulators = tuple(self._accumulator(it.combiner, _types(it.values)) for it in reductions)
         body += tuple(Accumulate(each, result.values) for each, result in zip(accumulators, reductions, strict=True))
         lets, body = self._bind_row_indices(body)
         body = (If(index.less(position, walk.count), walk.over_lanes(body)),)
@@ -148,8 +149,8 @@ class RowStage:
     def _over_team(self, body: Block) -> Block:
         return over_threads(self._member, self._team, int(self._run.is_across), body)
 
-    def _accumulator(self, kind: str, models: Sequence[Expr], dtype: DType | None = None) -> Accumulator:
-        return Accumulator(kind, tuple(self._workspace.fresh("acc", dtype or model.dtype) for model in models))
+    def _accumulator(self, kind: str, dtypes: Sequence[DType]) -> Accumulator:
+        return Accumulator(kind, tuple(self._workspace.fresh("acc", dtype) for dtype in dtypes))
 
     def _bind_row_indices(self, body: Block) -> tuple[Block, Block]:
         """A gather's index that is the same for a whole row is read once, so that the row's loads wait for nothing."""
@@ -172,12 +173,12 @@ class RowStage:
         return part, parts, first, index.minimum(index.add(first, length), steps)
 
     def _stream(self, first: Expr, last: Expr, body: Block, accumulators: Sequence[Accumulator], most: int) -> Block:
-        """Float sums go `most` steps at a time into a float64 total."""
+        """Float sums go `most` steps at a time into a more precise total."""
         sums = [each for each in accumulators if each.kind == "sum" and each.variables[0].dtype.is_float]
         if not sums or (last.op == "const" and last.attr <= most):
             return (For(self._step, first, last, body, unroll=self._schedule.unroll),)
-        pieces = {each: self._accumulator("sum", each.variables) for each in sums}
-        totals = [self._accumulator("sum", each.variables, DType.F64) for each in sums]
+        pieces = {each: self._accumulator("sum", _types(each.variables)) for each in sums}
+        totals = [self._accumulator(*total_for("sum", _types(each.variables))) for each in sums]
         body = redirect_accumulations(body, pieces)
         start = self._workspace.fresh("start")
         steps = For(self._step, start, index.minimum(index.add(start, most), last), body, unroll=self._schedule.unroll)
@@ -191,4 +192,8 @@ def _stores(result: Result) -> Block:
 
 
 def _carry(source: Accumulator, target: Accumulator) -> Accumulate:
-    return Accumulate(target, (cast(source.variables[0], target.variables[0].dtype),))
+    return Accumulate(target, as_terms(result_of(source.kind, source.variables), target.variables))
+
+
+def _types(values: Sequence[Expr]) -> list[DType]:
+    return [value.dtype for value in values]

@@ -27,7 +27,7 @@ def merge_nests(program: Program) -> Program:
 
 
 def _live(nests: Sequence[Nest]) -> tuple[Nest, ...]:
-    """Without results that nothing reads: values that were forwarded, and indices into an axis that is broadcast."""
+    """Without results that nothing reads, such as values that were forwarded."""
     live, read = list[Nest](), set[Buffer]()
     for nest in reversed(nests):
         results = tuple(

@@ -67,7 +67,7 @@ class NestEmitter:
             return Reduce(accumulators, self._serial(self._reduced, self._vector_loop(body))), *self._finish(
                 accumulators
             )
-        totals = tuple(self._accumulator(*_total_for(result)) for result in self._reductions)
+        totals = tuple(self._workspace.accumulator(*_total_for(result)) for result in self._reductions)
         carried = tuple(
             Accumulate(total, as_terms(part.variables, total.variables))
             for total, part in zip(totals, accumulators, strict=True)
@@ -138,7 +138,7 @@ class NestEmitter:
     def _unpack(self, result: Result, totals: Sequence[Expr], packed: Expr, width: Expr) -> Block:
         """Combine the totals that packed rows keep for one column."""
         assert self._vector is not None
-        accumulator, row = self._accumulator(*_total_for(result)), self._workspace.fresh("packed")
+        accumulator, row = self._workspace.accumulator(*_total_for(result)), self._workspace.fresh("packed")
         moved = {self._vector: index.add(self._vector, index.mul(row, width))}
         step = Accumulate(accumulator, tuple(index.substitute(total, moved) for total in totals))
         values = result_of(accumulator.kind, accumulator.variables)
@@ -147,12 +147,11 @@ class NestEmitter:
     def _is_at_most(self, size: int) -> bool:
         return self._reduced_size is not None and self._reduced_size <= size
 
-    def _accumulator(self, kind: str, dtypes: Sequence[DType]) -> Accumulator:
-        return Accumulator(kind, tuple(self._workspace.fresh("acc", dtype) for dtype in dtypes))
-
     def _accumulate(self) -> tuple[tuple[Accumulator, ...], Block]:
         steps = [
-            Accumulate(self._accumulator(result.combiner, [value.dtype for value in result.values]), result.values)
+            Accumulate(
+                self._workspace.accumulator(result.combiner, [value.dtype for value in result.values]), result.values
+            )
             for result in self._reductions
         ]
         return tuple(step.accumulator for step in steps), (*self._stores, *steps)

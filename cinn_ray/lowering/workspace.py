@@ -6,7 +6,7 @@ from itertools import count
 from cinn_ray.dtypes import DType
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.ir.expr import Buffer, Expr, Scope, var
-from cinn_ray.ir.stmt import Guard, Kernel, Let, Stage, stored_buffers
+from cinn_ray.ir.stmt import Accumulator, Guard, Kernel, Let, Stage, stored_buffers
 from cinn_ray.lowering.nests import Program
 
 
@@ -20,6 +20,9 @@ class Workspace:
 
     def fresh(self, stem: str, dtype: DType = DType.I64) -> Expr:
         return var(f"{stem}{next(self._serials)}", dtype)
+
+    def accumulator(self, kind: str, dtypes: Sequence[DType]) -> Accumulator:
+        return Accumulator(kind, tuple(self.fresh("acc", dtype) for dtype in dtypes))
 
     def once(self, stem: str, value: Expr) -> Expr:
         """A size that is computed once for each call."""

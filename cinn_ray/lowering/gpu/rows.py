@@ -87,7 +87,7 @@ class RowStage:
             if not result.combiner:
                 body += (self._hold(result, walk, slots) if slots else ()) + _stores(result)
         reductions = [result for result in nest.results if result.combiner]
-        accumulators = tuple(self._accumulator(it.combiner, _types(it.values)) for it in reductions)
+        accumulators = tuple(self._workspace.accumulator(it.combiner, _types(it.values)) for it in reductions)
         body += tuple(Accumulate(each, result.values) for each, result in zip(accumulators, reductions, strict=True))
         lets, body = self._bind_row_indices(body)
         body = (If(index.less(position, walk.count), walk.over_lanes(body)),)
@@ -149,9 +149,6 @@ class RowStage:
     def _over_team(self, body: Block) -> Block:
         return over_threads(self._member, self._team, int(self._run.is_across), body)
 
-    def _accumulator(self, kind: str, dtypes: Sequence[DType]) -> Accumulator:
-        return Accumulator(kind, tuple(self._workspace.fresh("acc", dtype) for dtype in dtypes))
-
     def _bind_row_indices(self, body: Block) -> tuple[Block, Block]:
         """A gather's index that is the same for a whole row is read once, so that the row's loads wait for nothing."""
         along = {self._step, *(walk.lane for walk in self._walks.values())}
@@ -177,8 +174,8 @@ class RowStage:
         sums = [each for each in accumulators if each.kind == "sum" and each.variables[0].dtype.is_float]
         if not sums or (last.op == "const" and last.attr <= most):
             return (For(self._step, first, last, body, unroll=self._schedule.unroll),)
-        pieces = {each: self._accumulator("sum", _types(each.variables)) for each in sums}
-        totals = [self._accumulator(*total_for("sum", _types(each.variables))) for each in sums]
+        pieces = {each: self._workspace.accumulator("sum", _types(each.variables)) for each in sums}
+        totals = [self._workspace.accumulator(*total_for("sum", _types(each.variables))) for each in sums]
         body = redirect_accumulations(body, pieces)
         start = self._workspace.fresh("start")
         steps = For(self._step, start, index.minimum(index.add(start, most), last), body, unroll=self._schedule.unroll)

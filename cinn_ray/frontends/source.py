@@ -167,7 +167,7 @@ class NeedsSpecialization(Exception):
     name: str  # The missing value goes under this name in `Source.specialized_values`.
     needed_by: str  # This names the model's op that needs the value.
     inputs: list[Any]  # These are the model's, as a plan has them. One of unknown rank has None for a shape.
-    outputs: list[str]
+    outputs: list[Any]  # These have the same form, with None for whatever the model does not declare.
     # A condition is the names of the dims, the formulas over them, and the row that is 1 where it holds.
     condition: tuple[list[str], list[Formula], int] | None = None
     rank_of: str = ""  # This names the input whose rank is needed, if one is.

@@ -1,6 +1,7 @@
 """A model that takes or gives integers of 4 bits, which its plans hold in 8."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -35,11 +36,14 @@ class FourBitModel(Model):
 
     def __init__(self, model: Model, types: Mapping[str, str]) -> None:
         """`types` has "int4" or "uint4" under the name of each such input and output."""
-        super().__init__(model.input_names, model.output_names, model.target, model.hardware, model.stats)
+        narrow = {name: np.dtype(getattr(import_module("ml_dtypes"), dtype)) for name, dtype in types.items()}
+        inputs, outputs = (
+            [replace(each, dtype=narrow.get(each.name, each.dtype)) for each in tensors]
+            for tensors in (model.inputs, model.outputs)
+        )
+        super().__init__(inputs, outputs, model.target, model.hardware, model.stats)
         self._model, self._types = model, types
-        self._outputs = {
-            name: getattr(import_module("ml_dtypes"), types[name]) for name in types.keys() & model.output_names
-        }
+        self._outputs = {name: narrow[name] for name in types.keys() & model.output_names}
 
     def run(self, feeds: Mapping[str, Any], stream: Any = None, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         if out is not None:

@@ -12,6 +12,7 @@ from cinn_ray.runtime.binding import BoundPlan
 from cinn_ray.runtime.dispatch import KernelTable
 from cinn_ray.runtime.host import describe_tuning
 from cinn_ray.runtime.profile import Measurement, Profile, describe_steps, time_call
+from cinn_ray.runtime.signature import TensorInfo, describe_outputs, describe_specs
 
 MAX_BOUND_SHAPES = 1024
 
@@ -42,8 +43,12 @@ class Model(ABC):
 
     origin: Callable[[], tuple[Any, ...]]  # This returns the function and the arguments that load the model again.
 
-    def __init__(self, inputs: Sequence[str], outputs: Sequence[str], target: str, hardware: str, stats: Stats) -> None:
-        self.input_names, self.output_names = tuple(inputs), tuple(outputs)
+    def __init__(
+        self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], target: str, hardware: str, stats: Stats
+    ) -> None:
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self.input_names = tuple(each.name for each in inputs)
+        self.output_names = tuple(each.name for each in outputs)
         self.target, self.hardware, self.stats = target, hardware, stats
         self.counter: ShapeCounter | None = None
         # A framework that must own the outputs of a model on a CPU sets this. It takes a shape and a numpy dtype.
@@ -100,8 +105,7 @@ class NativeModel(Model):
     """A model with one plan, all of whose steps run in our kernels."""
 
     def __init__(self, plan: Plan, kernels: KernelTable, target: str, hardware: str, stats: Stats) -> None:
-        outputs = [plan["buffers"][number]["key"] for number in plan["outputs"]]
-        super().__init__([spec["name"] for spec in plan["inputs"]], outputs, target, hardware, stats)
+        super().__init__(describe_specs(plan["inputs"]), describe_outputs(plan), target, hardware, stats)
         stats.tuned_on = tuned_elsewhere(kernels, hardware, stats)
         self._plan, self._kernels = plan, kernels
 

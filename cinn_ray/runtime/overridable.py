@@ -22,8 +22,8 @@ class OverridableModel(Model):
         self, model: Model, fed: frozenset[str], defaults: Collection[str], load: Callable[[frozenset[str]], Model]
     ) -> None:
         """`load` makes the model for a set of replaced weights, and `model` is the one for the set `fed`."""
-        required = [name for name in model.input_names if name not in fed]
-        super().__init__(required, model.output_names, model.target, model.hardware, model.stats)
+        required = [each for each in model.inputs if each.name not in fed]
+        super().__init__(required, model.outputs, model.target, model.hardware, model.stats)
         self._defaults, self._load, self._lock = frozenset(defaults), load, threading.Lock()
         self._models = {fed: model}
 

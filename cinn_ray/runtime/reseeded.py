@@ -16,8 +16,8 @@ class ReseededModel(Model):
     """Feeds the plan's hidden seed. The system's randomness, unlike a counter, differs between threads and forks."""
 
     def __init__(self, model: Model) -> None:
-        inputs = [name for name in model.input_names if name != CALL_SEED]
-        super().__init__(inputs, model.output_names, model.target, model.hardware, model.stats)
+        inputs = [each for each in model.inputs if each.name != CALL_SEED]
+        super().__init__(inputs, model.outputs, model.target, model.hardware, model.stats)
         self._model, self.counter = model, model.counter
 
     def run(self, feeds: Mapping[str, Any], stream: Any = None, out: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from cinn_ray.runtime.feeds import as_array, compute_sizes, order_feeds, read_di
 from cinn_ray.runtime.model import Model, Stats
 from cinn_ray.runtime.outputs import host_spans, refuse_overlap
 from cinn_ray.runtime.profile import Profile
+from cinn_ray.runtime.signature import describe_specs
 from cinn_ray.util.forking import delaying_fork
 
 _MAX_ELEMENTS = 256
@@ -33,7 +34,7 @@ class SpecializedModel(Model):
         stats: Stats,
     ) -> None:
         """`load` raises `NeedsSpecialization` until it is given every value that the model's graph depends on."""
-        super().__init__([spec["name"] for spec in first.inputs], first.outputs, target, hardware, stats)
+        super().__init__(describe_specs(first.inputs), describe_specs(first.outputs), target, hardware, stats)
         self._first, self._load, self._lock = first, load, threading.Lock()
         self._known: OrderedDict[object, Model | NeedsSpecialization] = OrderedDict()
 

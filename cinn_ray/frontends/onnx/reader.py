@@ -1,6 +1,6 @@
 """Turning ONNX's nodes into ours, one at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import ModelError, UnsupportedError
 from cinn_ray.frontends.onnx.call import Call, Converter, element_type
 from cinn_ray.frontends.onnx.converters import CONTRIB_OPS, CONVERTERS, MIN_OPSET
-from cinn_ray.frontends.onnx.fields import FOUR_BIT_TYPES, STANDARD_DOMAINS, marked_name
+from cinn_ray.frontends.onnx.fields import ELEMENT_TYPES, FOUR_BIT_TYPES, STANDARD_DOMAINS, marked_name
 from cinn_ray.frontends.onnx.hoisting import hoist_weights
 from cinn_ray.frontends.onnx.messages import is_placeholder
 from cinn_ray.frontends.onnx.quantized_values import QuantizedValues
@@ -40,6 +40,15 @@ def _size_of(dim: onnx.TensorShapeProto.Dimension, unnamed: str) -> int | str:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return int(dim.dim_value)
     return unnamed if is_placeholder(dim.dim_param) else str(dim.dim_param)
+
+
+def _describe_output(value: onnx.ValueInfoProto, input_dims: Collection[int | str]) -> dict[str, Any]:
+    """Return what a model declares of an output. A name that no input has tells nothing of a size."""
+    tensor = value.type.tensor_type
+    sizes = [_size_of(dim, "") for dim in tensor.shape.dim]
+    shape = [size if isinstance(size, int) or size in input_dims else None for size in sizes]
+    dtype = (ELEMENT_TYPES | FOUR_BIT_TYPES).get(tensor.elem_type)
+    return {"name": value.name, "dtype": dtype, "shape": shape if tensor.HasField("shape") else None}
 
 
 class Reader:
@@ -200,7 +209,8 @@ class Reader:
 
     def _needs_specialization(self, name: str, condition: Any = None, rank_of: str = "") -> NeedsSpecialization:
         inputs = [spec for spec in self._inputs if not (condition and spec["name"] in self.source.specialized_values)]
-        outputs = [value.name for value in self.model.graph.output]
+        names = {dim for spec in self._inputs for dim in spec["shape"] or ()}
+        outputs = [_describe_output(value, names) for value in self.model.graph.output]
         return NeedsSpecialization(name, self.builder.constraints.origin, inputs, outputs, condition, rank_of)
 
     def _describe_input(self, value: onnx.ValueInfoProto) -> dict[str, Any]:

@@ -154,7 +154,9 @@ class Reader:
         if not unknown or CALL_SEED in unknown:
             raise UnsupportedError("a shape or an axis depends on the values of a tensor")
         inputs = [_describe_input(op) for op in self._ops if op.name == "data"]
-        raise NeedsSpecialization(unknown[0], self._builder.constraints.origin, inputs, self._output_names())
+        fetches = {op.attributes["name"]: op for op in self._ops if op.name == "fetch"}
+        outputs = [_describe_output(fetches[name]) for name in self._output_names()]
+        raise NeedsSpecialization(unknown[0], self._builder.constraints.origin, inputs, outputs)
 
     def _random_key(self, seed: int) -> Node:
         """Return a key for the next random op. A seed of 0 asks for new numbers on each call."""
@@ -170,3 +172,9 @@ def _describe_input(op: Op) -> dict[str, Any]:
         raise UnsupportedError(f"input {name!r} has an unsupported type")
     shape = [size if size >= 0 else f"{name}.{axis}" for axis, size in enumerate(op.type.shape)]
     return {"name": name, "dtype": op.type.dtype, "shape": shape}
+
+
+def _describe_output(fetch: Op) -> dict[str, Any]:
+    """Return what a model declares of an output."""
+    shape = fetch.type and [size if size >= 0 else None for size in fetch.type.shape]
+    return {"name": fetch.attributes["name"], "dtype": fetch.type and fetch.type.dtype, "shape": shape}

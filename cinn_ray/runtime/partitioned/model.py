@@ -13,11 +13,12 @@ from cinn_ray.formats.formulas import evaluate
 from cinn_ray.formats.plan import BoundaryTensor, PartitionSpec, Plan
 from cinn_ray.frontends.source import RunPartition, Source
 from cinn_ray.runtime.dispatch import KernelTable
-from cinn_ray.runtime.feeds import check_requirements, input_names, read_dims, read_feeds
+from cinn_ray.runtime.feeds import check_requirements, read_dims, read_feeds
 from cinn_ray.runtime.model import MAX_BOUND_SHAPES, Model, NativeModel, Stats, tuned_elsewhere
 from cinn_ray.runtime.outputs import check_host_outputs, check_names
 from cinn_ray.runtime.partitioned.subplans import Subplan, split_plan
 from cinn_ray.runtime.profile import Profile, StepProfile, describe_partition, time_call
+from cinn_ray.runtime.signature import describe_outputs, describe_specs
 
 # A call's values go by their buffers' numbers, or by name if they are only passed on as a partition gave them.
 _Values: TypeAlias = dict[int | str, Any]
@@ -53,7 +54,7 @@ class PartitionedModel(Model):
         stats: Stats,
     ) -> None:
         """`make_model` loads a subplan, given a function that reads weights."""
-        super().__init__(input_names(plan), [name for name, _, _ in plan["results"]], target, hardware, stats)
+        super().__init__(describe_specs(plan["inputs"]), describe_outputs(plan), target, hardware, stats)
         stats.tuned_on = tuned_elsewhere(kernels, hardware, stats)
         self._plan, read = plan, cache(source.read)
         self._subplans = [

@@ -123,7 +123,7 @@ def _missing_rights(connection: sa.Connection) -> list[_Right]:
 
 def _is_needed_to_store(right: _Right) -> bool:
     if right.action == "DELETE":
-        return right.name in ("kernels", "binaries", "runners", "leases")
+        return right.name in ("kernels", "binaries", "runners", "leases", "jobs")
     return right.name != schema.misses.name and (right.action, right.name) != ("UPDATE", schema.trials.name)
 
 

@@ -34,6 +34,7 @@ from cinn_ray.storage.rows import (
     delete_rows,
     delete_unused_binaries,
     in_utc,
+    kernel_columns,
     put,
     put_binaries,
     put_groups,
@@ -195,7 +196,8 @@ class _Merger:
         self.merged.models += 1
 
     def _read(self, connection: sa.Connection, table: sa.Table, hashes: list[str]) -> list[Row]:
-        query = sa.select(table).order_by(*table.primary_key)
+        columns = kernel_columns(connection) if table is schema.kernels else table.c
+        query = sa.select(*columns).order_by(*table.primary_key)
         query = query.where(is_for_targets(table.c.target, self._targets)) if self._targets else query
         return rows_with(connection, query, table.c.fusion_hash, hashes)
 

@@ -14,7 +14,7 @@ from cinn_ray.formats.buckets import lower_edges
 from cinn_ray.formats.records import Binary, System
 from cinn_ray.storage.connection import Database, retried
 from cinn_ray.storage.raw_sql import Reader, digest
-from cinn_ray.storage.rows import Row, as_dicts, read_binaries, rows_with, timestamp
+from cinn_ray.storage.rows import Row, as_dicts, kernel_columns, read_binaries, rows_with, timestamp
 from cinn_ray.storage.schema import groups, kernels, trials
 from cinn_ray.storage.selection import EVERYTHING, Selection, hash_batches, is_for_targets
 from cinn_ray.storage.serving import read_checks
@@ -69,9 +69,9 @@ def _seek(database: Database, conditions: Collection[sa.ColumnElement[bool]], of
 @retried
 def _read_kernels(database: Database, conditions: Collection[sa.ColumnElement[bool]], hashes: list[str]) -> list[Row]:
     """Return these groups' selected rows in order, with the derived fields that listings show."""
-    query = sa.select(kernels).add_columns(groups.c.summary.label("ops")).join(groups).where(*conditions)
     with database.reading() as connection:
-        rows = rows_with(connection, query, kernels.c.fusion_hash, hashes)
+        query = sa.select(*kernel_columns(connection), groups.c.summary.label("ops")).join_from(kernels, groups)
+        rows = rows_with(connection, query.where(*conditions), kernels.c.fusion_hash, hashes)
         checks = read_checks(Reader.on(connection), hashes)
     for row in rows:
         check = checks.get((row["fusion_hash"], row["binary_hash"]))

@@ -11,12 +11,19 @@ from cinn_ray.formats.records import Binary
 from cinn_ray.formats.versions import DROPPED_ABI
 from cinn_ray.storage import schema
 from cinn_ray.storage.raw_sql import Reader, batches
-from cinn_ray.storage.serving import intact_binaries
+from cinn_ray.storage.serving import has_checks, intact_binaries
 
 Row: TypeAlias = dict[str, Any]
 Query: TypeAlias = "sa.Select[*tuple[Any, ...]]"
 
 EMPTY_BINARY = Binary(b"")  # A kernel row refers to this once its own binary is dropped.
+PROVENANCE = ("job", "host", "compiler")
+
+
+def kernel_columns(connection: sa.Connection) -> list[sa.ColumnElement[Any]]:
+    """Return what to select for a whole kernel row. Those of schema 0003 get nulls for their provenance."""
+    lacking = () if has_checks(Reader.on(connection)) else PROVENANCE
+    return [sa.null().label(column.name) if column.name in lacking else column for column in schema.kernels.c]
 
 
 def rows_with(

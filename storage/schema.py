@@ -63,6 +63,10 @@ kernels = sa.Table(
     sa.Column("device", _AnyText),
     sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
     sa.Column("pinned", sa.Boolean, nullable=False, server_default=sa.false()),
+    # These three say where the row came from. Schema 0003 lacks them, and a kernel that `load` compiled has no job.
+    sa.Column("job", sa.Text),
+    sa.Column("host", _AnyText),
+    sa.Column("compiler", _AnyText),
     # This covers all that a listing filters on, so that finding a page never reads the table.
     sa.Index(
         "ix_kernels_listing",
@@ -171,4 +175,28 @@ leases = sa.Table(
     sa.Column("pid", sa.Integer, nullable=False),
     sa.Column("started", sa.BigInteger, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),  # It is in seconds since 1970, on the database's clock.
+)
+
+# Each job that had work to do or was submitted, with its progress and its outcome.
+jobs = sa.Table(
+    "jobs",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("kind", sa.String(16), nullable=False),  # It is warm, submit or watch.
+    sa.Column("started_by", _AnyText, nullable=False),
+    sa.Column("host", _AnyText, nullable=False),
+    sa.Column("version", sa.Text, nullable=False),
+    sa.Column("settings", sa.JSON, nullable=False),
+    sa.Column("status", sa.String(16), nullable=False),
+    sa.Column("started_at", sa.DateTime(timezone=True), nullable=False),
+    sa.Column("seen_at", sa.DateTime(timezone=True), nullable=False),  # This is its last heartbeat, or its end.
+    sa.Column("expires_at", sa.Double, nullable=False),  # A job that is still running at this time counts as lost.
+    sa.Column("seconds", sa.Double, nullable=False),
+    sa.Column("done", sa.Integer, nullable=False),
+    sa.Column("total", sa.Integer, nullable=False),
+    sa.Column("failed", sa.Integer, nullable=False),
+    sa.Column("trials", sa.Integer, nullable=False),
+    sa.Column("seconds_left", sa.Double),
+    sa.Column("failures", sa.JSON, nullable=False),
+    sa.Column("summary", sa.JSON(none_as_null=True)),
 )

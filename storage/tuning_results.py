@@ -31,6 +31,7 @@ def save_group(
     hardware: str = "",
     checks: Mapping[str, Check] | None = None,
     probe: bytes = b"",
+    job: str | None = None,
 ) -> None:
     """Store a group's record with its kernels, trials, verdicts and probe for one target.
 
@@ -49,7 +50,7 @@ def save_group(
             failed = put_checks(connection, verdicts, is_fresh=True)
             put_probes(connection, {fusion_hash: probe} if probe else {})
             sound = [kernel for kernel in kernels if (fusion_hash, kernel.binary.hash) not in failed]
-            _put_kernels(connection, owner, sound, hardware)
+            _put_kernels(connection, owner, sound, hardware, job)
             if trials:
                 counts.append(connection.scalar(sa.select(sa.func.count()).select_from(table).filter_by(**owner)) or 0)
                 if counts[-1] < counts[0] + len(trials):  # Or else an attempt committed, and only its answer was lost.
@@ -106,6 +107,7 @@ def _put_kernels(
     owner: dict[str, Any],
     kernels: Sequence[KernelRecord],
     hardware: str,
+    job: str | None,
 ) -> None:
     """Write the kernels that `save_group`'s rules allow, and delete the damaged and untuned rows that they replace."""
     table, written, replaced = schema.kernels, set[Binary](), set[str]()
@@ -133,6 +135,7 @@ def _put_kernels(
         timing = asdict(kernel.timing) if kernel.timing else dict.fromkeys(Timing.__dataclass_fields__)
         fields: Row = {"abi": KERNEL_ABI, "status": kernel.status, "schedule": kernel.schedule}
         fields |= {"binary_hash": kernel.binary.hash, "trial_budget": kernel.trial_budget, "pinned": takes_pin}
+        fields |= {"job": job} | _builder_of(connection, kernel.binary)
         for row in rows:
             # A damaged row goes whatever its revision, or it would be complained of for ever.
             is_damaged = not row.is_intact and (row.made_on.is_within(made_on) or row.hardware == kernel_hardware)
@@ -152,6 +155,15 @@ def _put_kernels(
             written.add(kernel.binary)
         put(connection, table, owner | {"bucket": kernel.bucket, "system": _system(kernel_hardware)} | fields | timing)
     delete_unused_binaries(connection, replaced)  # A damaged one would go on failing `db verify`.
+
+
+def _builder_of(connection: sa.Connection, binary: Binary) -> Row:
+    """Return the host and the compiler that made a binary. For one that was stored before, its other rows say."""
+    if binary.compiler:
+        return {"host": binary.host, "compiler": binary.compiler}
+    query = sa.select(schema.kernels.c.host, schema.kernels.c.compiler).filter_by(binary_hash=binary.hash)
+    earlier = connection.execute(query.limit(1)).first()
+    return earlier._asdict() if earlier else {"host": None, "compiler": None}
 
 
 def _covers(kernel: KernelRecord, made_on: Hardware, other: KernelRecord, other_made_on: Hardware) -> bool:

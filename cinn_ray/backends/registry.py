@@ -5,15 +5,19 @@ from typing import Any, Protocol, TypeAlias
 
 from cinn_ray.backends.cpu import target as cpu
 from cinn_ray.backends.cpu.backend import CpuBackend
-from cinn_ray.backends.cpu.compiler import compile_launcher
+from cinn_ray.backends.cpu.compiler import compile_launcher, find_compiler
 from cinn_ray.backends.cpu.contraction_backend import CpuContractionBackend
 from cinn_ray.backends.gpu.backend import GpuBackend
 from cinn_ray.backends.gpu.contraction_backend import GpuContractionBackend
-from cinn_ray.backends.gpu.families import gpu_target
+from cinn_ray.backends.gpu.families import family_of, gpu_target
+from cinn_ray.backends.gpu.sources import is_triton, split_sources
 from cinn_ray.backends.gpu.target import GpuTarget
+from cinn_ray.backends.gpu.triton.compiler import triton_version
 from cinn_ray.backends.opaque_backends import CpuOpaqueBackend, GpuOpaqueBackend
 from cinn_ray.backends.targets import is_gpu_target
+from cinn_ray.backends.toolchain import version_of
 from cinn_ray.formats.records import Point
+from cinn_ray.formats.versions import RELEASE
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.ir.manager import Observer
 
@@ -85,3 +89,15 @@ def backend_of(
 def build_launcher(target: str) -> bytes:
     """Compile the native launcher of a CPU target."""
     return compile_launcher(cpu.TARGETS[target].machine)
+
+
+def compiler_versions(target: str, source: str) -> str:
+    """Name cinn-ray and the compilers that this machine turns the source into a binary with, each with its version."""
+    if is_gpu_target(target):
+        uses_triton = [is_triton(file) for file in split_sources(source)]
+        compilers = [f"Triton {triton_version()}"] if any(uses_triton) else []
+        if not all(uses_triton):
+            compilers.append(family_of(target).compiler_version())
+    else:
+        compilers = [version_of(*find_compiler(cpu.TARGETS[target].machine))]
+    return "; ".join(filter(None, [f"cinn-ray {RELEASE}", *compilers]))

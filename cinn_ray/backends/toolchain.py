@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from cinn_ray.errors import BuildError, CompileError
@@ -28,6 +29,13 @@ def find_program(variable: str, usual: Sequence[str], advice: str) -> list[str]:
     names = " or ".join(filter(None, [", ".join(usual[:-1]), usual[-1]]))
     missing = f"{variable} is {chosen[0]!r}, which is not on PATH" if chosen else f"there is no {names} on PATH"
     raise BuildError(f"Compiling needs a compiler, but {missing}. {advice} A warmed database needs none.")
+
+
+@cache
+def version_of(*command: str) -> str:
+    """Return the first line that a compiler prints of its version, or its name if it prints none."""
+    printed = subprocess.run([*command, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS)
+    return printed.stdout.decode(errors="replace").strip().partition("\n")[0] or command[0]
 
 
 def run_compiler(

@@ -18,6 +18,7 @@ from cinn_ray.cli.submit import submit, warm_archive
 from cinn_ray.cli.terminal import console
 from cinn_ray.cli.warm import warm
 from cinn_ray.errors import CinnRayError
+from cinn_ray.formats.versions import RELEASE
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(warm)
@@ -34,9 +35,7 @@ app.add_typer(db.app, name="db")
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"cinn-ray {version('cinn-ray')}")
+        print(f"cinn-ray {RELEASE}")
         raise typer.Exit
 
 

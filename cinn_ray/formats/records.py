@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 from operator import eq
@@ -77,6 +77,9 @@ class Binary:
 
     code: bytes
     source: str = ""
+    # A builder names itself and its compiler in these two. They are empty in a binary that was read back.
+    host: str = field(default="", compare=False)
+    compiler: str = field(default="", compare=False)
 
     @cached_property
     def hash(self) -> str:

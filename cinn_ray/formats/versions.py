@@ -1,5 +1,6 @@
 """The version number of each stored format. A reader accepts every one that is listed."""
 
+RELEASE = "0.1.0"  # The nodes of a cluster get the package without its metadata, which also has this.
 KERNEL_ABIS = (1, 2)  # These number cpu/native/abi.h and manifests. A row with any other cannot run.
 # These number what cpu/launcher.py asks of launcher.c. From 2 on, a signal handler can end a call.
 LAUNCHER_ABIS = (1, 2)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-from cinn_ray.backends.registry import AnySchedule, backend_for
+from cinn_ray.backends.registry import AnySchedule, backend_for, compiler_versions
 from cinn_ray.errors import BuildError, OverLimitError
 from cinn_ray.formats.records import Binary, Point
 from cinn_ray.fusion.info import FusionInfo
@@ -43,7 +43,9 @@ class Builder:
         """Compile a source. If that fails, raise unless the compiler works on an empty kernel."""
         backend = backend_for(target)
         try:
-            return Binary(backend.compile(source, may_spill), source)
+            return Binary(
+                backend.compile(source, may_spill), source, platform.node(), compiler_versions(target, source)
+            )
         except OverLimitError as error:
             return Rejected("over_limit", str(error))
         except (BuildError, OSError) as error:

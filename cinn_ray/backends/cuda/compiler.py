@@ -25,6 +25,10 @@ def find_nvrtc() -> Any:
     return nvrtc
 
 
+def version() -> str:
+    return "NVRTC {}.{}".format(*find_nvrtc().nvrtcVersion()[1:])
+
+
 def oldest_driver() -> int:
     """Return the oldest driver that loads this NVRTC's cubins, which is the first of its major version."""
     return 1000 * int(find_nvrtc().nvrtcVersion()[1])

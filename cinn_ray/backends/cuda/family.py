@@ -17,4 +17,5 @@ FAMILY = Family(
     ray_resource=RAY_GPU,
     suffixes=("cu", "cubin"),
     oldest_driver=compiler.oldest_driver,
+    compiler_version=compiler.version,
 )

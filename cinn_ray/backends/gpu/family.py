@@ -88,6 +88,7 @@ class Family:
     suffixes: tuple[str, str] = ("cpp", "bin")  # The file suffixes of a source and of a binary.
     # It gives the oldest driver that loads what `compile` makes here, or 0 if any does.
     oldest_driver: Callable[[], int] = lambda: 0
+    compiler_version: Callable[[], str] = lambda: ""  # Each kernel's row keeps what this gives.
 
     def __post_init__(self) -> None:
         if not re.fullmatch("[a-z][a-z0-9_]*", self.name) or not self.targets:

@@ -14,4 +14,5 @@ FAMILY = Family(
     open=HipLauncher,
     ray_resource=RAY_GPU,
     suffixes=("hip", "hsaco"),
+    compiler_version=compiler.version,
 )

@@ -28,7 +28,7 @@ Columns = Mapping[str, Callable[[Row], object]]  # It maps a table's headings to
 KERNEL_FIELDS = (
     *("fusion_hash", "ops", "target", "hardware", "bucket", "revision", "status", "pinned", "time_us"),
     *("default_time_us", "gain", "schedule", "threads", "device", "trial_budget", "binary_hash", "created_at"),
-    "checked",
+    *("checked", "job", "host", "compiler"),
 )
 GROUP: Columns = {"group": lambda row: row["fusion_hash"][:12]}
 KERNEL: Columns = {

@@ -42,6 +42,7 @@ from cinn_ray.storage import queries
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.rows import Row
 from cinn_ray.util.drafts import replacing
+from cinn_ray.util.units import counted
 
 _SCHEDULE = {"schedule": lambda row: spell_schedule(row["schedule"])}
 _TRIAL = {
@@ -88,6 +89,11 @@ def _print_group(group: Row, lists_trials: bool) -> None:
     out = console()
     print_lines(f"Group {group['fusion_hash']}", "", *_record_lines(FusionRecord.from_json(group["record"])), "")
     print_rows(group["kernels"], {**KERNEL, **_SCHEDULE}, ())
+    origins = Counter((row["job"], row["host"], row["compiler"]) for row in group["kernels"] if row["compiler"])
+    for (job, host, compiler), count in origins.items():
+        print_lines(
+            f"{counted(count, 'kernel')} from {f'job {job}' if job else 'a load'}, built on {host} by {compiler}"
+        )
     outcomes = Counter(trial["outcome"] for trial in group["trials"])
     print_lines("", "Trials: " + (", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()) or "none"))
     if lists_trials and outcomes:

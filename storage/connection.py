@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy
 from functools import wraps
 from json import JSONDecodeError
 from pathlib import Path
@@ -56,10 +57,16 @@ class Database:
             self._backend = SqliteFile(place, file_wait_seconds)
             self.is_server, self._secrets = False, []
             self._name = str(shown_as or place)
-        self.has_password = bool(self._secrets)
+        self.has_password, self._retries = bool(self._secrets), True
 
     def __str__(self) -> str:
         return self._name
+
+    def without_retries(self) -> Database:
+        """Return the same database for a caller that would rather hear at once that its server is lost."""
+        twin = copy(self)
+        twin._retries = False
+        return twin
 
     def hint(self, words: str) -> str:
         """Return a command to suggest in a message. It has --db, or it would act on the default database."""
@@ -167,7 +174,7 @@ class Database:
             try:
                 return operation()
             except ConnectionLostError as error:
-                if not self._backend.has_connected:
+                if not (self._retries and self._backend.has_connected):
                     raise
                 deadline = deadline or time.monotonic() + RETRY_SECONDS
                 if time.monotonic() >= deadline:

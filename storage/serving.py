@@ -127,6 +127,16 @@ def find_kernels(
         return read_kernels(reader, hashes, targets, sources)
 
 
+def digest_of_kernels(database: Database, hashes: Collection[str], targets: Collection[str]) -> str:
+    """Return a digest that changes whenever `find_kernels` may give something else. It reads no binary."""
+    if not database.exists():
+        return ""
+    columns = "fusion_hash, target, bucket, revision, system, abi, status, binary_hash, pinned, trial_budget, time_us"
+    with database.querying() as reader:
+        query = f"SELECT {columns} FROM kernels WHERE fusion_hash IN (?) AND target IN (?)"
+        return digest(repr(sorted(map(tuple, reader.rows_among(hashes, query, [*targets])))))
+
+
 def read_kernels(
     reader: Reader, hashes: Collection[str], targets: Collection[str], sources: bool = False
 ) -> list[StoredKernel]:

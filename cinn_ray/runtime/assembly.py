@@ -15,15 +15,16 @@ from cinn_ray.formats.plan import Plan
 from cinn_ray.formats.records import LIBRARY, StoredKernel
 from cinn_ray.runtime.cpu.model import CpuModel
 from cinn_ray.runtime.dispatch import KernelTable
+from cinn_ray.runtime.executor import AnyExecutor
 from cinn_ray.runtime.gpu.programs import GpuKernel, LoadedBinary
 from cinn_ray.runtime.host import Host
-from cinn_ray.runtime.model import NativeModel, Stats
+from cinn_ray.runtime.model import Stats
 from cinn_ray.runtime.packing import Weights
 
 
 def native_model(
     plan: Plan, weights: Weights, kernels: KernelTable, launcher: bytes, host: Host, stats: Stats
-) -> NativeModel:
+) -> AnyExecutor:
     """Return the host's executor for a plan without partitions. `launcher` is the binary that runs a CPU's programs."""
     if not host.is_gpu:
         return _cpu_model(plan, weights, kernels, launcher, host, stats)
@@ -34,7 +35,7 @@ def native_model(
 
 def _cpu_model(
     plan: Plan, weights: Weights, kernels: KernelTable, code: bytes, host: Host, stats: Stats
-) -> NativeModel:
+) -> AnyExecutor:
     launcher = load_launcher(code)
 
     def load(kernel: StoredKernel) -> CpuKernel:
@@ -46,7 +47,7 @@ def _cpu_model(
     return CpuModel(plan, weights, kernels, execute, load, threads, host.stored_names[0], stats)
 
 
-def _cuda_model(plan: Plan, weights: Weights, kernels: KernelTable, host: Host, stats: Stats) -> NativeModel:
+def _cuda_model(plan: Plan, weights: Weights, kernels: KernelTable, host: Host, stats: Stats) -> AnyExecutor:
     from cinn_ray.backends.cuda.cublaslt import cublaslt_in
     from cinn_ray.backends.cuda.driver import Module, primary_context
     from cinn_ray.runtime.cuda.model import CudaModel
@@ -63,7 +64,7 @@ def _cuda_model(plan: Plan, weights: Weights, kernels: KernelTable, host: Host, 
     return CudaModel(plan, weights, kernels, context, load, target, stats)
 
 
-def _gpu_model(plan: Plan, weights: Weights, kernels: KernelTable, host: Host, stats: Stats) -> NativeModel:
+def _gpu_model(plan: Plan, weights: Weights, kernels: KernelTable, host: Host, stats: Stats) -> AnyExecutor:
     from cinn_ray.backends.gpu.device import open_gpu
     from cinn_ray.runtime.gpu.model import GpuModel
 

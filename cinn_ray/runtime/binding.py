@@ -1,7 +1,7 @@
 """Binding a plan to sizes: which kernel each step runs, and where each buffer lies. Every executor starts from this."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from cinn_ray.dtypes import DType
 from cinn_ray.formats.buckets import GENERIC
@@ -10,6 +10,8 @@ from cinn_ray.formats.records import StoredKernel
 from cinn_ray.runtime.dispatch import BufferKey, KernelTable, Layouts, choose_kernel
 
 ABSOLUTE, IN_ARENA = -1, -2
+
+T = TypeVar("T")
 
 
 class Place(NamedTuple):
@@ -47,6 +49,7 @@ class BoundPlan(NamedTuple):
     outputs: list[OutputType]
     arena_bytes: int
     has_arena: bool  # An arena of empty tensors takes no bytes, but still needs an address.
+    binder: "Binder"
 
     @property
     def is_tuned(self) -> bool:
@@ -68,9 +71,10 @@ class Binder:
         self._in_arena = {number: spec for number, spec in enumerate(plan["buffers"]) if spec["kind"] == "arena"}
         self._fixed_places = _place_arrays(plan)
 
-    def place_constants(self, addresses: Mapping[BufferKey, int]) -> None:
-        """Note where the constants lie. This comes before the first `bind`."""
-        self._fixed_places |= _absolute(addresses)
+    def place_constants(self, constants: Mapping[BufferKey, T], address: Callable[[T], int]) -> None:
+        """Note where the constants lie, and keep them alive. This comes before the first `bind`."""
+        self._constants: Mapping[BufferKey, object] = constants
+        self._fixed_places |= _absolute({key: address(held) for key, held in constants.items()})
 
     def bind(self, sizes: Sequence[int]) -> BoundPlan:
         """Bind the steps of a call. `sizes` has the value of each of the plan's formulas."""
@@ -98,7 +102,7 @@ class Binder:
             buffers = [places[key] for key in self._layouts.buffers(call, kernel)]
             bound.append(BoundStep(kernel, [sizes[row] for row in call["dims"]], buffers))
         dims = tuple(sizes[: len(self._plan["dims"])])
-        return BoundPlan(bound, dims, input_count, outputs, arena_bytes, has_arena=bool(arena_places))
+        return BoundPlan(bound, dims, input_count, outputs, arena_bytes, has_arena=bool(arena_places), binder=self)
 
     def _lay_out_arena(self, sizes: Sequence[int]) -> tuple[dict[BufferKey, Place], int]:
         """Return the place of each intermediate and the arena's size. A slot is as large as its largest buffer."""

@@ -7,9 +7,10 @@ tensor memory, and on a GPU it does not wait.
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeAlias, TypeVar
+from weakref import WeakValueDictionary
 
-from cinn_ray.formats.plan import KernelStep, Plan
+from cinn_ray.formats.plan import KernelStep, Plan, fusion_hashes
 from cinn_ray.formats.records import StoredKernel
 from cinn_ray.runtime.binding import Binder, BoundPlan
 from cinn_ray.runtime.dispatch import BufferKey, KernelTable
@@ -17,6 +18,7 @@ from cinn_ray.runtime.feeds import compute_sizes
 from cinn_ray.runtime.model import MAX_BOUND_SHAPES, NativeModel, Program, Shapes, Stats
 from cinn_ray.runtime.packing import Weights
 from cinn_ray.runtime.preparing import ConstantMemory, prepare
+from cinn_ray.runtime.repacking import Repacked, repack
 
 KernelT = TypeVar("KernelT")
 ProgramT = TypeVar("ProgramT", bound=Program)
@@ -36,9 +38,46 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
         stats: Stats,
     ) -> None:
         super().__init__(plan, kernels, target, hardware, stats)
-        self._binder, self._load = Binder(plan, kernels, alignment), load
+        self._binder, self._load, self._alignment = Binder(plan, kernels, alignment), load, alignment
         self._loaded: dict[str, KernelT] = {}
         self._programs: dict[Hashable, ProgramT] = {}
+        self._peers = Executors()
+
+    def __copy__(self) -> Self:
+        twin = super().__copy__()
+        twin.join(self._peers)
+        return twin
+
+    def join(self, peers: "Executors") -> None:
+        """Join the executors that are refreshed together, as its copies then will."""
+        self._peers, peers[id(self)] = peers, self
+
+    @property
+    def constants(self) -> Mapping[BufferKey, object]:
+        return self._constants
+
+    def is_current(self, program: Program) -> bool:
+        """Return False if a refresh has come since the program was bound. It still runs, with the old kernels."""
+        return program.binder is self._binder
+
+    def take_kernels(self, kernels: KernelTable, repacked: Repacked) -> None:
+        """Bind later calls to these kernels. Calls in other threads go on, and nothing changes if this raises."""
+        if kernels is not self._kernels:
+            constants = repack(self._plan, kernels, self._constants, self._constant_memory, repacked)
+            self._replace_kernels(kernels, constants)
+
+    def _replace_kernels(self, kernels: KernelTable, constants: dict[BufferKey, Any]) -> None:
+        """Load the new kernels here rather than in a call, and then switch to them."""
+        hashes, binder = fusion_hashes(self._plan), Binder(self._plan, kernels, self._alignment)
+        binder.place_constants(constants, self._constant_memory.address)
+        loaded: dict[str, KernelT] = {}
+        for cell, kernel in kernels.items():
+            if (name := kernel.binary.hash) in self._loaded:
+                loaded[name] = self._loaded[name]
+            elif kernel.fusion_hash in hashes and kernel is not self._kernels.get(cell) and name not in loaded:
+                loaded[name] = self._load(kernel)
+        self._kernels, self._constants, self._loaded, self._binder = kernels, constants, loaded, binder
+        self._programs = {}  # This comes last, so that `_remember` puts no old program into it.
 
     @abstractmethod
     def _make_program(self, bound: BoundPlan) -> ProgramT:
@@ -60,9 +99,11 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
         return shapes
 
     def _remember(self, key: Hashable, program: ProgramT) -> None:
-        if len(self._programs) >= MAX_BOUND_SHAPES:
-            self._programs.clear()
-        self._programs[key] = program
+        programs = self._programs
+        if len(programs) >= MAX_BOUND_SHAPES:
+            programs.clear()
+        if self.is_current(program):
+            programs[key] = program
 
     def _load_once(self, kernel: StoredKernel) -> KernelT:
         """Return the loaded binary. Threads that race here all get the one copy that stays loaded."""
@@ -79,4 +120,9 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
             self._run_once(step, self._make_program(self._binder.bind_preparation(step, sizes, addresses(constants))))
 
         self._constants = prepare(self._plan, weights, self._kernels, memory, run_step)
-        self._binder.place_constants(addresses(self._constants))
+        self._constant_memory = memory
+        self._binder.place_constants(self._constants, memory.address)
+
+
+AnyExecutor: TypeAlias = Executor[Any, Any]
+Executors: TypeAlias = WeakValueDictionary[int, AnyExecutor]  # The keys are their `id`.

@@ -28,6 +28,7 @@ class Stats:
     untuned_calls: int = 0  # This many calls of `run` used a kernel that was not tuned for their shape.
     generic_calls: int = 0  # This many of those calls fell outside the stored buckets.
     tuned_on: tuple[str, ...] = ()  # Some kernels were tuned on this hardware, which is not the model's own.
+    refreshed_kernels: int = 0  # This many kernels were taken by `refresh`.
 
 
 class ShapeCounter(Protocol):
@@ -42,6 +43,7 @@ class Model(ABC):
     """A model that is ready to run, as `cinn_ray.load` returns it."""
 
     origin: Callable[[], tuple[Any, ...]]  # This returns the function and the arguments that load the model again.
+    refresher: Callable[[], int]  # This refreshes every plan that was loaded for the model.
 
     def __init__(
         self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], target: str, hardware: str, stats: Stats
@@ -74,6 +76,13 @@ class Model(ABC):
     def profile(self, feeds: Mapping[str, Any]) -> Profile:
         """Return how long a call and each of its steps take for these inputs, and which kernels run and why."""
 
+    def refresh(self) -> int:
+        """Take the kernels that were stored since `load` or the last refresh, and return how many those are.
+
+        Other threads may go on calling `run`. If this raises, the model serves on.
+        """
+        return self.refresher()
+
     def flush(self) -> None:
         """With on_miss="record", write the counted shapes now, and not within a few seconds."""
         if self.counter:
@@ -92,6 +101,7 @@ class Program:
 
     def __init__(self, bound: BoundPlan, workspace_bytes: int) -> None:
         self.outputs, self.dims = bound.outputs, bound.dims
+        self.binder = bound.binder  # It keeps the constants alive, in case a refresh replaces them during a call.
         self.is_tuned, self.is_generic = bound.is_tuned, bound.is_generic
         self.workspace_bytes = workspace_bytes  # The workspace holds the arena, and then the kernels' scratch memory.
 

@@ -8,14 +8,18 @@ from cinn_ray.formats.plan import Plan
 from cinn_ray.frontends.source import Source
 from cinn_ray.kernel_lookup.lookup import LookupResult
 from cinn_ray.runtime.assembly import native_model
+from cinn_ray.runtime.executor import Executors
 from cinn_ray.runtime.model import Model, NativeModel, Stats
 from cinn_ray.runtime.packing import PackedWeights, Weights
 
 
-def assemble(found: LookupResult, source: Source, packed: PackedWeights, threads: int, stats: Stats) -> Model:
+def assemble(
+    found: LookupResult, source: Source, packed: PackedWeights, threads: int, stats: Stats, executors: Executors
+) -> Model:
     """Return the model for a lookup that found a plan and all its kernels.
 
-    `packed` holds the matrices that the source's other plans have packed already, which this one shares.
+    `packed` holds the matrices that the source's other plans have packed already, which this one shares. Its
+    executors join `executors`.
     """
     host, target = replace(found.host, threads=threads), found.host.stored_names[0]
 
@@ -23,7 +27,9 @@ def assemble(found: LookupResult, source: Source, packed: PackedWeights, threads
         """Return the model for a plan or a subplan that runs only our kernels."""
         assert found.launcher is not None
         weights = Weights(read, source.lend, packed, source.note_packed)
-        return native_model(plan, weights, found.kernels, found.launcher, host, stats or Stats())
+        executor = native_model(plan, weights, found.kernels, found.launcher, host, stats or Stats())
+        executor.join(executors)
+        return executor
 
     if "pieces" not in found.plan:  # A stored plan calls its partitions "pieces".
         return native(found.plan, source.read, stats)

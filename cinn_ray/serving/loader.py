@@ -5,10 +5,9 @@ With a model's plan and kernels stored, this imports neither Ray, sympy nor onnx
 
 import os
 import tempfile
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -31,6 +30,7 @@ from cinn_ray.runtime.reseeded import ReseededModel
 from cinn_ray.serving.assembling import assemble
 from cinn_ray.serving.finding import FoundPlan, PlanFinder
 from cinn_ray.serving.pickling import Origin, Serialized
+from cinn_ray.serving.refreshing import Refresher
 from cinn_ray.storage.connection import Database, Location
 from cinn_ray.storage.location import MISSES_VARIABLE
 from cinn_ray.util.forking import delaying_fork
@@ -85,7 +85,8 @@ def load(
         sample=sample,
         prober=prober,
     )
-    loader = _Loader(finder, misses)
+    packed, stats = PackedWeights(), Stats()
+    loader = _Loader(finder, misses, packed, stats, Refresher(finder.database, on_miss != "error", packed, stats))
     origin = Origin(
         load,
         model,
@@ -117,7 +118,7 @@ def load(
     if source.four_bit_types:
         loaded = FourBitModel(loaded, source.four_bit_types)
     source.check_files()
-    loaded.origin = origin
+    loaded.origin, loaded.refresher = origin, loader.refresher
     return loaded
 
 
@@ -127,19 +128,20 @@ class _Loader:
 
     finder: PlanFinder
     misses_file: Database | None
-    packed: PackedWeights = field(default_factory=dict)
-    stats: Stats = field(default_factory=Stats)
+    packed: PackedWeights
+    stats: Stats
+    refresher: Refresher
     lost_database: Database | None = None  # This is the user's database, while a temporary one stands in for it.
-    lock: threading.Lock = field(default_factory=threading.Lock)  # Later loads share the database's connection.
 
     def load(self, source: Source) -> Model:
         """Return the model for the source's one plan. It raises NeedsSpecialization if that depends on an input."""
-        with delaying_fork(), self.lock, closing(self.finder.database):
+        with delaying_fork(), self.refresher.lock, closing(self.finder.database):
             plan = self.finder.find(source)
             found = plan.found
             self.stats.hits += len(found.groups) - len(found.missing)
             self.stats.compiles += len(found.missing)
-            loaded = assemble(found, source, self.packed, self.finder.host.threads, self.stats)
+            threads, executors = self.finder.host.threads, self.refresher.track(found)
+            loaded = assemble(found, source, self.packed, threads, self.stats, executors)
             if self.finder.on_miss == "record":
                 loaded.counter = self._recorder(plan, loaded.target)
             return ReseededModel(loaded) if CALL_SEED in loaded.input_names else loaded

@@ -1,5 +1,7 @@
 """Constant matrices on each executor. A kernel that adds a buffer to zeros shows how that buffer lies."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -108,6 +110,22 @@ def test_each_bucket_reads_its_own_layout_and_plans_share_them(host):
         np.testing.assert_array_equal(seen_by(second, rows), in_panels(matrix, panel).ravel())
     assert len(first._constants) == len(case.weights.packed) == 2
     assert all(held is second._constants[key] for key, held in first._constants.items())
+
+
+def test_other_kernels_get_their_layouts_from_the_packed_copy_and_unused_ones_are_freed(host):
+    parts, bucket = [("a", 3, False), ("b", 2, True), ("minus_c", 3, False)], "S=65..256,R=1"
+    case = Case(host, parts, {"generic": 4, bucket: 2})
+    every, case.kernels = case.kernels, {cell: row for cell, row in case.kernels.items() if bucket not in cell}
+    model, matrix = case.load(), np.hstack([WEIGHTS["a"], WEIGHTS["b"].T, -WEIGHTS["c"]])
+    model.take_kernels(every, {})
+    for rows, panel in ((1, 4), (3, 2)):
+        np.testing.assert_array_equal(seen_by(model, rows), in_panels(matrix, panel).ravel())
+    (added,) = (weakref.ref(held) for (_, packing), held in model.constants.items() if packing.panel == 2)
+    program = model.program_for(((3, K * N),))
+    model.take_kernels(case.kernels, {})
+    assert added() is not None
+    del program
+    assert added() is None
 
 
 def test_a_binary_that_names_no_layout_is_refused():

@@ -18,8 +18,8 @@ class CpuProgram(Program):
         array_count = bound.input_count + len(bound.outputs)
         bases = {binding.ABSOLUTE: ABSOLUTE, binding.IN_ARENA: array_count}
         launches, scratch_bytes = [], 0
-        for step in bound.steps:
-            kernel = load(step.kernel)
+        self._kernels = [load(step.kernel) for step in bound.steps]  # They stay loaded for as long as it lives.
+        for step, kernel in zip(bound.steps, self._kernels, strict=True):
             needed = kernel.scratch_bytes(step.dims, threads)
             operands = [(bases.get(place.base, place.base), place.offset) for place in step.buffers]
             scratch_offset = bound.arena_bytes if needed else _NO_SCRATCH

@@ -28,7 +28,7 @@ from cinn_ray.runtime.cuda.launches import LaunchCache
 from cinn_ray.runtime.cuda.outputs import check_device_outputs
 from cinn_ray.runtime.cuda.profile import TimingQueue
 from cinn_ray.runtime.cuda.queue import Queue
-from cinn_ray.runtime.dispatch import KernelTable
+from cinn_ray.runtime.dispatch import BufferKey, KernelTable
 from cinn_ray.runtime.feeds import dense_array
 from cinn_ray.runtime.gpu.base import DeviceMemory, DeviceModel
 from cinn_ray.runtime.gpu.programs import GpuKernel, GpuProgram, Workspace
@@ -99,6 +99,16 @@ class CudaModel(DeviceModel):
 
     def _active(self) -> AbstractContextManager[None]:
         return self._context
+
+    def _replace_kernels(self, kernels: KernelTable, constants: dict[BufferKey, Any]) -> None:
+        """Also drop the launches and the graphs that keep the old kernels loaded."""
+        call("cuStreamSynchronize", LEGACY_STREAM)  # A call on another stream would not wait for a repacked matrix.
+        super()._replace_kernels(kernels, constants)
+        with self._launches_lock:
+            self._launches.clear()
+        for queue in list(self._queues.values()):
+            with queue.lock:
+                queue.forget_launches()
 
     def _trim(self) -> None:
         with self._queues_lock:

@@ -82,7 +82,7 @@ class Queue:
                 self.lock.release()
 
     def _drop_arena(self) -> None:
-        self._forget_addresses()
+        self.forget_launches()
         self._arena, self._peak = Allocation(self._context, 0), 0
         self._workspace = self._workspace._replace(arena=0)
 
@@ -95,7 +95,7 @@ class Queue:
                 self._workspace = self._workspace._replace(arena=self._arena.address)
             self._peak = program.workspace_bytes
         if program.counter_bytes > self._counters.capacity:
-            self._forget_addresses()
+            self.forget_launches()
             counters = Allocation(self._context, with_headroom(program.counter_bytes))
             call("cuMemsetD8Async", counters.address, 0, counters.capacity, self._stream)
             self._counters, self._workspace = counters, self._workspace._replace(counters=counters.address)
@@ -122,7 +122,7 @@ class Queue:
         history.graphs[key].launch(self._stream)
         return True
 
-    def _forget_addresses(self) -> None:
-        """Drop the graphs and launches that hold the addresses of a workspace that is about to move."""
+    def forget_launches(self) -> None:
+        """Drop the graphs and launches, which hold the addresses of the workspace and of the kernels."""
         self._histories.clear()
         self._launches.clear()

@@ -15,6 +15,7 @@ from cinn_ray.runtime.executor import Executor
 from cinn_ray.runtime.gpu.programs import GpuKernel, GpuProgram
 from cinn_ray.runtime.memory import aligned_bytes
 from cinn_ray.runtime.model import Stats
+from cinn_ray.runtime.repacking import Repacked
 
 _ALIGNMENT = 256  # CUDA's allocations have this alignment, and its libraries ask it of a workspace.
 
@@ -63,6 +64,10 @@ class DeviceModel(Executor[GpuKernel, GpuProgram]):
         if self._calls_until_trim < 0:
             self._calls_until_trim = TRIM_CALLS
             self._trim()
+
+    def take_kernels(self, kernels: KernelTable, repacked: Repacked) -> None:
+        with self._active():
+            super().take_kernels(kernels, repacked)
 
     def _make_program(self, bound: BoundPlan) -> GpuProgram:
         with self._active():

@@ -80,7 +80,7 @@ class PartitionedModel(Model):
         if out:
             _copy_into(out, results, feeds)
             results.update(out)
-        is_tuned, is_generic = self._tuning(dims)
+        is_tuned, is_generic = self._tuning(dims, self.stats.refreshed_kernels)
         if not is_tuned:
             self._count_untuned_call(is_generic, dims)
         return results
@@ -159,8 +159,11 @@ class PartitionedModel(Model):
         check_requirements(due, sizes, ", ".join(map("{}={}".format, plan["dims"], dims)))
         return sizes
 
-    def _find_tuning(self, dims: _Dims) -> tuple[bool, bool]:
-        """Return whether all kernels are tuned for these dims, and whether any is a generic one."""
+    def _find_tuning(self, dims: _Dims, refreshed_kernels: int) -> tuple[bool, bool]:
+        """Return whether all kernels are tuned for these dims, and whether any is a generic one.
+
+        The last argument only keeps the cache from giving an answer from before a refresh.
+        """
         sizes = self._sizes(dims)
         programs = [each.model.program_for(each.subplan.input_shapes(sizes, dims)) for each in self._subplans if each]
         return all(program.is_tuned for program in programs), any(program.is_generic for program in programs)

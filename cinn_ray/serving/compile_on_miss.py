@@ -1,8 +1,11 @@
 """Compiling and storing what `load` finds missing. This imports the compiler, so a warm `load` never imports it."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
+from cinn_ray.backends.cpu.target import available_threads
 from cinn_ray.backends.registry import build_launcher
 from cinn_ray.backends.targets import launcher_name
 from cinn_ray.errors import BuildError, DatabaseError
@@ -18,9 +21,9 @@ from cinn_ray.storage.connection import Database
 from cinn_ray.storage.plans import save_plan
 from cinn_ray.storage.serving import PlanEntry
 from cinn_ray.storage.tuning_results import save_group, save_launcher
+from cinn_ray.tuning.prebuilding import PrebuildingWorkers
 from cinn_ray.tuning.search import tune
 from cinn_ray.tuning.task import CpuSpec, Task
-from cinn_ray.tuning.workers import LocalWorkers
 
 _Save = Callable[[], None]
 
@@ -55,15 +58,17 @@ def _compile_groups(
     saves: list[_Save],
 ) -> dict[tuple[str, str], StoredKernel]:
     """Compile and check each missing group's generic kernel, and append to `saves` the call that stores it."""
-    workers = LocalWorkers(launcher_code, host.ordinal, only_checks=True)
     target, stored_as = host.targets[0], host.stored_names[0]
     place = host.gpu or CpuSpec(target, host.threads)
-    kernels = {}
-    for demand in collect_demands([planned], ranges=None):
-        info = demand.info
-        if info.hash not in missing:
-            continue
-        result = tune(Task(info.text, target, place, True, demand.check_points, disabled=tuple(host.disabled)), workers)
+    demands = [demand for demand in collect_demands([planned], ranges=None) if demand.info.hash in missing]
+    tasks = [Task(it.info.text, target, place, True, it.check_points, disabled=tuple(host.disabled)) for it in demands]
+    workers, kernels = PrebuildingWorkers(launcher_code, host.ordinal), {}
+    with ExitStack() as stack:
+        pool = ThreadPoolExecutor(available_threads(), thread_name_prefix="cinn-ray compiler")
+        stack.callback(pool.shutdown, cancel_futures=True)
+        workers.start(tasks, pool)
+        results = [tune(task, workers) for task in tasks]
+    for info, result in zip((demand.info for demand in demands), results, strict=True):
         if result.failure:
             raise BuildError(f"Group {info.hash[:12]} ({info.summary}) of {planned.label}: {result.failure}")
         kernels[info.hash, GENERIC] = StoredKernel(

@@ -1,4 +1,5 @@
 import sqlite3
+import threading
 from contextlib import closing
 
 import numpy as np
@@ -9,6 +10,7 @@ import cinn_ray
 from cinn_ray.errors import BuildError, MissError, UsageError
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.queries import list_kernels
+from cinn_ray.tuning.builder import Builder
 from tests.helpers import HOST, LAYER_NORM, assert_within_reference, parse, random, save
 
 AFFINE = "(float[n, 8] x) => (float[n, 8] y) { m = Mul(x, w)  y = Add(m, c) }"
@@ -86,3 +88,20 @@ def test_kernels_without_a_pass_serve_only_those_who_ask_for_them(db):
     rows = list_kernels(Database(db))
     assert [row["target"] for row in rows] == [HOST.name, f"{HOST.name}~contract_sums"]
     assert rows[0]["binary_hash"] != rows[1]["binary_hash"]
+
+
+def test_missing_groups_compile_side_by_side_and_once_each(db, monkeypatch):
+    both, compiled, honest = threading.Barrier(2, timeout=60), [], Builder.compile
+
+    def compile_with_the_other(self, target, source, may_spill):
+        both.wait()
+        compiled.append(source)
+        return honest(self, target, source, may_spill)
+
+    monkeypatch.setattr(Builder, "compile", compile_with_the_other)
+    monkeypatch.setattr("cinn_ray.serving.compile_on_miss.available_threads", lambda: 2)
+    model = parse("(float[n] x, float[m] z) => (float[n] y, float[m] w) { y = Neg(x)  w = Abs(z) }")
+    outputs = cinn_ray.load(model, db).run({"x": X[0], "z": X[1, :5]})
+    assert_array_equal(outputs["y"], -X[0])
+    assert_array_equal(outputs["w"], abs(X[1, :5]))
+    assert len(compiled) == len(set(compiled)) == 2

@@ -90,7 +90,9 @@ def key_of(graph_hash: str, constants: Mapping[str, str]) -> ModelKey:
 def find_plans(database: Database, graph_hash: str, digest_of: Callable[[str], str]) -> list[PlanEntry]:
     """Return the intact plans of this graph whose constants match `digest_of`, newest first."""
     entries = _read_plans(database, "graph_hash = ?", graph_hash)
-    return [each for each in entries if all(digest_of(name) == value for name, value in each.constants.items())]
+    found = [each for each in entries if all(digest_of(name) == value for name, value in each.constants.items())]
+    # A plan that was made for more of the model's traits, such as its weights' type, is the faster one.
+    return sorted(found, key=lambda each: (-each.revision, -len(each.constants)))
 
 
 def plans_of(database: Database, key: ModelKey) -> list[PlanEntry]:

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cinn_ray.errors import MissError
 from cinn_ray.errors.quoting import command
 from cinn_ray.formats.precision import PRECISIONS, describe_precision, key_with_precision
+from cinn_ray.frontends.hub.names import whole_name
 from cinn_ray.frontends.source import ModelSource, Source
 from cinn_ray.runtime.host import Host
 from cinn_ray.storage.connection import Database
@@ -86,7 +86,7 @@ def _warm_call(database: Database, host: Host, model: ModelSource, source: Sourc
     It names the target and whole paths, so that it does the same in another folder or on another machine.
     """
     if isinstance(model, str | os.PathLike):
-        words = ["cinn-ray", "warm", str(Path(model).absolute()), "--db", str(database), "--target", host.targets[0]]
+        words = ["cinn-ray", "warm", whole_name(model), "--db", str(database), "--target", host.targets[0]]
         if source.precision:
             words += "--precision", source.precision
         words += (word for name in source.denied for word in ("--deny-op", name))

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from cinn_ray.backends.cpu.libc import why_unloadable
@@ -14,6 +13,7 @@ from cinn_ray.explain.record_diff import Difference, differences, features, op_o
 from cinn_ray.formats.buckets import GENERIC
 from cinn_ray.formats.fusion_record import FORMAT
 from cinn_ray.formats.versions import DROPPED_ABI, KERNEL_ABIS
+from cinn_ray.frontends.hub.names import stored_name
 from cinn_ray.fusion.info import Described, FusionInfo
 from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.runtime.host import Host
@@ -63,7 +63,7 @@ def find_nearest(database: Database, model: PlannedModel, hashes: Collection[str
     if not hashes or not database.exists():
         return {}
     wanted = {group.unsplit.info.hash: group.unsplit for group in reversed(model.groups)}
-    search = _Search(database, host, groups_of_related_models(database, Path(model.label).name, model.key))
+    search = _Search(database, host, groups_of_related_models(database, stored_name(model.label), model.key))
     platforms, found = find_platforms(database, hashes), {}
     for name in hashes:
         if name in platforms:

@@ -85,6 +85,9 @@ class Plan(TypedDict):
     pieces: NotRequired[list[PartitionSpec]]  # These are the partitions, under the name that stored plans have.
     results: NotRequired[list[BoundaryTensor]]  # A plan with partitions has these in place of outputs.
     precision: NotRequired[str]
+    # An int64 input that a call leaves out has the two first axes of another input, and one value everywhere. A name
+    # with None is no input, and a call may feed it to no effect.
+    optional_inputs: NotRequired[dict[str, tuple[str, int] | None]]
 
 
 def kernel_steps(plan: Plan) -> list[KernelStep]:

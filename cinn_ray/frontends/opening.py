@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from cinn_ray.errors import UsageError
+from cinn_ray.frontends.hub.names import is_hub_name
 from cinn_ray.frontends.onnx.source import OnnxSource
 from cinn_ray.frontends.source import ModelSource, Source
 from cinn_ray.util.files import is_file, with_home
@@ -26,8 +27,17 @@ def open_model(model: ModelSource, fallback: bool = True, denied: Collection[str
 def _open(model: ModelSource, fallback: bool, denied: Collection[str]) -> Source:
     if isinstance(model, Source):
         return model
+    if is_hub_name(model):
+        from cinn_ray.frontends.hub.opening import open_hub_name
+
+        return open_hub_name(model, fallback, lambda path: _open(path, fallback, denied))
     if isinstance(model, str | os.PathLike) and os.fspath(model).startswith("~") and not is_file(model):
         model = with_home(os.fspath(model))
+    if isinstance(model, str | os.PathLike) and is_file(Path(model, "config.json")):
+        from cinn_ray.frontends.hub.repository import Folder
+        from cinn_ray.frontends.hub.source import HubSource
+
+        return HubSource(Folder(Path(model)), fallback)
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".pt2":
         from cinn_ray.frontends.torch.source import ExportedSource
 

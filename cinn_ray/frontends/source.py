@@ -37,7 +37,9 @@ class Source(ABC):
     """An opened model, which gives its key and its weights cheaply, and its graph on demand."""
 
     label: str  # This is its path, or what to call a model that has none.
+    location: str | os.PathLike[str] = ""  # If it is set, this opens the same files again, where the label may not.
     ranges: Mapping[str, tuple[int, int]] = {}  # The model declares these for its dims.
+    optional_inputs: Mapping[str, tuple[str, int] | None] = {}  # `graph` sets these, as a plan has them.
     denied: Sequence[str] = ()  # These ops go to onnxruntime although we could compile them.
     defaults: Sequence[str] = ()  # A call may replace these weights.
     four_bit_types: Mapping[str, str] = {}  # These inputs and outputs are "int4" or "uint4", and its graph has 8 bits.
@@ -63,6 +65,10 @@ class Source(ABC):
     @abstractmethod
     def graph(self, read_weight: ReadWeight) -> "Graph":
         """Build the graph. This calls `read_weight` for just those weights whose values shape it."""
+
+    def variants(self) -> list["Source"]:
+        """Return the sources whose plans `warm` stores too, since they serve models that this one's plan does not."""
+        return []
 
     def corrected_ops(self) -> list[str]:
         """Return the model's ops that release 0.1.0 planned wrongly for some input. This must be light."""

@@ -87,6 +87,8 @@ def _plan_model(source: Source) -> PlannedModel:
     plan = planner.run_partitioned() if graph.partitions else planner.run()
     if source.precision:
         plan["precision"] = source.precision
+    if source.optional_inputs:
+        plan["optional_inputs"] = dict(source.optional_inputs)
     return PlannedModel(
         label=source.label,
         key=source.key,

@@ -11,6 +11,7 @@ from cinn_ray.backends.target import TargetName
 from cinn_ray.backends.targets import parse_target, stored_name
 from cinn_ray.errors import UsageError, suggest
 from cinn_ray.formats.records import OPTION_DIGITS, Status
+from cinn_ray.frontends.hub.names import is_hub_name
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.plans import StoredModel, groups_of, list_models
 from cinn_ray.storage.queries import find_group
@@ -31,7 +32,10 @@ def as_list(given: Any) -> list[Any]:
 
 def is_stored_name(model: "ModelSource") -> bool:
     """Return whether this is a text that names no file, and so can only be a stored model's name or id."""
-    return isinstance(model, str | os.PathLike) and not any(Path(f"{model}{end}").is_file() for end in ("", ".json"))
+    if is_hub_name(model):
+        return False
+    ends = "", ".json", "/config.json"
+    return isinstance(model, str | os.PathLike) and not any(Path(f"{model}{end}").is_file() for end in ends)
 
 
 def find_models(database: Database, specs: Sequence["ModelSource"]) -> list[StoredModel]:
@@ -40,7 +44,8 @@ def find_models(database: Database, specs: Sequence["ModelSource"]) -> list[Stor
     stored = list_models(database)
     found: dict[object, StoredModel] = {}
     for spec in specs:
-        if is_stored_name(spec):
+        # A name on the hub that was warmed needs no download, and any other may share a stored model's plan.
+        if is_stored_name(spec) or (is_hub_name(spec) and any(spec in model.names for model in stored)):
             matches = [model for model in stored if str(spec) in (model.id, *model.names)]
             names = (name for model in stored for name in model.names)
             problem = f"{spec} is no file, and no model in {database} has that name or id.{suggest(str(spec), names)}"

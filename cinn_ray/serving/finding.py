@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from cinn_ray.errors import BuildError
 from cinn_ray.errors.quoting import warn
 from cinn_ray.formats.plan import Plan
 from cinn_ray.formats.records import CALL_SEED
+from cinn_ray.frontends.hub.names import stored_name
 from cinn_ray.frontends.source import ModelSource, Source
 from cinn_ray.kernel_lookup.lookup import LookupResult, look_up, look_up_stored, split_outdated
 from cinn_ray.kernel_lookup.probing import Prober
 from cinn_ray.runtime.feeds import check_feeds, compute_sizes
 from cinn_ray.runtime.host import Host
+from cinn_ray.runtime.optional_inputs import complete_feeds
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.serving import PlanEntry, find_plans
 
@@ -71,7 +72,7 @@ class PlanFinder:
             found = look_up(database, planned.plan, host, self.prober)
             if found.missing and not found.skipped:
                 self._warn_of_skipped(entries, host)
-            entries = [PlanEntry(Path(source.label).name, planned.key, planned.constants, planned.plan)]
+            entries = [PlanEntry(stored_name(source.label), planned.key, planned.constants, planned.plan)]
         self.prober.save(database)
         found.report_faults(database)
         if self.sample is not None:
@@ -116,6 +117,6 @@ class PlanFinder:
 def _check_sample(plan: Plan, sample: Mapping[str, object]) -> None:
     """Raise if the sample inputs do not fit the plan."""
     own = [spec for spec in plan["inputs"] if spec["name"] != CALL_SEED]
-    shapes = check_feeds(own, sample)
+    shapes = check_feeds(own, complete_feeds(plan, sample))
     if "pieces" not in plan:  # With partitions, some sizes are known only once those have run.
         compute_sizes(plan | {"inputs": own}, shapes)

@@ -24,6 +24,7 @@ from cinn_ray.runtime.feeds import check_feeds
 from cinn_ray.runtime.four_bit import FourBitModel, widen_feeds
 from cinn_ray.runtime.host import count_threads, find_host
 from cinn_ray.runtime.model import Model, ShapeCounter, Stats
+from cinn_ray.runtime.optional_inputs import OptionalInputsModel
 from cinn_ray.runtime.overridable import OverridableModel, fed_among
 from cinn_ray.runtime.packing import PackedWeights
 from cinn_ray.runtime.reseeded import ReseededModel
@@ -144,6 +145,8 @@ class _Loader:
             loaded = assemble(found, source, self.packed, threads, self.stats, executors)
             if self.finder.on_miss == "record":
                 loaded.counter = self._recorder(plan, loaded.target)
+            if "optional_inputs" in found.plan:
+                loaded = OptionalInputsModel(loaded, found.plan)
             return ReseededModel(loaded) if CALL_SEED in loaded.input_names else loaded
 
     def load_later(self, source: Source) -> Model:

@@ -42,7 +42,7 @@ class Origin:
         """`databases` and `options` are arguments of `load`."""
         self._load, self._options, self._stamps = load, options, source.stamps
         self._databases = {argument: _public_name(location) for argument, location in databases.items()}
-        self._model = Path(source.label).absolute() if self._stamps else model
+        self._model = (source.location or Path(source.label).absolute()) if self._stamps else model
         self._key = model.graph_key if isinstance(model, Source) else None
 
     def __call__(self) -> tuple[_Load, tuple[Any, ...]]:
@@ -88,7 +88,7 @@ def _load_again(
     load: _Load, model: ModelSource, digest: str, databases: Mapping[str, str], options: Mapping[str, Any]
 ) -> Model:
     """Load a pickled model, if its files hold what they held when it was pickled."""
-    stamps = open_model(model).stamps if isinstance(model, Path) else ()
+    stamps = open_model(model).stamps if isinstance(model, str | Path) else ()
     if _digest(stamps) == digest:
         loaded = load(model, **{name: _with_password(it) for name, it in databases.items()}, **options)
         if all(stamp.is_current() for stamp in stamps):

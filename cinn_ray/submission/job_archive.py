@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cinn_ray.errors import ModelError
+from cinn_ray.frontends.hub.names import is_hub_name
 from cinn_ray.planning.restoring import freeze_model, thaw_model
 from cinn_ray.warming.job import Job
 from cinn_ray.warming.models import dim_names, plan_models, without_aliases
@@ -48,9 +49,11 @@ def unpack(folder: Path) -> Job:
 
 def _names(sources: Sequence[object]) -> list[str]:
     """Return paths from the deepest folder that holds them all, so that two files called model.onnx stay apart."""
-    paths = [os.path.normpath(Path(str(source)).absolute()) for source in sources]
-    root = os.path.commonpath([Path(path).parent for path in paths])
-    return [os.path.relpath(path, root) for path in paths]
+    paths = {
+        source: os.path.normpath(Path(source).absolute()) for source in map(str, sources) if not is_hub_name(source)
+    }
+    root = os.path.commonpath([Path(path).parent for path in paths.values()] or [""])
+    return [os.path.relpath(paths[source], root) if source in paths else source for source in map(str, sources)]
 
 
 def _only(ranges: Mapping[str, tuple[int, int]], dims: Container[str]) -> dict[str, tuple[int, int]]:

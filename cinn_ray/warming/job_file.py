@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cinn_ray.errors import UsageError, suggest
+from cinn_ray.frontends.hub.names import is_hub_name
 from cinn_ray.util.files import open_input, with_home
 from cinn_ray.warming.options import Option
 
@@ -39,7 +40,7 @@ def read_job_file(path: Path, options: Mapping[str, Option]) -> dict[str, Any]:
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     # Paths count from the file, so that a job means the same from any folder.
-    settings["models"] = [path.parent / with_home(model) for model in settings["models"]]
+    settings["models"] = [it if is_hub_name(it) else path.parent / with_home(it) for it in settings["models"]]
     # What may hold a password stays as it is, for storage to accept or to refuse unseen.
     if "db" in settings and not re.search(r"://|:.*@|(password|secret|_key)\s*=", settings["db"]):
         settings["db"] = path.parent / with_home(settings["db"])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from cinn_ray.errors import ModelError, UsageError, suggest
 from cinn_ray.errors.quoting import with_margin
 from cinn_ray.frontends.opening import open_model
-from cinn_ray.planning.planner import PlannedModel
+from cinn_ray.planning.planner import PlannedModel, plan_model
 from cinn_ray.planning.specializations import plan_specializations
 from cinn_ray.warming.job import Job
 
@@ -22,9 +22,9 @@ def plan_models(job: Job) -> tuple[list[list[PlannedModel]], list[str]]:
             if isinstance(model, PlannedModel):
                 plans.append([model])
             else:
-                plans.append(
-                    plan_specializations(open_model(model, job.fallback, job.denied_ops, job.precision), job.values)
-                )
+                source = open_model(model, job.fallback, job.denied_ops, job.precision)
+                own = plan_specializations(source, job.values)
+                plans.append(own + list(map(plan_model, source.variants())))
         except ModelError as error:
             plans.append([])
             errors.append(str(error))

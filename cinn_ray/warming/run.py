@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from cinn_ray.backends.registry import build_launcher
 from cinn_ray.backends.targets import is_any_gpu, launcher_name
 from cinn_ray.errors import CinnRayError, ReadOnlyError
 from cinn_ray.formats.versions import LAUNCHER_ABI
+from cinn_ray.frontends.hub.names import stored_name
 from cinn_ray.frontends.opening import open_model
 from cinn_ray.frontends.source import ModelSource
 from cinn_ray.kernel_lookup.lookup import split_outdated
@@ -221,7 +221,7 @@ def _after_checks(
 
 
 def _save_plan(database: Database, model: PlannedModel) -> None:
-    entry = PlanEntry(Path(model.label).name, model.key, model.constants, model.plan, model.revision)
+    entry = PlanEntry(stored_name(model.label), model.key, model.constants, model.plan, model.revision)
     try:
         if not is_fresh(database, entry):
             save_plan(database, entry, model.records)

@@ -21,9 +21,11 @@ class ExternalFiles:
         # In Hugging Face's cache, the model and its data are both links into one other folder.
         self._roots = Path(os.path.realpath(self._folder)), Path(os.path.realpath(model)).parent
         self._files: dict[str, ModelFile] = {}
-        for location in dict.fromkeys(entries.get("location", "") for entries in tensors):
+        locations = dict.fromkeys(entries.get("location", "") for entries in tensors)
+        for location in locations:
             with suppress(ModelError):  # It is reported only if a weight in it is needed.
                 self._files[location] = self._open(location, "A weight")
+        self.absent = [location for location in locations if location not in self._files]
 
     @property
     def opened(self) -> list[ModelFile]:

@@ -49,6 +49,7 @@ class StrippedSource(Source):
         if file and (external := [part.external for part in parts if part.external]):
             files = ExternalFiles(Path(self.label), external)
             self._files = [file, *files.opened]
+        self.absent_files = files.absent if files else []  # Its tensors name these, and they could not be opened.
         self._reader: TensorReader | None = TensorReader(self.tensors, self.label, files)
 
     @property

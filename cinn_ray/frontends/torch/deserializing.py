@@ -54,21 +54,26 @@ def load_decomposed(saved: Mapping[str, Any], payloads: Mapping[str, Any], input
         weights[name] = torch.nn.Parameter(empty, meta["requires_grad"]) if entry["is_param"] else empty
     state = {name: it for name, it in weights.items() if "/data/weights/" in payloads[name]["path_name"]}
     constants = {name: it for name, it in weights.items() if name not in state}
-    # The default table has the composite ops, such as linear, and some of a GPU's own, such as cuDNN's batch norm.
-    table = {op: rule for op, rule in torch.export.default_decompositions().items() if _must_decompose(op)}
     try:
         parsed = serialize._dict_to_dataclass(schema.ExportedProgram, program)
         loaded = serialize.ExportedProgramDeserializer().deserialize(parsed, state, constants)
         spell_out_autocast(loaded.graph_module)
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch warns about its own code.
-            # Tokens only keep ops such as linalg's checks in order, which our partitions do anyway.
-            return _remove_effect_tokens(loaded.run_decompositions(table | decompositions()))
+        return decompose(loaded)
     except Exception as error:  # PyTorch's errors have no common base.
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise ModelError(
             f"PyTorch {torch.__version__} cannot read it ({cause}). Import what defines its custom ops, or export it "
             "again with this version"
         ) from error
+
+
+def decompose(program: Any) -> Any:
+    """Return an ExportedProgram in the ops that we convert or leave to PyTorch."""
+    # The default table has the composite ops, such as linear, and some of a GPU's own, such as cuDNN's batch norm.
+    table = {op: rule for op, rule in torch.export.default_decompositions().items() if _must_decompose(op)}
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch warns about its own code.
+        # Tokens only keep ops such as linalg's checks in order, which our partitions do anyway.
+        return _remove_effect_tokens(program.run_decompositions(table | decompositions()))
 
 
 def _must_decompose(op: Any) -> bool:

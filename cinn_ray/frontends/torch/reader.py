@@ -1,7 +1,7 @@
 """Turning the nodes of an FX graph into ours, one at a time."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from cinn_ray.frontends.torch import (
     resampling,
     sorting,
 )
-from cinn_ray.frontends.torch.call import Call
+from cinn_ray.frontends.torch.call import Call, Converter
 from cinn_ray.frontends.torch.sizes import NUMBERS, FxNode, Sizes, TensorType, traced
 from cinn_ray.graph.node import Graph, Node, Partition
 from cinn_ray.symbolic import dims
@@ -73,8 +73,8 @@ def _input_size(dim: dims.Dim, new_name: str) -> int | str:
 class Reader:
     """A builder of our graph from FX nodes, which keeps the value of each node that it has read."""
 
-    def __init__(self, sizes: Sizes) -> None:
-        self.builder, self.sizes = KeyedBuilder(), sizes
+    def __init__(self, sizes: Sizes, converters: Mapping[str, Converter] = CONVERTERS) -> None:
+        self.builder, self.sizes, self._converters = KeyedBuilder(), sizes, converters
         self.values: dict[FxNode, Any] = {}  # Each is a Node, or a list of them.
         for symbol in sorted(set().union(*map(dims.free_symbols, sizes.meanings.values())), key=str):
             self.builder.constraints.declare(symbol.name)
@@ -113,7 +113,7 @@ class Reader:
         for argument, declared in zip(arguments, node.target._schema.arguments, strict=True):
             if str(declared.type) in _SCALARS:
                 checks.check_scalar(argument, call.dtype)
-        made = CONVERTERS[name](call, *arguments)
+        made = self._converters[name](call, *arguments)
         results = [
             g.cast(g.reshape(result, kind.shape), kind.dtype)
             for result, kind in zip([made] if isinstance(made, Node) else made, call.results, strict=True)

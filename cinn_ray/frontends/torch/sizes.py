@@ -55,7 +55,10 @@ class Sizes:
         self.meanings: dict[Any, Dim] = {}  # This maps PyTorch's symbols to dims, except those that data decide.
 
     def dim(self, size: Any) -> Dim:
-        return dims.canonical(self._translate(expression(size)))
+        return self.translate(expression(size))
+
+    def translate(self, term: Any) -> Dim:
+        return dims.canonical(self._translate(term))
 
     def type_of(self, value: Any) -> TensorType:
         """Return a traced value's type and shape. A symbolic number counts as a tensor of rank 0."""

@@ -1,0 +1,61 @@
+"""The ops of transformers' attention, in the forms that let a kernel skip what a mask hides."""
+
+from collections.abc import Sequence
+
+from cinn_ray.dtypes import DType
+from cinn_ray.errors import UnsupportedError
+from cinn_ray.frontends.torch import reader
+from cinn_ray.frontends.torch.call import Call, Converter
+from cinn_ray.graph.attention import attention, window_masks
+from cinn_ray.graph.node import Node
+
+
+def _attention(
+    call: Call,
+    query: Node,
+    key: Node,
+    value: Node,
+    mask: Node | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    *_: object,
+) -> Node:
+    """Hide keys outright. PyTorch lets a hidden NaN show, and finding one would take a pass over the whole cache."""
+    if dropout:
+        raise UnsupportedError("its dropout draws random numbers")
+    g = call.g
+    *batch, heads = call.shape[:-2] or (1,)
+    query = g.expand(query, (*batch, heads, *query.shape[-2:]))
+    key, value = (g.expand(each, (*batch, 1, *each.shape[-2:])) for each in (key, value))
+    masks = window_masks(g, query.shape[-2], key.shape[-2], g.dim(0), None, 0) if is_causal else []
+    biases: list[Node] = []
+    if mask:
+        (masks if mask.dtype is DType.BOOL else biases).append(mask)
+    return attention(g, query, key, value, masks, scale, biases=biases).output
+
+
+def _index(call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
+    """Read a tensor where it lies if each axis is indexed by all its positions in order, as padding masks are."""
+    axes = [_counted_axis(each, size, len(call.shape)) for each, size in zip(indices, call.g.shape(x), strict=False)]
+    counted = [axis for axis in axes if axis is not None]
+    if len(counted) == x.rank and counted == sorted(set(counted)):
+        return x
+    result: Node = reader.CONVERTERS["index.Tensor"](call, x, indices)  # type: ignore[assignment]
+    return result
+
+
+def _counted_axis(index: Node | None, size: object, rank: int) -> int | None:
+    """Return the axis along which an index is 0, 1, 2 and so on up to `size`, if it has no other."""
+    if index is None or index.rank != rank or size not in index.shape:
+        return None
+    inner = index
+    while inner.op == "reshape" or (inner.op == "add" and inner.inputs[1].op == "const" and inner.inputs[1].value == 0):
+        inner = inner.inputs[0]
+    return index.shape.index(size) if inner.op == "iota" and inner.shape == (size,) else None
+
+
+CONVERTERS: dict[str, Converter] = reader.CONVERTERS | {
+    "index.Tensor": _index,
+    "scaled_dot_product_attention": _attention,
+}

@@ -45,6 +45,7 @@ class Source(ABC):
     four_bit_types: Mapping[str, str] = {}  # These inputs and outputs are "int4" or "uint4", and its graph has 8 bits.
     specialized_values: Mapping[str, Array] = {}  # Its graph is made for these inputs, ranks and branches.
     precision: str = ""  # The planner rounds the float32 operands of matmuls to this, if it is set.
+    is_inside_pytorch = False  # If so, its weights come after `load`, and it runs on PyTorch's threads.
     _shared: SharedWeights | None = None
     _files: Sequence[ModelFile] = ()
 

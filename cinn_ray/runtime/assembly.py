@@ -41,7 +41,7 @@ def _cpu_model(
     def load(kernel: StoredKernel) -> CpuKernel:
         return OpenBlasCall(launcher) if kernel.status == LIBRARY else NativeKernel(kernel.binary.code)
 
-    execute, threads = launcher.run, host.threads
+    execute, threads = launcher.run_with_openmp if host.uses_openmp else launcher.run, host.threads
     if calls_library(plan):
         execute, threads = limit_openblas_callers(execute), min(threads, MAX_OPENBLAS_POOL)
     return CpuModel(plan, weights, kernels, execute, load, threads, host.stored_names[0], stats)

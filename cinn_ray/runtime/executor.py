@@ -7,6 +7,7 @@ tensor memory, and on a GPU it does not wait.
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from copy import copy
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
@@ -95,6 +96,13 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
         self._remember(key, program)
         return program
 
+    def with_weights(self, weights: Weights) -> Self:
+        """Return a model of the same plan with other weights. The two share their kernels and their working memory."""
+        twin = copy(self)
+        twin._binder, twin._programs = Binder(self._plan, self._kernels, self._alignment), {}
+        twin._prepare(weights, self._constant_memory)
+        return twin
+
     def _program_key(self, shapes: Shapes) -> Hashable:
         return shapes
 
@@ -112,6 +120,9 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
 
     def _prepare(self, weights: Weights, memory: ConstantMemory[Any]) -> None:
         """Put the constants into the target's memory, running the steps that compute some of them."""
+        self._constant_memory = memory
+        if weights.are_deferred:
+            return
 
         def addresses(constants: Mapping[BufferKey, Any]) -> dict[BufferKey, int]:
             return {key: memory.address(held) for key, held in constants.items()}
@@ -120,7 +131,6 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
             self._run_once(step, self._make_program(self._binder.bind_preparation(step, sizes, addresses(constants))))
 
         self._constants = prepare(self._plan, weights, self._kernels, memory, run_step)
-        self._constant_memory = memory
         self._binder.place_constants(self._constants, memory.address)
 
 

@@ -27,6 +27,7 @@ class Host:
     ordinal: int = 0
     threads: int = 1
     is_imagined: bool = False  # This machine cannot run its target.
+    uses_openmp: bool = False  # Kernels run on the threads of the process's OpenMP library, if it has one.
 
     @property
     def stored_names(self) -> list[str]:

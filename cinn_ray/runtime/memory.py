@@ -44,12 +44,11 @@ def aligned_bytes(size: int) -> Array:
     return block[start : start + size]
 
 
-def with_huge_pages(array: Array) -> Array:
-    """Ask for huge pages for another allocator's new array, as numpy does. Page faults outlast most kernels."""
-    if array.nbytes >= _MIN_HUGE_BYTES:
-        skipped = -array.ctypes.data % mmap.PAGESIZE
-        _madvise(array.ctypes.data + skipped, array.nbytes - skipped, _MADV_HUGEPAGE)
-    return array
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """Ask for huge pages for another allocator's new block, as numpy does. Page faults outlast most kernels."""
+    if size >= _MIN_HUGE_BYTES:
+        skipped = -address % mmap.PAGESIZE
+        _madvise(address + skipped, size - skipped, _MADV_HUGEPAGE)
 
 
 def with_headroom(size: int) -> int:

@@ -53,8 +53,6 @@ class Model(ABC):
         self.output_names = tuple(each.name for each in outputs)
         self.target, self.hardware, self.stats = target, hardware, stats
         self.counter: ShapeCounter | None = None
-        # A framework that must own the outputs of a model on a CPU sets this. It takes a shape and a numpy dtype.
-        self.allocate_output: Callable[[tuple[int, ...], Any], Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.origin()

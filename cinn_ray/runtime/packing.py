@@ -1,6 +1,6 @@
 """Laying a constant K x N matrix out in the `Packing` that a kernel asks for."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +13,7 @@ from cinn_ray.runtime.memory import aligned_bytes
 
 _TILE = 256  # A transposition or a rounding goes by squares of this side, which stay in the cache.
 
-PackedWeights: TypeAlias = dict[Hashable, Any]  # The values are arrays, or a device's allocations.
+PackedWeights: TypeAlias = MutableMapping[Hashable, Any]  # The values are arrays, or a device's allocations.
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Weights:
     lend: Callable[[str, int], Iterator[Array]]
     packed: PackedWeights = field(default_factory=dict)  # All plans of a model share these.
     note_packed: Callable[[str, Callable[[], Array]], None] = lambda name, unpack: None
+    identify: Callable[[str], Hashable] = lambda name: name  # Weights of one identity have the same values.
+    are_deferred: bool = False  # If so, the model runs only as the copies that `with_weights` makes.
 
 
 class Layout(NamedTuple):

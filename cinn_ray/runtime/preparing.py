@@ -104,12 +104,15 @@ class _Preparation(Generic[T]):
         if self._computed_parts(key):
             return self._pack(key, staging)
         spec, shared = self._specs[key[0]], self._weights.packed
-        parts = [(self._kind(part), self._specs[part]["key"], *rest) for part, *rest in spec["parts"]]
+        parts = [(self._kind(part), self._identity(self._specs[part]), *rest) for part, *rest in spec["parts"]]
         identity: Hashable = (self._layout(key), spec.get("rounding"), *parts)
-        if identity not in shared:
-            shared[identity] = self._pack(key, staging)
-        held: T = shared[identity]
+        held: T | None = shared.get(identity)
+        if held is None:
+            held = shared[identity] = self._pack(key, staging)
         return held
+
+    def _identity(self, part: BufferSpec) -> Hashable:
+        return self._weights.identify(part["key"]) if part["kind"] == "weight" else part["key"]
 
     def _pack(self, key: tuple[int, Packing], staging: Array) -> T:
         """Pack a matrix's parts side by side into the staging bytes, and upload those."""

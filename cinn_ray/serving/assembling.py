@@ -21,12 +21,13 @@ def assemble(
     `packed` holds the matrices that the source's other plans have packed already, which this one shares. Its
     executors join `executors`.
     """
-    host, target = replace(found.host, threads=threads), found.host.stored_names[0]
+    host = replace(found.host, threads=threads, uses_openmp=source.is_inside_pytorch)
+    target = host.stored_names[0]
 
     def native(plan: Plan, read: Callable[[str], Array], stats: Stats | None = None) -> NativeModel:
         """Return the model for a plan or a subplan that runs only our kernels."""
         assert found.launcher is not None
-        weights = Weights(read, source.lend, packed, source.note_packed)
+        weights = Weights(read, source.lend, packed, source.note_packed, are_deferred=source.is_inside_pytorch)
         executor = native_model(plan, weights, found.kernels, found.launcher, host, stats or Stats())
         executor.join(executors)
         return executor

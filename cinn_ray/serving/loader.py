@@ -86,7 +86,8 @@ def load(
         sample=sample,
         prober=prober,
     )
-    packed, stats = PackedWeights(), Stats()
+    packed: PackedWeights = {}
+    stats = Stats()
     loader = _Loader(finder, misses, packed, stats, Refresher(finder.database, on_miss != "error", packed, stats))
     origin = Origin(
         load,

@@ -1,8 +1,10 @@
 """Fixtures for the tests of PyTorch's two ways in."""
 
+import ctypes
 import importlib
+import math
 import os
-from types import SimpleNamespace
+from functools import cached_property
 
 import numpy as np
 import pytest
@@ -44,12 +46,13 @@ def compiled(torch, shared_db):
     )
 
 
-def by_reference(source, feeds):
-    """The outputs of a model without weights, which needs no compiler."""
+def by_reference(source, feeds, read_weight=None):
+    """The outputs of a model, which needs no compiler."""
     graph = source.graph(source.read)
     nodes = reference.topological([*graph.inputs.values(), *graph.outputs.values()])
     inputs = {node: feeds[node.name] for node in nodes if node.op == "input"}
-    pairs = (pair for node, array in inputs.items() for pair in zip(node.shape, array.shape, strict=True))
+    pairs = [pair for node, array in inputs.items() for pair in zip(node.shape, array.shape, strict=True)]
+    inputs |= {node: read_weight(node.name).reshape(node.shape) for node in nodes if node.op == "weight"}
     bounds = reference.evaluate(list(graph.outputs.values()), inputs, {d: n for d, n in pairs if is_symbol(d)})
     return {
         name: np.array(each.low / 2 + each.high / 2 if node.dtype.is_float else each.low, node.dtype.numpy, order="C")
@@ -57,22 +60,43 @@ def by_reference(source, feeds):
     }
 
 
+class _ReferenceModel:
+    """Stands in for a part's executor. It notes each array that it reads in `fed`."""
+
+    def __init__(self, source, fed, weights=None):
+        self.source, self.fed, self.weights, self.stats = source, fed, weights, Stats()
+        self.graph = source.graph(source.read)
+        self.input_names = tuple(self.graph.inputs)
+
+    @cached_property
+    def plan(self):
+        return plan_model(self.source).plan
+
+    def with_weights(self, weights):
+        return _ReferenceModel(self.source, self.fed, weights)
+
+    def program_for(self, shapes):
+        compute_sizes(self.plan, shapes)
+        return shapes
+
+    def run_at(self, shapes, addresses):
+        def array_at(address, shape, dtype):
+            memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address or 1)
+            return np.ndarray(shape, dtype, memory)
+
+        inputs = zip(self.graph.inputs.items(), addresses, shapes, strict=False)
+        feeds = {name: array_at(address, shape, node.dtype.numpy) for (name, node), address, shape in inputs}
+        self.fed.extend(feeds.values())
+        results = by_reference(self.source, feeds, self.weights.read).values()
+        for address, result in zip(addresses[len(shapes) :], results, strict=True):
+            array_at(address, result.shape, result.dtype)[...] = result
+
+
 @pytest.fixture
 def without_kernels(torch, monkeypatch):
     """Parts are planned and then evaluated by the reference, which needs no compiler. Gives the arrays they read."""
     fed = []
-
-    def load(part, **_):
-        graph, plan = part.graph(part.read), plan_model(part).plan
-
-        def run(feeds):
-            fed.extend(feeds.values())
-            compute_sizes(plan, [feeds[name].shape for name in graph.inputs])
-            return by_reference(part, feeds)
-
-        return SimpleNamespace(run=run, stats=Stats())
-
-    monkeypatch.setattr("cinn_ray.torch_backend.load", load)
+    monkeypatch.setattr("cinn_ray.torch_compile.running.load", lambda source, **_: _ReferenceModel(source, fed))
     return fed
 
 

@@ -88,12 +88,12 @@ def test_attention_stays_whole_under_compile(torch, compiled, stats, without_ker
 
     inputs = attention_inputs(torch)
     expected = attention(*inputs)
-    torch.testing.assert_close(compiled(attention, dynamic, precision=torch.bfloat16)(*inputs), expected)
+    torch.testing.assert_close(compiled(attention, dynamic)(*inputs), expected)
     assert not stats.left
     assert sum(count for op, count in stats.compiled.items() if "attention" in op) == len(expected)
 
 
-def test_pytorchs_fused_attention_is_ours_only_for_inference_with_a_precision(torch, compiled, stats, without_kernels):
+def test_pytorchs_fused_attention_is_ours_for_inference(torch, compiled, stats, without_kernels):
     attend, kernel = (
         torch.nn.functional.scaled_dot_product_attention,
         "aten._scaled_dot_product_flash_attention_for_cpu",
@@ -104,10 +104,10 @@ def test_pytorchs_fused_attention_is_ours_only_for_inference_with_a_precision(to
 
     x = torch.randn(2, 3, 5, 4, dtype=torch.float64)
     torch.testing.assert_close(compiled(model)(x), model(x))
-    assert (stats.left, stats.compiled) == ({kernel: 1}, {"cinn_ray.scaled_dot_product_attention": 1})
+    assert (stats.left, stats.compiled) == ({}, {kernel: 1, "cinn_ray.scaled_dot_product_attention": 1})
     stats.reset()
     x.requires_grad_()
-    ours = compiled(model, precision="tf32")
+    ours = compiled(model)
     torch.testing.assert_close(*(with_gradients(torch, each, [x], [x]) for each in (ours, model)))
     assert (stats.left[kernel], stats.compiled["aten._safe_softmax"]) == (1, 1)
 
@@ -320,8 +320,8 @@ def test_a_recorded_layer_norm_is_tuned_and_shared_by_all_front_ends(
 
 
 def test_a_parts_key_ignores_names_and_example_sizes(torch, compiled, monkeypatch, without_kernels):
-    keys, load = [], cinn_ray.torch_backend.load
-    monkeypatch.setattr("cinn_ray.torch_backend.load", lambda part, **_: keys.append(part.key) or load(part))
+    keys, load = [], cinn_ray.torch_compile.running.load
+    monkeypatch.setattr("cinn_ray.torch_compile.running.load", lambda part, **_: keys.append(part.key) or load(part))
     compiled(lambda a, b: (a - b).flatten() * 2, dynamic=True)(torch.ones(3, 4), torch.ones(3, 4))
     compiled(lambda z, other: (z - other).flatten() * 2, dynamic=True)(torch.ones(9, 5), torch.ones(9, 5))
     compiled(lambda a, b: (a - b).flatten() * 3, dynamic=True)(torch.ones(3, 4), torch.ones(3, 4))
@@ -329,8 +329,10 @@ def test_a_parts_key_ignores_names_and_example_sizes(torch, compiled, monkeypatc
 
 
 def test_a_part_with_a_product_keeps_the_key_that_it_had_in_release_0_1(torch, compiled, monkeypatch, without_kernels):
-    keys, load = [], cinn_ray.torch_backend.load
-    monkeypatch.setattr("cinn_ray.torch_backend.load", lambda part, **_: keys.append(part.key[:16]) or load(part))
+    keys, load = [], cinn_ray.torch_compile.running.load
+    monkeypatch.setattr(
+        "cinn_ray.torch_compile.running.load", lambda part, **_: keys.append(part.key[:16]) or load(part)
+    )
     compiled(lambda a, b: torch.addmm(a, a, b).relu(), dynamic=True)(torch.ones(3, 4), torch.ones(4, 4))
     assert keys == ["2948e8174b66dfaf"]
 

@@ -44,10 +44,10 @@ def test_all_front_ends_reach_the_same_kernels(torch, export, saved):
 
 
 @pytest.mark.parametrize("has_gradients", [False, True])
-def test_compile_takes_only_dense_convolutions_in_inference(torch, compiled, stats, without_kernels, has_gradients):
+def test_compile_takes_convolutions_in_inference(torch, compiled, stats, without_kernels, has_gradients):
     layers = torch.nn.Conv2d(2, 4, 3), torch.nn.ReLU(), torch.nn.Conv2d(4, 4, 3, groups=4)
     model = torch.nn.Sequential(*layers, torch.nn.ConvTranspose2d(4, 2, 2)).requires_grad_(has_gradients)
     x = torch.randn(2, 2, 6, 7).contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(compiled(model)(x), model(x), check_stride=True)
-    assert stats.left["aten.convolution"] == (3 if has_gradients else 2)
+    assert stats.left["aten.convolution"] == (3 if has_gradients else 0)
     assert not stats.eager_calls

@@ -96,8 +96,11 @@ class NativeLauncher:
     def __init__(self, binary: bytes) -> None:
         library = open_library(binary, ctypes.PyDLL)
         self.matmul = _address(library.cinn_matmul)
-        library.cinn_run.argtypes, library.cinn_run.restype = [ctypes.c_char_p, ctypes.py_object], ctypes.c_int64
-        self.run: Execute = library.cinn_run
+        entries = library.cinn_run, getattr(library, "cinn_run_with_openmp", library.cinn_run)  # ABI 1 has only one.
+        for entry in entries:
+            entry.argtypes, entry.restype = [ctypes.c_char_p, ctypes.py_object], ctypes.c_int64
+        self.run: Execute = entries[0]
+        self.run_with_openmp: Execute = entries[1]
 
 
 @cache

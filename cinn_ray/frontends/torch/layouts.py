@@ -1,13 +1,10 @@
 """A strided tensor as views of a contiguous block, so that kernels read and write it where it lies."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
-import numpy as np
-from numpy.lib.stride_tricks import as_strided
-
-from cinn_ray.dtypes import Array
 from cinn_ray.errors import UnsupportedError
 from cinn_ray.frontends.torch.reader import Reader
 from cinn_ray.frontends.torch.sizes import Sizes, TensorType, expression
@@ -33,34 +30,30 @@ class Layout:
     def inverse(self) -> list[int]:
         return [self.order.index(axis) for axis in range(len(self.order))]
 
-    def read(self, reader: Reader, name: str, kind: TensorType) -> Node:
-        """Add the block as a new input, and return the tensor as views of it."""
+    def read(self, reader: Reader, name: str, kind: TensorType, is_weight: bool) -> Node:
+        """Add the block as a new input or weight, and return the tensor as views of it."""
         g = reader.builder
         held = [1 if at in self.repeated else kind.shape[axis] for at, axis in enumerate(self.order)]
-        used = [*held, 1] if len(held) in self.widths else held
+        used = [*held, 1] if self._has_step else held
         whole = tuple(self.widths.get(at, size) for at, size in enumerate(used))
-        node = reader.add_input(name, TensorType(kind.dtype, whole))
+        node = g.weight(name, kind.dtype, whole) if is_weight else reader.add_input(name, TensorType(kind.dtype, whole))
         for at in self.widths:
             node = g.slice(node, at, 0, used[at])
         return g.expand(g.transpose(g.reshape(node, held), self.inverse), kind.shape)
 
-    def block(self, array: Array) -> Array:
-        """Return an array's block. That is right for any strides, and no copy for those that were traced."""
-        array = array.transpose(self.order)
-        if self.repeated:
-            array = array[tuple(slice(1 if at in self.repeated else None) for at in range(array.ndim))]
-        if not self.widths:
-            return array
-        array = array[..., None] if array.ndim in self.widths else array
-        shape = [self.widths.get(at, size) for at, size in enumerate(array.shape)]
-        strides = [prod(shape[at + 1 :]) * array.itemsize for at in range(array.ndim)]
-        if array.flags.aligned and all(
-            n == 1 or a == b for n, a, b in zip(array.shape, array.strides, strides, strict=True)
-        ):
-            return as_strided(array, shape, strides)  # Its last gap may lie past the storage. No kernel reads a gap.
-        block = np.empty(shape, array.dtype)
-        block[tuple(map(slice, array.shape))] = array
-        return block
+    def block_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Return the shape of the block of a tensor with this shape."""
+        held = [1 if at in self.repeated else shape[axis] for at, axis in enumerate(self.order)]
+        return tuple(self.widths.get(at, size) for at, size in enumerate([*held, 1][: len(held) + self._has_step]))
+
+    def strides(self, shape: Sequence[int]) -> list[int]:
+        """Return the strides of a tensor with this shape that lies in its block."""
+        block = self.block_shape(shape)
+        return [0 if at in self.repeated else prod(block[at + 1 :]) for at in self.inverse]
+
+    @property
+    def _has_step(self) -> bool:
+        return len(self.order) in self.widths
 
 
 def find_layout(sizes: Sizes, tensor: Any) -> Layout | None:

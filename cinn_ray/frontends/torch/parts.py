@@ -1,30 +1,56 @@
 """Nodes of a graph from `torch.compile` that run in one call, as a model of their own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cached_property, lru_cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypedDict
 
-import numpy as np
 import torch
 
 from cinn_ray.dtypes import Array, DType
-from cinn_ray.formats.formulas import evaluate
+from cinn_ray.formats.formulas import Formula, evaluate
 from cinn_ray.frontends.graph_keys import key_of_graph
 from cinn_ray.frontends.source import ReadWeight, Source
 from cinn_ray.frontends.torch.eager import as_aten, is_plain
 from cinn_ray.frontends.torch.layouts import Layout, find_layout
 from cinn_ray.frontends.torch.reader import Reader
 from cinn_ray.frontends.torch.sizes import FxNode, Sizes, traced
-from cinn_ray.frontends.torch.tensors import to_array, to_tensor
 from cinn_ray.graph.node import Graph
 from cinn_ray.limits import MAX_COUNT
 from cinn_ray.symbolic.dims import FormulaTable
 
 _MAX_BINDINGS = 1024
+_MAX_SMALL_BYTES = 1 << 14
 
 
-class _Binding(NamedTuple):
+def is_small(tensor: Any) -> bool:
+    """Return whether a weight is small enough to be compared with its old values on each call."""
+    return bool(tensor.numel() * tensor.itemsize <= _MAX_SMALL_BYTES)
+
+
+class PartInput(TypedDict):
+    """An input's type, and the fields of its `Layout`."""
+
+    dtype: str
+    order: Sequence[int]
+    repeated: Sequence[int]
+    widths: Sequence[tuple[int, int]]
+
+
+class PartSpec(TypedDict):
+    """All that it takes to find a part's stored plan and to call it, as JSON."""
+
+    key: str  # This is the digest of its graph, in which all of `weights` are weights.
+    corrected_ops: list[str]
+    inputs: list[PartInput]
+    weights: list[int]  # The inputs at these positions are parameters or buffers that are worth packing.
+    hidden_dims: list[int]  # No input shows the dims at these positions, so an empty one brings each.
+    outputs: list[tuple[str, int]]  # Each is a type and a rank.
+    formulas: list[Formula]
+    rows: list[int]  # These give the sizes that its nodes read, and then each output's shape and strides.
+
+
+class Binding(NamedTuple):
     """What follows from the values of the dims."""
 
     fits: bool  # Python's integers have no limit, and a kernel's have 64 bits.
@@ -32,90 +58,147 @@ class _Binding(NamedTuple):
     layouts: list[tuple[tuple[int, ...], tuple[int, ...]]]  # These are each output's traced shape and strides.
 
 
-class Part(Source):
-    """A run of our ops as a model. Parameters are inputs like any other, since training changes them."""
+class _Converted(NamedTuple):
+    graph: Graph
+    key: str
+    corrected_ops: list[str]
+    hidden_dims: list[int]
 
-    label = "torch.compile"
+
+class TracedPart:
+    """A part's FX nodes, which only planning it and running it in PyTorch need."""
 
     def __init__(
         self, sizes: Sizes, nodes: Sequence[FxNode], inputs: Sequence[FxNode], outputs: Sequence[FxNode]
     ) -> None:
-        self._nodes, self._input_nodes, self._output_nodes = nodes, inputs, outputs
-        reader = Reader(sizes)
-        g, self.dims = reader.builder, list(reader.builder.constraints.symbols)
-        self._inputs: dict[str, Layout] = {}
-        for at, node in enumerate(inputs):
-            kind = sizes.type_of(traced(node))
-            # The runtime copies an array that no layout describes.
-            layout = find_layout(sizes, traced(node)) or Layout(tuple(range(len(kind.shape))))
-            self._inputs[f"x{at}"] = layout
-            reader.values[node] = layout.read(reader, f"x{at}", kind)
-        for node in nodes:
+        self._sizes, self._nodes, self._inputs, self._outputs = sizes, nodes, inputs, outputs
+        self.dims = list(Reader(sizes).builder.constraints.symbols)
+        # A call copies a tensor that no layout describes.
+        self._layouts = [
+            find_layout(sizes, traced(node)) or Layout(tuple(range(len(sizes.type_of(traced(node)).shape))))
+            for node in inputs
+        ]
+        self._size_nodes = list({it: None for node in nodes for it in node.all_input_nodes if sizes.is_dim(it)})
+        self._converted: dict[tuple[int, ...], _Converted] = {}
+
+    def describe(self, weights: Container[FxNode]) -> PartSpec:
+        """Return the part as plain data, or raise `ModelError` if it cannot be compiled."""
+        positions = [at for at, node in enumerate(self._inputs) if node in weights and self._layouts[at].is_dense]
+        converted, formulas, sizes = self.convert(tuple(positions)), FormulaTable(self.dims), self._sizes
+        results, wanted = list(map(traced, self._outputs)), list(map(traced, self._size_nodes))
+        wanted += (size for tensor in results for size in (*tensor.shape, *tensor.stride()))
+        rows = [formulas.row(sizes.dim(size)) for size in wanted]
+        return PartSpec(
+            key=converted.key,
+            corrected_ops=converted.corrected_ops,
+            inputs=[
+                PartInput(
+                    dtype=sizes.type_of(traced(node)).dtype,
+                    order=layout.order,
+                    repeated=layout.repeated,
+                    widths=list(layout.widths.items()),
+                )
+                for node, layout in zip(self._inputs, self._layouts, strict=True)
+            ],
+            weights=positions,
+            hidden_dims=converted.hidden_dims,
+            outputs=[(sizes.type_of(tensor).dtype, tensor.dim()) for tensor in results],
+            formulas=formulas.rows,
+            rows=rows,
+        )
+
+    def convert(self, weights: tuple[int, ...]) -> _Converted:
+        """Return our graph, in which the inputs at these positions are weights. Each is named x and its position."""
+        if weights not in self._converted:
+            self._converted[weights] = self._convert(set(weights))
+        return self._converted[weights]
+
+    def call_in_pytorch(self, values: Sequence[Any], sizes: Sequence[int]) -> list[Any]:
+        known = dict(zip([*self._inputs, *self._size_nodes], [*values, *sizes], strict=True))
+        for node in self._nodes:
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda it: known.get(it, traced(it)))
+            known[node] = as_aten(node.target)(*args, **kwargs)
+        return [known[node] for node in self._outputs]
+
+    def _convert(self, weights: Container[int]) -> _Converted:
+        reader, results = Reader(self._sizes), {}
+        g = reader.builder
+        for at, (node, layout) in enumerate(zip(self._inputs, self._layouts, strict=True)):
+            reader.values[node] = layout.read(reader, f"x{at}", self._sizes.type_of(traced(node)), at in weights)
+        for node in self._nodes:
             reader.convert(node)
-        results = {}
-        for at, node in enumerate(outputs):
-            found = find_layout(sizes, traced(node))
+        for at, node in enumerate(self._outputs):
+            found = find_layout(self._sizes, traced(node))
             assert found, "other ops are PyTorch's"
             results[f"y{at}"] = g.transpose(reader.values[node], found.order)
         shown = {dim for node in g.finish({}).inputs.values() for dim in node.shape}
-        # An empty input brings each dim that no other shows.
-        self._hidden_dims = {dim.name: at for at, dim in enumerate(self.dims) if dim not in shown}
-        for name in self._hidden_dims:
-            g.input(name, DType.U8, [0, name])
-        self._graph, self._corrected_ops = reader.finish(results), [*g.norm_ops, *(check.op for check in g.checks)]
-        self._keyed_graph = g.finish(g.with_plain_norms(results)) if g.norm_ops else self._graph
-        self._size_nodes = list({it: None for node in nodes for it in node.all_input_nodes if sizes.is_dim(it)})
-        self._formulas = FormulaTable(self.dims)
-        wanted = list(map(traced, self._size_nodes))
-        wanted += (size for tensor in map(traced, outputs) for size in (*tensor.shape, *tensor.stride()))
-        self._rows = [self._formulas.row(sizes.dim(size)) for size in wanted]
-        self._binding = lru_cache(_MAX_BINDINGS)(self._bind)
+        hidden = [at for at, dim in enumerate(self.dims) if dim not in shown]
+        for at in hidden:
+            g.input(self.dims[at].name, DType.U8, [0, self.dims[at].name])
+        graph, corrected_ops = reader.finish(results), [*g.norm_ops, *(check.op for check in g.checks)]
+        keyed = g.finish(g.with_plain_norms(results)) if g.norm_ops else graph
+        return _Converted(graph, key_of_graph(keyed, with_output_names=False), corrected_ops, hidden)
+
+
+class Part:
+    """A run of our ops. Its plan's inputs are its own that are no weights, and then its hidden dims."""
+
+    label = "torch.compile"
+
+    def __init__(self, spec: PartSpec, trace: Callable[[], TracedPart]) -> None:
+        """`trace` is called only when the part's nodes are needed."""
+        self.spec, self._trace = spec, trace
+        self.layouts = [Layout(tuple(it["order"]), tuple(it["repeated"]), dict(it["widths"])) for it in spec["inputs"]]
+        self.binding = lru_cache(_MAX_BINDINGS)(self._bind)
+
+    @classmethod
+    def of(cls, nodes: TracedPart, weights: Container[FxNode]) -> Self:
+        return cls(nodes.describe(weights), lambda: nodes)
+
+    @cached_property
+    def traced(self) -> TracedPart:
+        return self._trace()
+
+    def source(self, weights: Sequence[int]) -> Source:
+        """Return the part as a model whose weights are the inputs at these positions."""
+        return _PartSource(self, tuple(weights))
+
+    def takes(self, values: Sequence[Any], dims: tuple[int, ...]) -> bool:
+        """Return whether kernels can run it on these inputs, with these values of its dims."""
+        return self.binding(dims).fits and all(map(is_plain, values))
+
+    def call_in_pytorch(self, values: Sequence[Any], dims: tuple[int, ...]) -> list[Any]:
+        """Run its FX nodes in PyTorch instead."""
+        return self.traced.call_in_pytorch(values, self.binding(dims).sizes)
+
+    def _bind(self, dims: tuple[int, ...]) -> Binding:
+        values = evaluate(self.spec["formulas"], list(map(abs, dims)))  # A negative argument is a dim's negation.
+        rows, ranks = self.spec["rows"], [rank for _, rank in self.spec["outputs"]]
+        wanted = (values[row] for row in rows)
+        sizes = list(islice(wanted, len(rows) - 2 * sum(ranks)))
+        layouts = [(tuple(islice(wanted, rank)), tuple(islice(wanted, rank))) for rank in ranks]
+        return Binding(max(map(abs, values), default=0) <= MAX_COUNT, sizes, layouts)
+
+
+class _PartSource(Source):
+    """A part as `load` takes it. The weights come later, since one graph may serve several modules."""
+
+    is_inside_pytorch = True
+
+    def __init__(self, part: Part, weights: tuple[int, ...]) -> None:
+        self.label, self._part, self._weights = part.label, part, weights
 
     @cached_property
     def graph_key(self) -> str:
         """The digest of our own graph, in which nothing is named by PyTorch."""
-        return key_of_graph(self._keyed_graph, with_output_names=False)
+        spec = self._part.spec
+        return spec["key"] if list(self._weights) == spec["weights"] else self._part.traced.convert(self._weights).key
 
     def corrected_ops(self) -> list[str]:
-        return self._corrected_ops
+        return self._part.spec["corrected_ops"]
 
     def read(self, name: str) -> Array:
         raise KeyError(name)
 
     def graph(self, read_weight: ReadWeight) -> Graph:
-        return self._graph
-
-    def takes(self, values: Sequence[Any], dims: tuple[int, ...]) -> bool:
-        """Return whether kernels can run it on these inputs, with these values of its `dims`."""
-        return self._binding(dims).fits and all(map(is_plain, values))
-
-    def call(
-        self, run: Callable[[dict[str, Array]], dict[str, Array]], values: Sequence[Any], dims: tuple[int, ...]
-    ) -> list[Any]:
-        """Run it with a loaded model's `run`, and return tensors with the strides that were traced."""
-        feeds = {
-            name: layout.block(to_array(it)) for (name, layout), it in zip(self._inputs.items(), values, strict=True)
-        }
-        for name, at in self._hidden_dims.items():
-            feeds[name] = np.empty((0, abs(dims[at])), np.uint8)
-        outputs = list(map(to_tensor, run(feeds).values()))
-        for tensor, (shape, strides) in zip(outputs, self._binding(dims).layouts, strict=True):
-            if tensor.stride() != strides or tensor.shape != shape:
-                # This is in place, since autograd forbids changing a view that we return.
-                tensor.as_strided_(shape, strides)
-        return outputs
-
-    def call_in_pytorch(self, values: Sequence[Any], dims: tuple[int, ...]) -> list[Any]:
-        """Run its FX nodes in PyTorch instead."""
-        known = dict(zip([*self._input_nodes, *self._size_nodes], [*values, *self._binding(dims).sizes], strict=True))
-        for node in self._nodes:
-            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda it: known.get(it, traced(it)))
-            known[node] = as_aten(node.target)(*args, **kwargs)
-        return [known[node] for node in self._output_nodes]
-
-    def _bind(self, dims: tuple[int, ...]) -> _Binding:
-        values = evaluate(self._formulas.rows, list(map(abs, dims)))  # A negative argument is a dim's negation.
-        wanted = (values[row] for row in self._rows)
-        sizes, ranks = list(islice(wanted, len(self._size_nodes))), [traced(it).dim() for it in self._output_nodes]
-        layouts = [(tuple(islice(wanted, rank)), tuple(islice(wanted, rank))) for rank in ranks]
-        return _Binding(max(map(abs, values), default=0) <= MAX_COUNT, sizes, layouts)
+        return self._part.traced.convert(self._weights).graph

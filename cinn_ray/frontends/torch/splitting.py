@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -11,11 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 from cinn_ray.errors import ModelError
 from cinn_ray.frontends.torch import sorting
-from cinn_ray.frontends.torch.attention import FUSED_KERNELS
 from cinn_ray.frontends.torch.eager import as_aten
 from cinn_ray.frontends.torch.layouts import find_layout
 from cinn_ray.frontends.torch.movement import VIEWS
-from cinn_ray.frontends.torch.parts import Part
+from cinn_ray.frontends.torch.parts import Part, TracedPart
 from cinn_ray.frontends.torch.placement import Placement, Role
 from cinn_ray.frontends.torch.pooling import CONVERTERS as POOLS
 from cinn_ray.frontends.torch.reader import find_in, is_item, op_name
@@ -29,6 +28,7 @@ from cinn_ray.symbolic.dims import Dim
 RunPart: TypeAlias = Callable[[Sequence[Any], tuple[int, ...]], list[Any]]
 # Eager mode runs these one element at a time. With gradients, we would have to find the maxima's positions too.
 _FASTER_POOLS = ("avg_pool2d", "max_pool2d_with_indices")
+_CONVOLUTION = torch.ops.aten.convolution.default
 
 
 class Splitter:
@@ -38,11 +38,13 @@ class Splitter:
     outputs alias each other and the inputs just as they would without us.
     """
 
-    def __init__(self, module: Any, precision: str, has_gradients: bool) -> None:
-        self._module, self._precision, self._has_gradients, self._sizes = module, precision, has_gradients, Sizes()
+    def __init__(self, module: Any, has_gradients: bool, weights: Container[FxNode]) -> None:
+        """`weights` are the inputs that are expected to keep their values from call to call."""
+        self._module, self._has_gradients, self._weights, self._sizes = module, has_gradients, weights, Sizes()
         self._origins: dict[Dim, tuple[FxNode, int | None]] = {}  # This has the input and axis that tell each dim.
         for node in module.graph.find_nodes(op="placeholder"):
             self._name_dims(node)
+        self._has_convolutions = bool(module.graph.find_nodes(op="call_function", target=_CONVOLUTION))
         # Ops may be moved past each other only if none of them writes its arguments.
         is_pure = not any(_is_op(node) and node.target._schema.is_mutable for node in module.graph.nodes)
         self._placement = Placement(module.graph, self._sizes, lambda node: is_pure and self._suits(node))
@@ -105,14 +107,16 @@ class Splitter:
             for node in operands
             if node not in inside and not self._sizes.is_dim(node) and not isinstance(traced(node), int | float)
         ]
+        gains_by_packing = any(find_in(MATMULS, node.target) or node.target is _CONVOLUTION for node in nodes)
+        traced_part = TracedPart(self._sizes, list(inside), inputs, outputs)
         try:
-            part = Part(self._sizes, list(inside), inputs, outputs)
+            part = Part.of(traced_part, self._weights if gains_by_packing else ())
         except ModelError:  # Each op passed alone, but together they break a limit, or a constant index is too large.
             for node in nodes:
                 self._placement.roles[node] = Role.FALLBACK
                 self._copy(node)
             return
-        sizes = tuple(map(self._dims.__getitem__, part.dims))
+        sizes = tuple(map(self._dims.__getitem__, traced_part.dims))
         results = self._graph.call_function(open_part(part), (list(map(self._copy, inputs)), sizes))
         for at, node in enumerate(outputs):
             self._copies[node] = self._graph.call_function(operator.getitem, (results, at))
@@ -148,21 +152,17 @@ class Splitter:
                 f"cinn_ray compiles only ops on the CPU, and leaves those on {min(devices)} to PyTorch.", stacklevel=1
             )
             return False
-        if find_in(MATMULS, node.target) and results[0].dtype.itemsize < 4:
-            return False  # PyTorch uses the CPU's instructions for half types, where we would multiply in float32.
-        if node.target is torch.ops.aten.convolution.default:
-            # A part's weights are inputs, so each call lays them out again. Only a dense product makes up for that.
-            *_, is_transposed, _, groups = node.args
-            if self._has_gradients or is_transposed or groups != 1 or results[0].dtype is not torch.float32:
-                return False
+        if find_in(MATMULS, node.target) and results[0].dtype.itemsize < 4 and not results[0].is_floating_point():
+            return False  # Such a product would be an ordinary reduction.
+        if node.target is _CONVOLUTION and self._has_gradients:
+            return False  # Its gradients are PyTorch's, which want the channels first.
         if node.kwargs.get("alpha", 1) != 1 and results[0].dtype in (torch.float16, torch.bfloat16):
             return False  # Whether eager mode rounds the scaled operand depends on the element's place in a vector.
-        if find_in(RESAMPLINGS, node.target):
-            return False  # On images with their channels first, PyTorch's kernels are as fast as ours.
-        if find_in(POOLS, node.target) and (self._has_gradients or not find_in(_FASTER_POOLS, node.target)):
-            return False
-        if find_in(FUSED_KERNELS, node.target) and not self._precision:
-            return False  # PyTorch's kernel is fast without tuning, but does not round its operands.
+        if find_in(POOLS, node.target) or find_in(RESAMPLINGS, node.target):
+            # On images with their channels first, most of PyTorch's kernels are as fast as ours.
+            is_faster = self._has_convolutions or find_in(_FASTER_POOLS, node.target)
+            if self._has_gradients or not is_faster:
+                return False
         if _is_sort_or_scatter(node):
             return False  # It would fuse with nothing, and eager mode orders the ties of a sort in its own way.
         if find_in(VIEWS, node.target):

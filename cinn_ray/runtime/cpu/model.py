@@ -1,6 +1,7 @@
 """The executor for this machine's cores."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import ctypes
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, Self
 
@@ -23,6 +24,8 @@ from cinn_ray.runtime.model import Shapes, Stats, index_error
 from cinn_ray.runtime.outputs import check_host_outputs
 from cinn_ray.runtime.packing import Weights
 from cinn_ray.runtime.profile import Measurement
+
+_buffer_at: Callable[[int], Any] = (ctypes.c_char * 0).from_address  # The launcher takes only a buffer's address.
 
 
 class CpuModel(Executor[CpuKernel, CpuProgram]):
@@ -72,6 +75,12 @@ class CpuModel(Executor[CpuKernel, CpuProgram]):
         """
         return self._execute(program.code, arrays if workspace is None else [*arrays, workspace])
 
+    def run_at(self, program: CpuProgram, addresses: Iterable[int]) -> None:
+        """Run a program on the inputs and then outputs at these addresses. An input need not be aligned."""
+        if self._memory.is_watched:
+            self._memory.count_call()
+        self._run_program(program, list(map(_buffer_at, addresses)), {})
+
     def share_memory(self, other: Self) -> None:
         self._memory = other._memory
 
@@ -90,9 +99,6 @@ class CpuModel(Executor[CpuKernel, CpuProgram]):
 
     def _allocate(self, output: OutputType) -> Array:
         try:
-            if self.allocate_output:
-                array: Array = self.allocate_output(output.shape, output.numpy_dtype)
-                return array
             if output.bytes < MIN_POOLED_BYTES:
                 return np.empty(output.shape, output.numpy_dtype)
             return self._memory.outputs.empty(output.shape, output.numpy_dtype, output.bytes)

@@ -49,7 +49,7 @@ static i64 execute(const program *code, const Py_buffer *arrays, caller *self) {
 }
 
 /* The last array of the list is the arena, if the program needs one. */
-CINN_EXPORT i64 cinn_run(const program *code, void *list) {
+static i64 run(const program *code, void *list, int may_use_openmp) {
     Py_buffer arrays[code->array_count + 1];
     i64 held = 0, result = 0;
     while (held < code->array_count && result == 0) {
@@ -64,10 +64,14 @@ CINN_EXPORT i64 cinn_run(const program *code, void *list) {
     }
     if (result == 0) {
         caller self;
-        self.state = PyEval_SaveThread(), self.signals_due = 0;
+        self.state = PyEval_SaveThread(), self.signals_due = 0, self.may_use_openmp = may_use_openmp;
         result = execute(code, arrays, &self);
         PyEval_RestoreThread(self.state);
     }
     while (held) PyBuffer_Release(&arrays[--held]);
     return result;
 }
+
+CINN_EXPORT i64 cinn_run(const program *code, void *list) { return run(code, list, 0); }
+
+CINN_EXPORT i64 cinn_run_with_openmp(const program *code, void *list) { return run(code, list, 1); }

@@ -17,6 +17,7 @@ typedef struct {
     cinn_call call; /* First, so that parallel_for finds the rest from it. */
     void *state;
     i64 signals_due; /* 0 until the clock is first read. */
+    int may_use_openmp;
     jmp_buf unwind;  /* A kernel owns nothing, so it can be left at any point. */
 } caller;
 

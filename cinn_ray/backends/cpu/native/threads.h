@@ -120,19 +120,39 @@ static void work_alone(caller *self, cinn_tasks tasks, void *frame, i64 count) {
     }
 }
 
+/* OpenMP's threads spin for milliseconds after each of a framework's ops, on the cores that ours would need. So a call
+   between such ops runs on those threads. The symbols bind if the framework has loaded its library globally. */
+__attribute__((weak)) void GOMP_parallel(void (*body)(void *), void *data, unsigned threads, unsigned flags);
+__attribute__((weak)) int omp_get_max_threads(void), omp_get_thread_num(void);
+static int is_forked; /* OpenMP would wait for the parent's threads. */
+
+/* A team of another size would make OpenMP end or start threads. */
+static int suits_openmp(const caller *self) {
+    return self->may_use_openmp && GOMP_parallel && !is_forked && omp_get_max_threads() == self->call.threads;
+}
+
+/* No call can be left from within OpenMP, so signals wait for the kernel's end. */
+static void work_in_team(void *unused) {
+    if (omp_get_thread_num() < pool.threads) work(omp_get_thread_num(), NULL);
+}
+
 static void parallel_for(const cinn_call *call, cinn_tasks tasks, void *frame, i64 count) {
     caller *self = (caller *)call;
     i64 threads = call->threads < count ? call->threads : count;
     threads = threads < MOST_THREADS ? threads : MOST_THREADS;
     /* While another caller has the pool, this one does its own work. Results do not depend on who does it. */
     if (threads < 2 || atomic_flag_test_and_set(&pool.busy)) return work_alone(self, tasks, frame, count);
-    if (pool.started < threads - 1) start_workers(threads - 1);
     pool.tasks = tasks, pool.frame = frame, pool.threads = threads;
     pool.bite = bite_for(count, threads);
     for (i64 worker = 0; worker < threads; worker++) {
         atomic_store_explicit(&pool.shares[worker].next, (count * worker + threads - 1) / threads, memory_order_relaxed);
         pool.shares[worker].end = (count * (worker + 1) + threads - 1) / threads;
     }
+    if (suits_openmp(self)) {
+        GOMP_parallel(work_in_team, NULL, call->threads, 0);
+        return atomic_flag_clear(&pool.busy);
+    }
+    if (pool.started < threads - 1) start_workers(threads - 1);
     atomic_fetch_add(&pool.epoch, 1);
     int has_raised = atomic_load(&pool.sleepers) ? work_beside_sleepers(count, self) : work(0, self);
     for (i64 worker = 0; has_raised && worker < threads; worker++)
@@ -144,7 +164,7 @@ static void parallel_for(const cinn_call *call, cinn_tasks tasks, void *frame, i
 }
 
 /* A forked child has none of the parent's threads. */
-static void forget_workers(void) { memset(&pool, 0, sizeof pool); }
+static void forget_workers(void) { memset(&pool, 0, sizeof pool), is_forked = 1; }
 
 /* glibc's pthread_atfork lies in a static library, which is not linked in, and calls __register_atfork. */
 #pragma weak pthread_atfork

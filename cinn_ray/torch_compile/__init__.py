@@ -1,0 +1,1 @@
+"""What runs under `torch.compile`, behind `torch_backend`."""

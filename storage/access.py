@@ -25,7 +25,7 @@ class _Right(NamedTuple):
 
 
 _ACTIONS = ("SELECT", "INSERT", "UPDATE", "DELETE")
-_READ_TO_SERVE = {"plans", "fusion_groups", "kernels", "binaries", "runners", "checks", "probes"}
+_READ_TO_SERVE = {"plans", "fusion_groups", "kernels", "binaries", "runners", "checks", "probes", "signatures"}
 _DELETE_MISSES = _Right("DELETE", "table", schema.misses.name)
 _DELETE_LEASES = _Right("DELETE", "table", schema.leases.name)
 _MAY_UPGRADE = (

@@ -18,22 +18,32 @@ from cinn_ray.storage.leases import IMPORTING, Leases
 from cinn_ray.storage.merging import Merged, merge
 from cinn_ray.storage.plans import StoredModel, delete_model, list_models
 from cinn_ray.storage.plans_with_weights import withheld_models
+from cinn_ray.storage.seals import seal
 from cinn_ray.storage.selection import target_matches
-from cinn_ray.storage.sqlite import mark_as_bundle
+from cinn_ray.storage.signing import require_signed, sign_bundle
+from cinn_ray.storage.sqlite import mark_as_bundle, mark_as_sealed
 from cinn_ray.util.drafts import replacing
+from cinn_ray.util.keys import SigningKey, TrustedKeys
 from cinn_ray.util.units import some_of
 
 _Contents: TypeAlias = list[tuple[StoredModel, Coverage]]  # Each model of a database, with the targets that serve it.
 
 
 def export_bundle(
-    source: Database, file: str | os.PathLike[str], models: Sequence[StoredModel] | None, targets: Collection[str]
+    source: Database,
+    file: str | os.PathLike[str],
+    models: Sequence[StoredModel] | None,
+    targets: Collection[str],
+    key: SigningKey | None = None,
 ) -> Merged:
     """Write these models, or all, to a bundle, with their kernels for these targets, or for all.
 
     The file appears at the end, and only if it serves, so servers that read an earlier one there go on working.
+    With a key, each row and the whole file are signed.
     """
+    source.check_seal(None)  # An export must not pass off a changed bundle as a sound one.
     source.require()
+    keys = source.trusted_keys
     path = _bundle_path(source, file)
     wanted, earlier = _contents(source, models), _earlier_contents(path)
     withheld = withheld_models(source, [model for model, _ in wanted])
@@ -56,24 +66,40 @@ def export_bundle(
                 for key in unserved:
                     bundle.write(partial(delete_model, key=key))
                 merged.models -= len(unserved)
-            bundle.write(mark_as_bundle)
+            if key:
+                _sign(bundle, draft, key, keys and keys | {key.public})
+            else:
+                bundle.write(mark_as_bundle)
             remove_journals(path)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
     return merged
 
 
+def _sign(bundle: Database, draft: Path, key: SigningKey, keys: TrustedKeys | None) -> None:
+    """Sign a finished draft. Under trusted keys, one of them or this key must have signed each row already."""
+    if keys is not None:
+        require_signed(bundle, keys, f"{bundle} was not written")
+    sign_bundle(bundle, key, keys)
+    bundle.write(mark_as_sealed)
+    seal(draft, key)
+
+
 def import_bundle(source: Database, destination: Database) -> Merged:
     """Merge a bundle or another database into this one, and warn of its models that cannot be served afterwards."""
+    keys = source.trusted_keys
+    source.check_seal(keys)
     source.require()
     destination.exists()  # This raises for a destination that cannot be used.
     if faults := source.structural_faults():
         raise DatabaseError(f"{source} is corrupt ({faults[0]}), so nothing was imported. Copy or export it again.")
+    if keys is not None:
+        require_signed(source, keys, f"Nothing was imported from {source}")
     require_rights_to_store(destination)
     destination.stop_being_a_bundle()
     with Leases(destination) as leases:
         leases.claim([(IMPORTING, "", leases.owner)])
-        merged = merge(source, destination, between_steps=leases.renew)
+        merged = merge(source, destination, between_steps=leases.renew, keys=keys)
     imported = _contents(destination, list_models(source))
     if unserved := [model.label for model, coverage in imported if not coverage.is_servable]:
         warn(f"{destination} lacks kernels to serve {some_of(unserved)}. Warm again.", stacklevel=3)

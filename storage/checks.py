@@ -8,11 +8,15 @@ from collections.abc import Collection, Mapping, Sequence
 import sqlalchemy as sa
 
 from cinn_ray.formats.records import Binary, Check
+from cinn_ray.formats.statements import pass_statement, probe_statement
 from cinn_ray.storage.connection import Database, retried
-from cinn_ray.storage.raw_sql import Reader, batches
+from cinn_ray.storage.raw_sql import Reader, batches, has_checks
 from cinn_ray.storage.rows import mark_dropped, put
 from cinn_ray.storage.schema import checks, kernels, probes
-from cinn_ray.storage.serving import has_checks, read_checks, read_probes
+from cinn_ray.storage.serving import read_checks, read_probes
+from cinn_ray.storage.signatures import Signatures
+from cinn_ray.storage.signing import sign
+from cinn_ray.util.keys import TrustedKeys
 
 Checks = Mapping[tuple[str, str], Check]  # The key is the hash of a group and that of a binary.
 
@@ -57,17 +61,29 @@ def _drop_kernels(connection: sa.Connection, fusion_hash: str, binary_hash: str)
 
 
 def save_checks(database: Database, found: Checks) -> None:
-    database.write(lambda connection: put_checks(connection, found))
+    """Store the verdicts of first checks. A job that signs also signs those that are passes."""
+
+    def write(connection: sa.Connection) -> None:
+        put_checks(connection, found)
+        sign(connection, database, [(pass_statement(*key),) for key in found if found[key].outcome == "passed"])
+
+    database.write(write)
 
 
-def put_probes(connection: sa.Connection, found: Mapping[str, bytes]) -> None:
+def put_probes(
+    connection: sa.Connection, found: Mapping[str, bytes], signatures: Signatures, keys: TrustedKeys | None
+) -> None:
     """Store a probe for each group.
 
-    Any of a group's probes will do, so the greatest stays, which makes the order of merges irrelevant.
+    Any of a group's probes will do, so a signed one stays, or else the greatest, whatever the order of merges.
     """
+
+    def rank(fusion_hash: str, probe: bytes) -> tuple[bool, bytes]:
+        return signatures.is_signed(probe_statement(fusion_hash, Binary(probe).hash), keys), probe
+
     known = read_probes(Reader.on(connection), found)
     for fusion_hash, probe in found.items():
-        if probe > known.get(fusion_hash, b""):
+        if rank(fusion_hash, probe) > rank(fusion_hash, known.get(fusion_hash, b"")):
             put(connection, probes, {"fusion_hash": fusion_hash, "checksum": Binary(probe).hash, "cases": probe})
 
 

@@ -20,8 +20,10 @@ from cinn_ray.formats.versions import KNOWN_VERSIONS, SCHEMA_VERSION, VERSION_TA
 from cinn_ray.storage.location import Location as Location
 from cinn_ray.storage.location import ServerAddress, resolve
 from cinn_ray.storage.raw_sql import Reader
-from cinn_ray.storage.sqlite import SqliteFile, is_bundle, mark_as_bundle
+from cinn_ray.storage.seals import check_seal
+from cinn_ray.storage.sqlite import SqliteFile, is_bundle, is_sealed, mark_as_bundle
 from cinn_ray.util.forking import delaying_fork
+from cinn_ray.util.keys import SigningKey, TrustedKeys, trusted_keys
 
 if TYPE_CHECKING:
     import sqlalchemy as sa
@@ -47,6 +49,7 @@ class Database:
         """Connect to nothing yet. Messages call a draft `shown_as`, the file that it will become."""
         place = resolve(location)
         self._version: str | None = None
+        self.signer: SigningKey | None = None  # A job signs what it stores with this.
         if isinstance(place, ServerAddress):
             from cinn_ray.storage.postgres import PostgresServer
 
@@ -114,6 +117,29 @@ class Database:
     def require(self) -> None:
         if not self.exists():
             raise DatabaseError(f"There is no kernel database at {self}. {self.hint('warm MODEL')} creates one.")
+
+    @property
+    def trusted_keys(self) -> TrustedKeys | None:
+        """The keys of which one must have signed any code that is read, or None if none need have.
+
+        A job that signs always has some, since it would otherwise put its name to whatever it found.
+        """
+        keys = trusted_keys()
+        return frozenset({self.signer.public, *(keys or ())}) if self.signer else keys
+
+    def check_trust(self) -> TrustedKeys | None:
+        """Return the trusted keys. If there are any, first refuse a signed bundle that has changed."""
+        keys = self.trusted_keys
+        if keys is not None:
+            self.check_seal(None if self.signer else keys)
+        return keys
+
+    def check_seal(self, keys: TrustedKeys | None) -> None:
+        """If this is a signed bundle, raise unless each byte is as it was signed, and by one of the keys if given."""
+        if isinstance(self._backend, SqliteFile) and self._backend.may_exist():
+            with self.querying() as reader:
+                if is_sealed(reader):
+                    check_seal(self._backend.path, keys)
 
     def require_no_bundle(self) -> None:
         if self.is_bundle:
@@ -184,7 +210,10 @@ class Database:
 
     @property
     def is_bundle(self) -> bool:
-        return not self.is_server and self.exists() and self.read(is_bundle)
+        if self.is_server or not self.exists():
+            return False
+        with self.querying() as reader:
+            return is_bundle(reader)
 
     def stop_being_a_bundle(self) -> None:
         """Remove the mark of a bundle that is about to hold more than its source, so that no export replaces it."""

@@ -12,11 +12,11 @@ from cinn_ray.formats.records import Hardware, System
 from cinn_ray.formats.versions import DROPPED_ABI
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.plans import hashes_in, is_intact, model_columns
-from cinn_ray.storage.raw_sql import Reader
+from cinn_ray.storage.raw_sql import Reader, has_checks
 from cinn_ray.storage.rows import Query, Row, as_dicts, in_utc, is_unused_binary, read_binaries, rows_with
 from cinn_ray.storage.schema import binaries, groups, kernels, leases, misses, plans, probes, runners, trials
 from cinn_ray.storage.selection import hash_batches, is_for_targets
-from cinn_ray.storage.serving import ModelKey, has_checks
+from cinn_ray.storage.serving import ModelKey
 
 BINARY_BYTES = sa.func.length(binaries.c.code) + sa.func.length(binaries.c.source)
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from cinn_ray.formats.records import Binary
+from cinn_ray.formats.statements import Statement
 from cinn_ray.formats.versions import DROPPED_ABI, RELEASED_REVISION
 from cinn_ray.storage import schema
 from cinn_ray.storage.checks import Checks, put_checks, put_probes
@@ -27,7 +28,7 @@ from cinn_ray.storage.plans import (
     model_columns,
     read_records,
 )
-from cinn_ray.storage.raw_sql import Reader, digest
+from cinn_ray.storage.raw_sql import Reader, digest, has_checks
 from cinn_ray.storage.rows import (
     Row,
     as_dicts,
@@ -43,9 +44,21 @@ from cinn_ray.storage.rows import (
 )
 from cinn_ray.storage.selection import hash_batches, is_for_targets
 from cinn_ray.storage.serving import ModelKey, read_checks, read_probes, stored_targets
+from cinn_ray.storage.signatures import Signatures
+from cinn_ray.storage.signing import (
+    find_untrusted,
+    kernel_forms,
+    launcher_forms,
+    plan_forms,
+    put_signatures,
+    refuse_untrusted,
+)
+from cinn_ray.util.keys import TrustedKeys
 
 _GROUPS_PER_BATCH = 100
 _STATUS_RANKS = {"tuned": 2, "inherited": 1}
+
+_Rank = Callable[[Row], tuple[Any, ...]]
 
 
 @dataclass
@@ -68,6 +81,7 @@ class _Batch(NamedTuple):
     binaries: dict[str, Binary]
     checks: Checks
     probes: dict[str, bytes]
+    signatures: Signatures
 
 
 def merge(
@@ -77,13 +91,14 @@ def merge(
     targets: Collection[str] = (),
     between_steps: Callable[[], None] = lambda: None,
     withheld: Collection[ModelKey] = (),
+    keys: TrustedKeys | None = None,
 ) -> Merged:
     """Copy these models, or everything, with the kernels for these targets, or for all.
 
     Plans come last, so that a merge that is cut short leaves no model looking complete. The plans that release 0.1.0
-    stored for the `withheld` models are left out.
+    stored for the `withheld` models are left out. Given `keys`, each step refuses what none of them signed.
     """
-    merger = _Merger(source, destination, targets)
+    merger = _Merger(source, destination, targets, keys)
     destination.write(lambda _: None)  # Even an empty result is a database.
     hashes = None if models is None else groups_of(source, [model.key for model in models])
     for some in hash_batches(source, schema.groups, hashes=hashes, rows=_GROUPS_PER_BATCH):
@@ -99,22 +114,25 @@ def merge(
 class _Merger:
     """The steps of one merge. Each is one transaction on the destination."""
 
-    def __init__(self, source: Database, destination: Database, targets: Collection[str]) -> None:
-        self._source, self._destination, self._targets = source, destination, targets
+    def __init__(
+        self, source: Database, destination: Database, targets: Collection[str], keys: TrustedKeys | None
+    ) -> None:
+        self._source, self._destination, self._targets, self._keys = source, destination, targets, keys
         self.merged = Merged()
         self._targets_copied: set[str] = set()
 
     def copy_groups(self, hashes: list[str]) -> None:
-        """Copy these groups' records, kernels, trials, verdicts and probes, leaving out what is damaged."""
+        """Copy these groups' records, kernels, trials, verdicts, probes and signatures, leaving out what is damaged."""
 
         def read(connection: sa.Connection) -> _Batch:
             groups = rows_with(connection, sa.select(schema.groups), schema.groups.c.fusion_hash, hashes)
             kernels, trials = (self._read(connection, table, hashes) for table in (schema.kernels, schema.trials))
             binaries = read_binaries(connection, _binaries_of(kernels), sources=True)
-            checks, probes = _read_checks(connection, hashes, kernels)
-            return _Batch(groups, kernels, trials, binaries, checks, probes)
+            signatures = self._read_signatures(connection, hashes)
+            checks, probes = _read_checks(connection, hashes, kernels, signatures)
+            return _Batch(groups, kernels, trials, binaries, checks, probes, signatures)
 
-        groups, kernels, trials, binaries, checks, probes = self._source.read(read)
+        groups, kernels, trials, binaries, checks, probes, signatures = self._source.read(read)
         intact = {row["fusion_hash"] for row in groups if digest(row["record"]) == row["fusion_hash"]}
         whole = (row for row in kernels if row["fusion_hash"] in intact and row["binary_hash"] in binaries)
         unprobed = {key for key, check in checks.items() if check.outcome == "unchecked" and key[0] not in probes}
@@ -135,13 +153,14 @@ class _Merger:
             put_groups(connection, [row for row in groups if row["fusion_hash"] in used])
             _merge_trials(connection, trials, used)
             put_checks(connection, checks)
-            put_probes(connection, probes)
+            known = _with_stored(connection, signatures, used)
+            put_probes(connection, probes, known, self._keys)
             verdicts = {key: check.outcome for key, check in read_checks(Reader.on(connection), used).items()}
             incoming = [row for row in sound if verdicts.get(_binary_key(row)) != "failed"]
             existing = rows_with(connection, sa.select(schema.kernels), schema.kernels.c.fusion_hash, used)
-            counts = _merge_rows_with_binaries(
-                connection, schema.kernels, incoming, existing, binaries, partial(_kernel_rank, verdicts)
-            )
+            rank = self._signed_first(partial(_kernel_rank, verdicts), known, kernel_forms)
+            counts = _merge_rows_with_binaries(connection, schema.kernels, incoming, existing, binaries, rank)
+            put_signatures(connection, signatures)
             counts["kept"] += len(sound) - len(incoming)
             return counts
 
@@ -154,24 +173,31 @@ class _Merger:
     def copy_launchers(self) -> None:
         """Copy the intact launchers of every machine, whatever the chosen targets."""
 
-        def read(connection: sa.Connection) -> tuple[list[Row], dict[str, Binary]]:
+        def read(connection: sa.Connection) -> tuple[list[Row], dict[str, Binary], Signatures]:
             rows = as_dicts(connection.execute(sa.select(schema.runners)))
-            return rows, read_binaries(connection, _binaries_of(rows), sources=True)
+            signatures = self._read_signatures(connection, {row["machine"] for row in rows})
+            return rows, read_binaries(connection, _binaries_of(rows), sources=True), signatures
 
-        runners, binaries = self._source.read(read)
+        runners, binaries, signatures = self._source.read(read)
         sound = [row for row in runners if row["binary_hash"] in binaries]
         self.merged.damaged += (f"launcher for {row['machine']}" for row in runners if row not in sound)
 
         def write(connection: sa.Connection) -> None:
             existing = as_dicts(connection.execute(sa.select(schema.runners)))
-            _merge_rows_with_binaries(connection, schema.runners, sound, existing, binaries, _launcher_rank)
+            known = _with_stored(connection, signatures, {row["machine"] for row in sound})
+            rank = self._signed_first(_launcher_rank, known, launcher_forms)
+            _merge_rows_with_binaries(connection, schema.runners, sound, existing, binaries, rank)
+            put_signatures(connection, signatures)
 
         self._destination.write(write)
 
     def copy_model(self, model: StoredModel, has_released_plans: bool) -> None:
         """Copy a model's plans, names and records, unless none of its kernels is for the chosen targets."""
         query = sa.select(schema.plans).filter_by(**model_columns(model.key))
-        plans = self._source.read(lambda connection: as_dicts(connection.execute(query)))
+        owners = [model.key.graph_hash]
+        plans, signatures = self._source.read(
+            lambda connection: (as_dicts(connection.execute(query)), self._read_signatures(connection, owners))
+        )
         self.merged.damaged += (f"plan of {row['model']}" for row in plans if not is_intact(row))
         plans = [row for row in plans if is_intact(row) and (has_released_plans or row["revision"] > RELEASED_REVISION)]
         hashes = {name for row in plans for name in hashes_in(row["plan"])}
@@ -186,14 +212,41 @@ class _Merger:
             existing = as_dicts(connection.execute(query))
             for name in {*model.names, *(row["model"] for row in existing)}:
                 put(connection, schema.aliases, model_columns(model.key) | {"model": name})
+            known = _with_stored(connection, signatures, owners)
+            rank = self._signed_first(_plan_rank, known, plan_forms)
             for plan in plans:
                 rivals = [plan, *(row for row in existing if row["revision"] == plan["revision"] and is_intact(row))]
-                newest = max(rivals, key=lambda row: (in_utc(row["created_at"]), row["checksum"]))
+                newest = max(rivals, key=lambda row: rank(row, True))
                 chosen = {"model": min(row["model"] for row in rivals), "created_at": in_utc(newest["created_at"])}
                 put(connection, schema.plans, newest | chosen)
+            put_signatures(connection, signatures)
 
         self._destination.write(write)
         self.merged.models += 1
+
+    def _read_signatures(self, connection: sa.Connection, owners: Collection[str]) -> Signatures:
+        """Read the source's signatures. They are checked in the snapshot that is copied, since a source can change."""
+        if self._keys is not None:
+            refuse_untrusted(
+                find_untrusted(connection, owners, self._keys), f"The import of {self._source} was stopped"
+            )
+        return Signatures.read(Reader.on(connection), owners)
+
+    def _signed_first(
+        self, rank: _Rank, signatures: Signatures, forms: Callable[[Row], Sequence[Statement]]
+    ) -> Callable[[Row, bool], tuple[Any, ...]]:
+        """Return the key that ranks a row, which is intact or not: by its pin, its state, its signature and `rank`.
+
+        A server that asks for signatures would lose a row that an unsigned one replaced. Under trusted keys, the pin
+        of an unsigned row counts for nothing either.
+        """
+
+        def signed_rank(row: Row, is_intact: bool) -> tuple[Any, ...]:
+            is_signed = bool(signatures.rows) and any(signatures.is_signed(it, self._keys) for it in forms(row))
+            is_pinned = bool(row.get("pinned")) and (is_signed or self._keys is None)
+            return is_pinned, is_intact, is_signed, *rank(row)
+
+        return signed_rank
 
     def _read(self, connection: sa.Connection, table: sa.Table, hashes: list[str]) -> list[Row]:
         columns = kernel_columns(connection) if table is schema.kernels else table.c
@@ -202,11 +255,22 @@ class _Merger:
         return rows_with(connection, query, table.c.fusion_hash, hashes)
 
 
-def _read_checks(connection: sa.Connection, hashes: list[str], kernels: list[Row]) -> tuple[Checks, dict[str, bytes]]:
-    """Return the verdicts on these kernels and all the groups' failures, and the probes that are still needed."""
+def _with_stored(connection: sa.Connection, incoming: Signatures, owners: Collection[str]) -> Signatures:
+    return Signatures([*incoming.rows, *Signatures.read(Reader.on(connection), owners).rows])
+
+
+def _read_checks(
+    connection: sa.Connection, hashes: list[str], kernels: list[Row], signatures: Signatures
+) -> tuple[Checks, dict[str, bytes]]:
+    """Return the verdicts on these kernels and all the groups' failures, and the probes that may still be needed.
+
+    A kernel that was signed before its first check needs its probe wherever the pass counts for nothing.
+    """
     reader, wanted = Reader.on(connection), set(map(_binary_key, kernels))
     checks = {key: it for key, it in read_checks(reader, hashes).items() if key in wanted or it.outcome == "failed"}
-    return checks, read_probes(reader, {name for (name, _), check in checks.items() if check.outcome == "unchecked"})
+    waiting = {name for (name, _), check in checks.items() if check.outcome == "unchecked"}
+    signed = {row.owner for row in signatures.rows} & {name for name, _ in wanted}
+    return checks, read_probes(reader, waiting | signed) if has_checks(reader) else {}
 
 
 def _binary_key(kernel: Row) -> tuple[str, str]:
@@ -221,7 +285,7 @@ def _binaries_of(rows: Sequence[Row]) -> set[str]:
     return {row["binary_hash"] for row in rows}
 
 
-def _kernel_rank(verdicts: Mapping[tuple[str, str], str], row: Row, is_intact: bool) -> tuple[Any, ...]:
+def _kernel_rank(verdicts: Mapping[tuple[str, str], str], row: Row) -> tuple[Any, ...]:
     """Return the key by which the better of two kernel rows sorts later.
 
     It uses gains, which compare between machines where times do not. The last two fields only break ties.
@@ -229,11 +293,15 @@ def _kernel_rank(verdicts: Mapping[tuple[str, str], str], row: Row, is_intact: b
     gain = row["default_time_us"] / row["time_us"] if row["time_us"] else 0
     rest = json.dumps(row | {"created_at": None}, sort_keys=True)
     quality = _STATUS_RANKS.get(row["status"], 0), gain, row["trial_budget"], verdicts.get(_binary_key(row)) == "passed"
-    return row["pinned"], is_intact, *quality, in_utc(row["created_at"]), rest
+    return *quality, in_utc(row["created_at"]), rest
 
 
-def _launcher_rank(row: Row, is_intact: bool) -> tuple[Any, ...]:
-    return is_intact, row["abi"], row["binary_hash"]
+def _launcher_rank(row: Row) -> tuple[Any, ...]:
+    return row["abi"], row["binary_hash"]
+
+
+def _plan_rank(row: Row) -> tuple[Any, ...]:
+    return in_utc(row["created_at"]), row["checksum"]
 
 
 def _merge_rows_with_binaries(

@@ -12,12 +12,14 @@ import sqlalchemy as sa
 from cinn_ray.formats.plan import Plan
 from cinn_ray.formats.precision import name_with_precision
 from cinn_ray.formats.records import UNNAMED
+from cinn_ray.formats.statements import plan_statement
 from cinn_ray.formats.versions import REVISION
 from cinn_ray.storage import schema
 from cinn_ray.storage.connection import Database, retried
 from cinn_ray.storage.raw_sql import digest
 from cinn_ray.storage.rows import Row, in_utc, put, put_groups, rows_with
-from cinn_ray.storage.serving import ModelKey, PlanEntry
+from cinn_ray.storage.serving import ModelKey, PlanEntry, plans_of
+from cinn_ray.storage.signing import sign
 
 _MAX_DATE_LAG_SECONDS = 3600
 
@@ -113,6 +115,16 @@ def _serialize(plan: Plan) -> str:
 def save_plan(database: Database, entry: PlanEntry, records: Mapping[str, str]) -> None:
     """Store a plan in a transaction of its own. Saving it again marks it as in use."""
     database.write(lambda connection: put_plan(connection, entry, records))
+
+
+def sign_plan(database: Database, entry: PlanEntry) -> None:
+    """Have the database's signer sign a plan, unless a trusted key has.
+
+    A job's plans are its own or were signed already, since it reads no others.
+    """
+    if database.signer and not any(each.revision == entry.revision for each in plans_of(database, entry.key)):
+        statement = plan_statement(entry.graph_hash, entry.constants, entry.revision, digest(_serialize(entry.plan)))
+        database.write(lambda connection: sign(connection, database, [(statement,)]))
 
 
 def put_plan(connection: sa.Connection, entry: PlanEntry, records: Mapping[str, str]) -> None:

@@ -16,6 +16,7 @@ import sqlalchemy as sa
 from cinn_ray.errors import DatabaseError, PruningError
 from cinn_ray.errors.quoting import warn
 from cinn_ray.formats.precision import name_with_precision
+from cinn_ray.formats.versions import KNOWN_VERSIONS
 from cinn_ray.storage.access import require_rights_to_prune
 from cinn_ray.storage.checks import sweep_checks
 from cinn_ray.storage.connection import Database
@@ -24,9 +25,10 @@ from cinn_ray.storage.leases import IMPORTING
 from cinn_ray.storage.plans import delete_model
 from cinn_ray.storage.raw_sql import batches
 from cinn_ray.storage.rows import Row, as_dicts, delete_rows, rows_with
-from cinn_ray.storage.schema import binaries, groups, kernels, plans, runners, trials
+from cinn_ray.storage.schema import binaries, groups, kernels, plans, runners, signatures, trials
 from cinn_ray.storage.selection import ago, hash_batches
 from cinn_ray.storage.serving import ModelKey
+from cinn_ray.storage.signing import stale_signatures
 from cinn_ray.util.units import counted
 
 _ROWS_PER_BATCH = 200
@@ -114,6 +116,9 @@ class _Pruner:
         for some in hash_batches(self._database, binaries):
             if unused := self._database.read(partial(self._unused, hashes=some)):
                 self._commit(partial(self._sweep_binaries, hashes=[row["hash"] for row in unused]))
+        if self._database.version() != KNOWN_VERSIONS[0]:
+            for some in hash_batches(self._database, signatures):
+                self._commit(partial(self._sweep_signatures, owners=some))
         return bool(self._deletions)
 
     def _commit(self, sweep: Callable[[sa.Connection], _Removed]) -> None:
@@ -227,6 +232,11 @@ class _Pruner:
         rows = self._unused(connection, hashes)
         removed = _Removed(bytes=sum(row["bytes"] for row in rows))
         self._delete(connection, binaries, rows, removed)
+        return removed
+
+    def _sweep_signatures(self, connection: sa.Connection, owners: list[str]) -> _Removed:
+        removed = _Removed()
+        self._delete(connection, signatures, stale_signatures(connection, owners), removed)
         return removed
 
     def _unused(self, connection: sa.Connection, hashes: list[str]) -> list[Row]:

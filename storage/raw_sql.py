@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from cinn_ray.formats.versions import KNOWN_VERSIONS, VERSION_TABLE
+
 if TYPE_CHECKING:
     import sqlalchemy as sa
 
@@ -37,6 +39,15 @@ class Reader:
     def rows_among(self, hashes: Collection[str], query: str, *values: object) -> list[Sequence[Any]]:
         """Run a query whose first ? stands for the hashes, once for each batch of them."""
         return [row for some in batches(hashes) for row in self.rows(query, some, *values)]
+
+
+def has_checks(reader: Reader) -> bool:
+    """Return whether the schema has the tables that came after release 0.1.0, such as checks.
+
+    It is asked in each transaction, since another process may have migrated the database.
+    """
+    version: str = reader.rows(f"SELECT version_num FROM {VERSION_TABLE}")[0][0]
+    return version != KNOWN_VERSIONS[0]
 
 
 def digest(text: str) -> str:

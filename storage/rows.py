@@ -10,8 +10,8 @@ import sqlalchemy as sa
 from cinn_ray.formats.records import Binary
 from cinn_ray.formats.versions import DROPPED_ABI
 from cinn_ray.storage import schema
-from cinn_ray.storage.raw_sql import Reader, batches
-from cinn_ray.storage.serving import has_checks, intact_binaries
+from cinn_ray.storage.raw_sql import Reader, batches, has_checks
+from cinn_ray.storage.serving import intact_binaries
 
 Row: TypeAlias = dict[str, Any]
 Query: TypeAlias = "sa.Select[*tuple[Any, ...]]"

@@ -163,6 +163,16 @@ runners = sa.Table(
     sa.Column("binary_hash", _DIGEST, sa.ForeignKey(binaries.c.hash), nullable=False),
 )
 
+# Ed25519 signatures of `formats/statements.py`'s statements. All is in the key, so a false one displaces no true one.
+signatures = sa.Table(
+    "signatures",
+    metadata,
+    sa.Column("owner", _DIGEST, primary_key=True),
+    sa.Column("subject", _DIGEST, primary_key=True),
+    sa.Column("signer", sa.String(64), primary_key=True),  # The public key and the signature are in hex.
+    sa.Column("signature", sa.String(128), primary_key=True),
+)
+
 # Which job is building which group.
 leases = sa.Table(
     "leases",

@@ -18,12 +18,30 @@ if TYPE_CHECKING:
     import sqlalchemy as sa
 
 _BUNDLE_ID = int.from_bytes(b"CINB")  # A bundle has this as the application id in its header.
+# A signed bundle has this as its application id and as its user version, so that one changed byte cannot hide its seal.
+_SEALED_ID = int.from_bytes(b"CINS")
+_UNSEAL = (f"PRAGMA application_id = {_BUNDLE_ID}", "PRAGMA user_version = 0")
 # These are how rolling back a journal fails where the file, the journal or their folder may not be written.
 _ROLLBACK_REFUSALS = ("SQLITE_READONLY_ROLLBACK", "SQLITE_CANTOPEN", "SQLITE_IOERR_DELETE")
 
 
-def is_bundle(connection: sa.Connection) -> bool:
-    return connection.exec_driver_sql("PRAGMA application_id").scalar() == _BUNDLE_ID
+def is_bundle(reader: Reader) -> bool:
+    return reader.rows("PRAGMA application_id")[0][0] == _BUNDLE_ID or is_sealed(reader)
+
+
+def is_sealed(reader: Reader) -> bool:
+    return any(reader.rows(f"PRAGMA {name}")[0][0] == _SEALED_ID for name in ("application_id", "user_version"))
+
+
+def mark_as_sealed(connection: sa.Connection) -> None:
+    for name in ("application_id", "user_version"):
+        connection.exec_driver_sql(f"PRAGMA {name} = {_SEALED_ID}")
+
+
+def _unseal(reader: Reader) -> None:
+    """Make a signed bundle an unsigned one, since a write would break its seal. Its rows keep their signatures."""
+    for statement in _UNSEAL if is_sealed(reader) else ():
+        reader.execute(statement, ())
 
 
 def mark_as_bundle(connection: sa.Connection, is_one: bool = True) -> None:
@@ -66,6 +84,7 @@ class SqliteFile:
         with self._writer.begin() as connection:
             # A read that later becomes a write fails at once beside another writer, whatever the timeout.
             connection.exec_driver_sql("BEGIN IMMEDIATE")
+            _unseal(Reader.on(connection))
             yield connection
 
     def close(self) -> None:
@@ -92,6 +111,8 @@ class SqliteFile:
 
     def compact(self, always: bool) -> None:
         with closing(self._connect(self.path, "rw")) as connection:
+            if is_sealed(Reader(connection.execute, is_server=False)):  # Nothing has been removed from it.
+                return
             if always or connection.execute("PRAGMA freelist_count").fetchone()[0]:
                 connection.execute("VACUUM")
 

@@ -10,6 +10,7 @@ from cinn_ray.backends.cpu.features import features_needed
 from cinn_ray.backends.cpu.target import SYSTEM
 from cinn_ray.formats.buckets import GENERIC
 from cinn_ray.formats.records import Binary, Check, Hardware, KernelRecord, System, Timing, Trial
+from cinn_ray.formats.statements import probe_statement
 from cinn_ray.formats.versions import KERNEL_ABI, LAUNCHER_ABI, REVISION
 from cinn_ray.storage import schema
 from cinn_ray.storage.checks import put_checks, put_probes
@@ -17,6 +18,9 @@ from cinn_ray.storage.connection import Database, retried
 from cinn_ray.storage.raw_sql import Reader, digest
 from cinn_ray.storage.rows import Row, delete_unused_binaries, put, put_binary
 from cinn_ray.storage.serving import read_kernels
+from cinn_ray.storage.signatures import Signatures, is_harmless
+from cinn_ray.storage.signing import kernel_forms, launcher_forms, sign
+from cinn_ray.util.keys import TrustedKeys
 
 _MAX_SIMILAR_GROUPS, _MAX_SIMILAR_ROWS = 32, 400
 
@@ -39,7 +43,7 @@ def save_group(
     hardware has rows of its own for what it tuned, which take the place of untuned rows for any hardware. Rows with
     optional instructions and rows without them never displace each other. `checks` are by the hashes of binaries.
     """
-    fusion_hash, table = digest(record), schema.trials
+    fusion_hash, table, keys = digest(record), schema.trials, database.trusted_keys
     owner = {"fusion_hash": fusion_hash, "target": target, "revision": REVISION}
     counts: list[int] = []  # It has the number of stored trials that each attempt found.
 
@@ -48,9 +52,14 @@ def save_group(
             put(connection, schema.groups, {"fusion_hash": fusion_hash, "record": record, "summary": summary})
             verdicts = {(fusion_hash, name): check for name, check in (checks or {}).items()}
             failed = put_checks(connection, verdicts, is_fresh=True)
-            put_probes(connection, {fusion_hash: probe} if probe else {})
+            if probe:
+                sign(connection, database, [(probe_statement(fusion_hash, Binary(probe).hash),)])
+                signatures = Signatures.read(Reader.on(connection), [fusion_hash])
+                put_probes(connection, {fusion_hash: probe}, signatures, keys)
             sound = [kernel for kernel in kernels if (fusion_hash, kernel.binary.hash) not in failed]
-            _put_kernels(connection, owner, sound, hardware, job)
+            written = _put_kernels(connection, owner, sound, hardware, job, keys)
+            unchecked = {name for (_, name), check in verdicts.items() if check.outcome == "unchecked"}
+            sign(connection, database, (kernel_forms(row, row["binary_hash"] in unchecked) for row in written))
             if trials:
                 counts.append(connection.scalar(sa.select(sa.func.count()).select_from(table).filter_by(**owner)) or 0)
                 if counts[-1] < counts[0] + len(trials):  # Or else an attempt committed, and only its answer was lost.
@@ -80,7 +89,8 @@ def similar_winners(database: Database, summary: str, fusion_hash: str, target: 
         hashes = connection.scalars(others).all()
         rows = connection.execute(query.where(table.c.fusion_hash.in_(hashes), *is_winner)).all() if hashes else []
     ranked = sorted(rows, key=lambda row: row.default_time_us / row.time_us if row.time_us else 0)
-    return {row.bucket: row.schedule for row in ranked}
+    trusts_all = database.trusted_keys is None
+    return {row.bucket: row.schedule for row in ranked if trusts_all or is_harmless(row.schedule)}
 
 
 @retried
@@ -90,7 +100,8 @@ def find_trials(database: Database, fusion_hash: str, target: str, hardware: str
     columns = (table.c[name] for name in Trial.__dataclass_fields__)
     query = sa.select(*columns).filter_by(fusion_hash=fusion_hash, target=target, revision=REVISION)
     with database.reading() as connection:
-        return [Trial(*row) for row in connection.execute(query.where(table.c.hardware == hardware))]
+        trials = [Trial(*row) for row in connection.execute(query.where(table.c.hardware == hardware))]
+    return trials if database.trusted_keys is None else [trial for trial in trials if is_harmless(trial.schedule)]
 
 
 @retried
@@ -100,6 +111,7 @@ def save_launcher(database: Database, machine: str, code: bytes) -> None:
     with database.writing() as connection:
         put_binary(connection, binary)
         put(connection, schema.runners, row)
+        sign(connection, database, [launcher_forms(row)])
 
 
 def _put_kernels(
@@ -108,10 +120,12 @@ def _put_kernels(
     kernels: Sequence[KernelRecord],
     hardware: str,
     job: str | None,
-) -> None:
-    """Write the kernels that `save_group`'s rules allow, and delete the damaged and untuned rows that they replace."""
+    keys: TrustedKeys | None,
+) -> list[Row]:
+    """Write and return the rows that `save_group`'s rules allow. Delete the damaged and untuned that they replace."""
+    new_rows = []
     table, written, replaced = schema.kernels, set[Binary](), set[str]()
-    stored = read_kernels(Reader.on(connection), [owner["fusion_hash"]], [owner["target"]])
+    stored = read_kernels(Reader.on(connection), [owner["fusion_hash"]], [owner["target"]], keys)
     made_on = Hardware.parse(hardware)
     for kernel in kernels:
         needs = features_needed(kernel.binary.code)
@@ -153,8 +167,10 @@ def _put_kernels(
         if kernel.binary not in written:
             put_binary(connection, kernel.binary)
             written.add(kernel.binary)
-        put(connection, table, owner | {"bucket": kernel.bucket, "system": _system(kernel_hardware)} | fields | timing)
+        new_rows.append(owner | {"bucket": kernel.bucket, "system": _system(kernel_hardware)} | fields | timing)
+        put(connection, table, new_rows[-1])
     delete_unused_binaries(connection, replaced)  # A damaged one would go on failing `db verify`.
+    return new_rows
 
 
 def _builder_of(connection: sa.Connection, binary: Binary) -> Row:

@@ -15,7 +15,7 @@ from cinn_ray.storage.connection import Database
 from cinn_ray.storage.coverage import read_coverage
 from cinn_ray.storage.leases import IMPORTING, live_leases
 from cinn_ray.storage.plans import delete_model, is_intact, model_columns, model_id
-from cinn_ray.storage.raw_sql import Reader, digest
+from cinn_ray.storage.raw_sql import Reader, digest, has_checks
 from cinn_ray.storage.rows import (
     EMPTY_BINARY,
     Query,
@@ -29,7 +29,8 @@ from cinn_ray.storage.rows import (
 )
 from cinn_ray.storage.schema import aliases, binaries, groups, kernels, misses, plans, probes, runners, trials
 from cinn_ray.storage.selection import hash_batches
-from cinn_ray.storage.serving import ModelKey, has_checks, read_probes
+from cinn_ray.storage.serving import ModelKey, read_probes
+from cinn_ray.storage.signing import require_signed
 
 _NO_RECORD = ""  # This replaces an altered record, whose kernels are still good. Warming restores it.
 _ROWS_PER_BATCH = 200
@@ -66,7 +67,13 @@ class _Suspects:
 
 
 def verify(database: Database, repair: bool = False) -> list[Problem]:
-    """Return every problem of the database. With `repair`, also drop the rows that have them."""
+    """Return every problem of the database. With `repair`, also drop the rows that have them.
+
+    A signed bundle that has changed is an error, and so are untrusted rows in a sound database. No repair drops those,
+    since the fault may lie with the keys.
+    """
+    keys = database.trusted_keys
+    database.check_seal(keys)
     database.require()
     if faults := database.structural_faults():
         if repair:
@@ -100,6 +107,8 @@ def verify(database: Database, repair: bool = False) -> list[Problem]:
         ]
 
     problems = database.read(look)
+    if keys is not None and not problems:
+        require_signed(database, keys, f"{database} has no damaged rows, but cannot all be served")
     return database.remove(partial(look, drops=True)) if repair and problems else problems
 
 

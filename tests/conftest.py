@@ -32,6 +32,7 @@ settings.load_profile("seeded")
 def private_default_database(tmp_path, monkeypatch):
     monkeypatch.setenv("CINN_RAY_DB", str(tmp_path / "default.db"))
     monkeypatch.delenv("CINN_RAY_MISSES", raising=False)
+    monkeypatch.delenv("CINN_RAY_TRUSTED_KEYS", raising=False)
     monkeypatch.setattr("cinn_ray.storage.location._cache_folder", lambda: tmp_path / "cache")
 
 

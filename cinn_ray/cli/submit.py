@@ -22,6 +22,9 @@ def submit(
     precision: PrecisionOption = None,
     wait: Annotated[bool, typer.Option("--wait", help="Print the job's log, and end with its exit code.")] = False,
     install: Annotated[bool, typer.Option("--install", help="Have Ray install cinn-ray's dependencies.")] = False,
+    sign: Annotated[
+        str | None, typer.Option(metavar="KEY_FILE", help="Sign with the key at this path on the cluster's head node.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Hand a warming job to a Ray cluster's job server."""
@@ -29,7 +32,7 @@ def submit(
     from cinn_ray.warming.job import make_job
 
     errors = console(stderr=True)
-    job = make_job(file, db=db, address="auto", precision=precision)
+    job = make_job(file, db=db, address="auto", precision=precision, sign=sign)
     submission = submit_job(job, address, install, lambda text: errors.print(f"warning: {text}"))
     server, record, code = submission.server, submission.record, 0
     console(stderr=as_json).print(record.id)

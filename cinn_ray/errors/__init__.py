@@ -60,6 +60,12 @@ class PruningError(DatabaseError):
         self.removed = removed or {}
 
 
+class TrustError(CinnRayError):
+    """Stored code is refused: no trusted key signed it, or its bundle has been changed since."""
+
+    exit_code = 1
+
+
 class MissError(CinnRayError):
     """The database lacks a kernel and compiling was ruled out. The message is `problem`, and then `remedy`."""
 

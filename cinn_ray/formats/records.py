@@ -140,6 +140,7 @@ class StoredKernel(KernelRecord):
     is_pinned: bool = False
     is_intact: bool = True  # The binary of a row that is not intact is empty.
     is_dropped: bool = False  # A repair found its binary damaged, or a check found it wrong.
+    is_untrusted: bool = False  # No trusted key signed it, so it counts as dropped.
     is_unchecked: bool = False  # It has never run, or release 0.1.0 stored it and left no sign that it has.
     probe: bytes = b""  # An unchecked kernel must pass this before it is served. One of release 0.1.0 has none.
     ops: str = ""  # This is its group's summary, if that is stored.

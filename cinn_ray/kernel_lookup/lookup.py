@@ -12,7 +12,7 @@ from cinn_ray.backends.target import TargetName
 from cinn_ray.backends.targets import CUDA, family_name, launcher_name
 from cinn_ray.compat.outdated import why_outdated
 from cinn_ray.compat.plans import MATMUL, library_kernels, upgrade_plan
-from cinn_ray.errors import DatabaseError, DeviceError
+from cinn_ray.errors import DatabaseError, DeviceError, TrustError
 from cinn_ray.errors.quoting import warn
 from cinn_ray.formats.buckets import GENERIC
 from cinn_ray.formats.plan import Plan, fusion_hashes, kernel_steps
@@ -21,7 +21,16 @@ from cinn_ray.formats.versions import LAUNCHER_ABI
 from cinn_ray.kernel_lookup.probing import Prober
 from cinn_ray.runtime.host import Host, find_host
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.serving import PlanEntry, find_kernels, find_launcher, launcher_names, stored_targets
+from cinn_ray.storage.serving import (
+    PlanEntry,
+    find_kernels,
+    find_launcher,
+    has_only_untrusted_launchers,
+    launcher_names,
+    stored_targets,
+)
+from cinn_ray.storage.signatures import NO_TRUSTED_KEY, SIGN_IT
+from cinn_ray.util.units import counted, some_of
 
 
 @dataclass
@@ -98,8 +107,29 @@ class LookupResult:
         is_replaced = (damaged.fusion_hash, damaged.bucket) in self.kernels
         return not (damaged.is_dropped or is_replaced) and self.host.would_rebuild(damaged)
 
+    def refuse_untrusted(self, database: Database) -> None:
+        """Raise if code that the model cannot do without is stored, but no trusted key signed it.
+
+        That is no miss. To compile in its place would hide a wrong key or a forged row behind a slow start.
+        """
+        rows = (row for row in self.damaged if row.is_untrusted and row.bucket == GENERIC)
+        groups = sorted({row.fusion_hash for row in rows} & self.missing)
+        refused = [f"the kernel of group {name[:12]}" for name in groups]
+        if self.launcher is None and has_only_untrusted_launchers(database, launcher_name(self.host.targets[0])):
+            refused.append("the launcher")
+        if refused:
+            raise TrustError(f"{database} is refused, since {NO_TRUSTED_KEY} signed {some_of(refused)}. {SIGN_IT}")
+
     def report_faults(self, database: Database) -> None:
-        """Warn of the rows that are passed over, and raise if a damaged one is needed."""
+        """Warn of the rows that are passed over, and raise if a damaged or untrusted one is needed."""
+        self.refuse_untrusted(database)
+        cells = {(row.fusion_hash, row.bucket) for row in self.damaged if row.is_untrusted}
+        if cells:
+            warn(
+                f"{database} has kernels for {counted(len(cells), 'bucket')} that {NO_TRUSTED_KEY} signed, so other "
+                f"kernels run in their place. {SIGN_IT}",
+                stacklevel=6,
+            )
         passed_over = *self.describe_skipped(database), *self.describe_wrong(database)
         for sentence in (*passed_over, *self.describe_other_libraries(database)):
             warn(sentence, stacklevel=6)

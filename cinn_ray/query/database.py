@@ -21,6 +21,7 @@ from cinn_ray.storage.pruning import prune
 from cinn_ray.storage.rows import Row, timestamp
 from cinn_ray.storage.stats import count_contents, stored_revisions
 from cinn_ray.storage.verifying import verify
+from cinn_ray.util.keys import read_signing_key
 from cinn_ray.util.units import parse_age, parse_size
 
 if TYPE_CHECKING:
@@ -154,10 +155,18 @@ class KernelDatabase:
             raise UsageError(f"{self} has no such kernel. {self._database.hint('db show HASH')} lists buckets.")
         return {"kernels": set_pins(self._database, selection, not remove)}
 
-    def export(self, file: str | os.PathLike[str], *, model: Models = None, target: Targets = None) -> Row:
-        """Write a bundle, which is one file that serves these models on these targets."""
+    def export(
+        self,
+        file: str | os.PathLike[str],
+        *,
+        model: Models = None,
+        target: Targets = None,
+        sign: str | os.PathLike[str] | None = None,
+    ) -> Row:
+        """Write a bundle, which is one file that serves these models on these targets. `sign` is a key's file."""
+        key = None if sign is None else read_signing_key(sign)
         models = find_models(self._database, as_list(model)) if as_list(model) else None
-        merged = export_bundle(self._database, file, models, target_names(as_list(target)))
+        merged = export_bundle(self._database, file, models, target_names(as_list(target)), key)
         return {"kernels": merged.added, "models": merged.models, "damaged": merged.damaged}
 
     def import_(self, source: str | os.PathLike[str]) -> Row:

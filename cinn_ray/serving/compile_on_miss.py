@@ -24,6 +24,7 @@ from cinn_ray.storage.tuning_results import save_group, save_launcher
 from cinn_ray.tuning.prebuilding import PrebuildingWorkers
 from cinn_ray.tuning.search import tune
 from cinn_ray.tuning.task import CpuSpec, Task
+from cinn_ray.util.keys import TRUSTED_KEYS_VARIABLE
 
 _Save = Callable[[], None]
 
@@ -40,6 +41,13 @@ def compile_missing(database: Database, found: LookupResult, entry: PlanEntry, p
             found.kernels |= _compile_groups(planned, found.missing, found.host, found.launcher, database, saves)
         saves.append(partial(save_plan, database, entry, planned.records))
     if not saves:
+        return
+    if database.trusted_keys is not None:  # What it stored would be unsigned, and the next load would refuse that.
+        warn(
+            f"Under ${TRUSTED_KEYS_VARIABLE}, `load` stores nothing in {database}, since it cannot sign. The model "
+            "will run, but the next load will repeat this work unless you warm it with --sign.",
+            stacklevel=6,
+        )
         return
     try:
         database.require_no_bundle()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from cinn_ray.errors import BuildError
+from cinn_ray.errors import BuildError, TrustError
 from cinn_ray.errors.quoting import warn
 from cinn_ray.formats.plan import Plan
 from cinn_ray.formats.records import CALL_SEED
@@ -17,6 +17,7 @@ from cinn_ray.runtime.host import Host
 from cinn_ray.runtime.optional_inputs import complete_feeds
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.serving import PlanEntry, find_plans
+from cinn_ray.storage.signatures import NO_TRUSTED_KEY, SIGN_IT
 
 if TYPE_CHECKING:
     from cinn_ray.planning.planner import PlannedModel
@@ -66,6 +67,7 @@ class PlanFinder:
         """Plan the model for the host unless a stored plan was found, and see to it that it has all its kernels."""
         database, planned = self.database, None
         if found is None:
+            self._report_untrusted_plan(source, entries)
             from cinn_ray.planning.planner import plan_model
 
             planned = plan_model(source)
@@ -87,6 +89,17 @@ class PlanFinder:
 
             compile_missing(database, found, entry, planned)
         return FoundPlan(found, entry, planned)
+
+    def _report_untrusted_plan(self, source: Source, entries: Sequence[PlanEntry]) -> None:
+        """Raise if the model's only plans are untrusted. Where this process may compile, it makes its own and warns.
+
+        Servers that record shapes store unsigned plans, and must not be locked out by those.
+        """
+        if not entries and find_plans(self.database, source.key, source.digest, untrusted=True):
+            problem = f"{NO_TRUSTED_KEY} signed the plan of {source.label}"
+            if self.on_miss == "error":
+                raise TrustError(f"{self.database} is refused, since {problem}. {SIGN_IT}")
+            warn(f"In {self.database}, {problem}, so it is planned here. {SIGN_IT}", stacklevel=7)
 
     def _warn_of_skipped(self, entries: Sequence[PlanEntry], host: Host) -> None:
         """Say why the host cannot run a stored plan's kernels. A new plan has other groups, so its lookup cannot."""

@@ -19,6 +19,7 @@ from cinn_ray.errors import UsageError
 from cinn_ray.formats.precision import parse_precision
 from cinn_ray.formats.records import DEFAULT_TRIALS
 from cinn_ray.util.files import with_home
+from cinn_ray.util.keys import parse_key_path
 from cinn_ray.util.units import listed_names, parse_count, parse_time
 from cinn_ray.warming.job_file import read_job_file
 from cinn_ray.warming.options import (
@@ -241,6 +242,13 @@ class Job:
             position=18,
             metavar="FILE",
         ),
+    )
+    # This is only a path, so that no key is in a job's archive, logs or stored settings.
+    sign: str | None = _option(
+        None,
+        "sign",
+        parse=parse_key_path,
+        flag=Flag("--sign", "Sign what the job builds with this private Ed25519 key.", position=19, metavar="KEY_FILE"),
     )
     # The job waits this long for an autoscaler to bring the hardware that it names.
     wait: float = _option(

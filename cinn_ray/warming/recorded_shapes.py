@@ -35,6 +35,7 @@ class RecordedShapes:
         """Read the shapes of the given models. With none given, restore all models from their stored plans."""
         flush_all()
         file = Database(job.misses_file or os.environ.get(MISSES_VARIABLE) or default_misses_file())
+        file.signer = database.signer  # A job that signs takes only signed plans, from here too.
         if job.misses_file and not file.exists():
             raise UsageError(f"No shapes were recorded in {file}. Copy the file here from the server.")
         self._sources = list({str(each): each for each in (database, file)}.values())
@@ -121,7 +122,7 @@ class RecordedShapes:
 
     def _restore(self, key: ModelKey) -> None:
         """Rebuild a model from its stored plan and records, or add a failure that asks for its file."""
-        problem = "is not stored in full"
+        problem = "is not stored in full" + (" under a trusted key" if self._sources[0].trusted_keys else "")
         for entry in (entry for source in self._sources for entry in plans_of(source, key)):
             if needs_upgrade(entry.plan):
                 problem = f"({entry.model}) has matrix products that release 0.1.0 planned"

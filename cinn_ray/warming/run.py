@@ -10,7 +10,7 @@ from typing import Any
 
 from cinn_ray.backends.registry import build_launcher
 from cinn_ray.backends.targets import is_any_gpu, launcher_name
-from cinn_ray.errors import CinnRayError, ReadOnlyError
+from cinn_ray.errors import CinnRayError, ReadOnlyError, UsageError
 from cinn_ray.formats.versions import LAUNCHER_ABI
 from cinn_ray.frontends.hub.names import stored_name
 from cinn_ray.frontends.opening import open_model
@@ -24,9 +24,10 @@ from cinn_ray.storage import tuning_results
 from cinn_ray.storage.access import require_rights_to_store
 from cinn_ray.storage.connection import Database, Location
 from cinn_ray.storage.leases import Leases
-from cinn_ray.storage.plans import has_plans, is_fresh, save_plan
+from cinn_ray.storage.plans import has_plans, is_fresh, save_plan, sign_plan
 from cinn_ray.storage.serving import PlanEntry, find_launcher, key_of, plans_of
 from cinn_ray.tuning.builder import check_compiler
+from cinn_ray.util.keys import TRUSTED_KEYS_VARIABLE, read_signing_key
 from cinn_ray.warming.coordinator import Coordinator, Progress
 from cinn_ray.warming.first_checks import check_stored_kernels
 from cinn_ray.warming.job import Job, make_job
@@ -60,6 +61,7 @@ def warm(
     fallback: bool | None = None,
     deny_ops: Sequence[str] | None = None,
     values: Mapping[str, Any] | None = None,
+    sign: str | os.PathLike[str] | None = None,
 ) -> Summary:
     """Compile and tune whatever the database lacks for these models, ranges and targets."""
     arguments = dict(locals())  # Each parameter after the first is an option of `Job`, under its key.
@@ -70,11 +72,23 @@ def warm(
 def run_job(job: Job, progress: Progress = lambda done, total: None) -> Summary:
     """Carry out a job, which in a dry run or a check only reads the database."""
     start = time.monotonic()
-    database = Database(job.db)
-    database.exists()  # A wrong file is refused before any work is done.
+    database = _open_database(job)
     with ExitStack() as cleanup:
         early_ray = _begin_ray(job, database, cleanup) if job.mode == "build" else None
         return _run(job, database, early_ray, start, progress)
+
+
+def _open_database(job: Job) -> Database:
+    """Return the job's database with its signer. A wrong file or key is refused here, before any work is done."""
+    database = Database(job.db)
+    database.signer = read_signing_key(job.sign) if job.sign else None
+    if database.check_trust() is not None and job.mode == "build" and not job.sign:
+        raise UsageError(
+            f"Under ${TRUSTED_KEYS_VARIABLE}, nothing could run what this job would store, since it has no key to sign "
+            "with. Give --sign KEY_FILE, or unset the variable."
+        )
+    database.exists()
+    return database
 
 
 def _begin_ray(job: Job, database: Database, cleanup: ExitStack) -> RayJob | None:
@@ -225,6 +239,7 @@ def _save_plan(database: Database, model: PlannedModel) -> None:
     try:
         if not is_fresh(database, entry):
             save_plan(database, entry, model.records)
+        sign_plan(database, entry)
     except ReadOnlyError:
         # Warming what is warm only marks the plan as in use, and nothing is pruned from a read-only database.
         if not any(each.revision == entry.revision for each in plans_of(database, entry.key)):

@@ -17,10 +17,11 @@ def export(
     db: DbOption = None,
     model: ModelsOption = None,
     target: TargetsOption = None,
+    sign: Annotated[str | None, typer.Option(metavar="KEY_FILE", help="Sign it with this private Ed25519 key.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write kernels and plans to one file, which serves as it is."""
-    done = KernelDatabase(db).export(file, model=model, target=target)
+    done = KernelDatabase(db).export(file, model=model, target=target, sign=sign)
     _finish(
         done,
         f"Exported {counted(done['kernels'], 'kernel')} and {counted(done['models'], 'model')} to {file}",
@@ -34,7 +35,7 @@ def import_(
     db: DbOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Merge a bundle into the database. It holds native code, so import only what you trust."""
+    """Merge a bundle into the database. Under $CINN_RAY_TRUSTED_KEYS, one of those keys must have signed its code."""
     database = KernelDatabase(db)
     done = database.import_(file)
     kernels = f"{counted(done['added'], 'kernel')} added, {done['replaced']} replaced, {done['kept']} kept"

@@ -1,4 +1,4 @@
-"""Add the verdicts on binaries and their probes, the history of jobs, and where each kernel came from."""
+"""Add the verdicts on binaries and their probes, signatures, the history of jobs, and where each kernel came from."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -11,7 +11,7 @@ _GRANTS = """
     SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE CAST(CAST(grantee AS regrole) AS text) END
     FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner))) WHERE oid = to_regclass('{}')"""
 # Each new table and view gets the grants of an old one, or the upgrade would lock out the roles that serve and tune.
-_GRANTED_LIKE = {"kernels": "checks, probes, jobs", "cinn_kernels": "cinn_jobs"}
+_GRANTED_LIKE = {"kernels": "checks, probes, signatures, jobs", "cinn_kernels": "cinn_jobs"}
 
 
 def upgrade() -> None:
@@ -39,6 +39,13 @@ def _create_tables() -> None:
         sa.Column("fusion_hash", sa.String(64), primary_key=True),
         sa.Column("checksum", sa.String(64), nullable=False),
         sa.Column("cases", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "signatures",
+        sa.Column("owner", sa.String(64), primary_key=True),
+        sa.Column("subject", sa.String(64), primary_key=True),
+        sa.Column("signer", sa.String(64), primary_key=True),
+        sa.Column("signature", sa.String(128), primary_key=True),
     )
     op.create_table(
         "jobs",

@@ -9,13 +9,14 @@ from typing import TypeAlias
 
 from cinn_ray.errors import DatabaseError, UsageError
 from cinn_ray.errors.quoting import warn
-from cinn_ray.formats.records import UNNAMED
+from cinn_ray.formats.records import UNNAMED, is_module_name
 from cinn_ray.storage.access import require_rights_to_store
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.coverage import Coverage, read_coverage
 from cinn_ray.storage.journals import remove_journals
 from cinn_ray.storage.leases import IMPORTING, Leases
 from cinn_ray.storage.merging import Merged, merge
+from cinn_ray.storage.modules import as_listed
 from cinn_ray.storage.plans import StoredModel, delete_model, list_models
 from cinn_ray.storage.plans_with_weights import withheld_models
 from cinn_ray.storage.seals import seal
@@ -65,7 +66,7 @@ def export_bundle(
                 unserved = [model.key for model, coverage in written if not coverage.is_servable]
                 for key in unserved:
                     bundle.write(partial(delete_model, key=key))
-                merged.models -= len(unserved)
+                merged.models = len(as_listed(model for model, coverage in written if coverage.is_servable))
             if key:
                 _sign(bundle, draft, key, keys and keys | {key.public})
             else:
@@ -176,7 +177,9 @@ def _require_no_loss(
 def _coverage_by_name(model: StoredModel, contents: _Contents) -> list[Coverage]:
     """Return the coverage of each model in `contents` that has this model's key or one of its names."""
     names = set(model.names) - {UNNAMED}
-    return [coverage for other, coverage in contents if other.key == model.key or names.intersection(other.names)]
+    found = [coverage for other, coverage in contents if other.key == model.key or names.intersection(other.names)]
+    # A module's traces need no kernels, so they would seem to serve every target.
+    return [each for each in found if each.needs_kernels] if any(map(is_module_name, names)) else found
 
 
 def _matching_targets(stored: Collection[str], targets: Collection[str]) -> list[str]:

@@ -48,6 +48,13 @@ class Coverage:
         return not self.needs_kernels or not self.targets.isdisjoint(_runnable_on(target))
 
 
+def common_coverage(parts: Collection[Coverage]) -> Coverage:
+    """Return the coverage of a model that needs all of these."""
+    needing = [part for part in parts if part.needs_kernels]
+    targets = {target for part in needing for target in part.targets}
+    return Coverage({it for it in targets if all(part.serves(it) for part in needing)}, needs_kernels=bool(needing))
+
+
 def read_coverage(connection: sa.Connection, counts_repairs: bool = False) -> dict[ModelKey, Coverage]:
     """Return the coverage of every stored model.
 

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from cinn_ray.backends.targets import is_gpu_target
 from cinn_ray.formats.records import Hardware, System
+from cinn_ray.formats.trace import part_keys_in
 from cinn_ray.formats.versions import DROPPED_ABI
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.plans import hashes_in, is_intact, model_columns
@@ -38,6 +39,7 @@ class PlanUse:
     hashes: set[str] = field(compare=False)
     bytes: int = field(compare=False)
     is_intact: bool = field(compare=False)
+    part_keys: list[str] = field(compare=False)  # A trace calls the plans of these graphs.
 
     @property
     def key(self) -> Row:
@@ -105,6 +107,10 @@ class Scanner:
         for plan in stored:
             models[plan.model].append(plan)
             used_at[plan.model] = max(used_at[plan.model], plan.warmed_at)
+        # No job warms a trace and no server counts its shapes, so it is in use for as long as one of its parts is.
+        by_graph = {model.graph_hash: used_at[model] for model in sorted(models, key=used_at.__getitem__)}
+        for plan in stored:
+            used_at[plan.model] = max([used_at[plan.model], *(by_graph.get(key, _NEVER) for key in plan.part_keys)])
         # A server keeps freed space for reuse, and an application's tables are not ours, so there only our rows count.
         size = self._database.size() if self._database.is_own_file else estimate
         return Scan(found, stored, models, used_at, protected, size - garbage)
@@ -148,6 +154,7 @@ class Scanner:
                     hashes=hashes_in(str(row["plan"])),
                     bytes=len(row["plan"]),
                     is_intact=is_intact(row),
+                    part_keys=part_keys_in(str(row["plan"])),
                 )
             found.add(self._plans[identity])
         return found

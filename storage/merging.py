@@ -19,6 +19,7 @@ from cinn_ray.formats.versions import DROPPED_ABI, RELEASED_REVISION
 from cinn_ray.storage import schema
 from cinn_ray.storage.checks import Checks, put_checks, put_probes
 from cinn_ray.storage.connection import Database
+from cinn_ray.storage.modules import as_listed
 from cinn_ray.storage.plans import (
     StoredModel,
     groups_of,
@@ -108,6 +109,7 @@ def merge(
     for model in list_models(source) if models is None else models:
         merger.copy_model(model, has_released_plans=model.key not in withheld)
         between_steps()
+    merger.merged.models = len(as_listed(merger.models_copied))
     return merger.merged
 
 
@@ -119,6 +121,7 @@ class _Merger:
     ) -> None:
         self._source, self._destination, self._targets, self._keys = source, destination, targets, keys
         self.merged = Merged()
+        self.models_copied: list[StoredModel] = []
         self._targets_copied: set[str] = set()
 
     def copy_groups(self, hashes: list[str]) -> None:
@@ -222,7 +225,7 @@ class _Merger:
             put_signatures(connection, signatures)
 
         self._destination.write(write)
-        self.merged.models += 1
+        self.models_copied.append(model)
 
     def _read_signatures(self, connection: sa.Connection, owners: Collection[str]) -> Signatures:
         """Read the source's signatures. They are checked in the snapshot that is copied, since a source can change."""

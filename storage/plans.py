@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from cinn_ray.formats.plan import Plan
 from cinn_ray.formats.precision import name_with_precision
-from cinn_ray.formats.records import UNNAMED
+from cinn_ray.formats.records import UNNAMED, shown_name
 from cinn_ray.formats.statements import plan_statement
 from cinn_ray.formats.versions import REVISION
 from cinn_ray.storage import schema
@@ -38,7 +38,7 @@ class StoredModel:
 
     @property
     def label(self) -> str:
-        return name_with_precision(self.names[0], self.key.graph_hash)
+        return name_with_precision(shown_name(self.names[0]), self.key.graph_hash)
 
 
 def model_id(key: ModelKey) -> str:

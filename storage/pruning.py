@@ -16,6 +16,7 @@ import sqlalchemy as sa
 from cinn_ray.errors import DatabaseError, PruningError
 from cinn_ray.errors.quoting import warn
 from cinn_ray.formats.precision import name_with_precision
+from cinn_ray.formats.records import is_module_name, shown_name
 from cinn_ray.formats.versions import KNOWN_VERSIONS
 from cinn_ray.storage.access import require_rights_to_prune
 from cinn_ray.storage.checks import sweep_checks
@@ -195,7 +196,9 @@ class _Pruner:
         self._delete(connection, plans, [plan.key for plan in doomed], removed)
         names: dict[ModelKey, str] = {plan.model: plan.name for plan in doomed}
         for model in sorted(names.keys() - {plan.model for plan in kept}, key=names.__getitem__):
-            removed.models.append(name_with_precision(names[model], model.graph_hash))
+            name = name_with_precision(shown_name(names[model]), model.graph_hash)
+            if not (is_module_name(names[model]) and name in removed.models):
+                removed.models.append(name)
             if self._writes:
                 delete_model(connection, model)
         superseded = as_dicts(connection.execute(sa.select(runners).where(is_superseded_launcher())))

@@ -110,6 +110,11 @@ def find_plans(
     return sorted(found, key=lambda each: (-each.revision, -len(each.constants)))
 
 
+def plans_of_graph(database: Database, graph_hash: str) -> list[PlanEntry]:
+    """Return the intact plans of this graph, whatever their constants, newest first."""
+    return _read_plans(database, "graph_hash = ?", graph_hash)
+
+
 def plans_of(database: Database, key: ModelKey) -> list[PlanEntry]:
     """Return a stored model's intact plans, newest first."""
     return _read_plans(database, "graph_hash = ? AND constants_hash = ?", *key)

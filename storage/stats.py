@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from cinn_ray.formats.versions import DROPPED_ABI
 from cinn_ray.storage.connection import Database, retried
+from cinn_ray.storage.modules import as_listed
 from cinn_ray.storage.plans import list_models
 from cinn_ray.storage.rows import Row, as_dicts
 from cinn_ray.storage.schema import binaries, kernels, misses, trials
@@ -51,7 +52,7 @@ def count_contents(database: Database) -> Row:
         "database": str(database),
         "schema": database.version(),
         "bytes": database.size(),
-        "models": len(list_models(database)),
+        "models": len(as_listed(list_models(database))),
         **counts,
         "targets": [row | {"gain": None if row["gain"] is None else math.exp(row["gain"])} for row in targets],
     }

@@ -3,6 +3,7 @@
 from typing import Literal, NotRequired, TypedDict
 
 from cinn_ray.formats.formulas import Formula
+from cinn_ray.formats.trace import Trace
 
 
 class InputSpec(TypedDict):
@@ -88,6 +89,7 @@ class Plan(TypedDict):
     # An int64 input that a call leaves out has the two first axes of another input, and one value everywhere. A name
     # with None is no input, and a call may feed it to no effect.
     optional_inputs: NotRequired[dict[str, tuple[str, int] | None]]
+    trace: NotRequired[Trace]  # A row that holds one has no steps, and is never loaded as a model.
 
 
 def kernel_steps(plan: Plan) -> list[KernelStep]:

@@ -12,6 +12,7 @@ DEFAULT_TRIALS = 24
 # Denied ops and a precision change only these first digits of a model's key, so that its file finds all its plans.
 OPTION_DIGITS = 16
 UNNAMED = "the ModelProto"  # A model without a file goes by this name.
+MODULE_PREFIX = "torch.compile:"  # This comes before the stored name of a compiled module, which has many plans.
 CALL_SEED = "(seed of the call)"  # This is the hidden input of a model whose random numbers are new on each call.
 LIBRARY: Final = "library"  # A step that calls a library has this status and bucket. No stored row does.
 
@@ -179,3 +180,12 @@ class Trial:
     outcome: Literal["timed", "compile_error", "over_limit", "mismatch", "crash", "timeout"]
     time_us: float | None = None
     detail: str = ""
+
+
+def is_module_name(name: str) -> bool:
+    """Return whether a stored name is a compiled module's. Release 0.1.0 called them all "torch.compile"."""
+    return f"{name}:".startswith(MODULE_PREFIX)
+
+
+def shown_name(name: str) -> str:
+    return name.removeprefix(MODULE_PREFIX)

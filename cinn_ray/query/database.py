@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from cinn_ray.errors import UsageError
 from cinn_ray.formats.precision import parse_precision, precision_of
+from cinn_ray.formats.records import shown_name
 from cinn_ray.query.filters import as_list, find_models, select, target_names
 from cinn_ray.storage import queries
 from cinn_ray.storage.bundles import export_bundle, import_bundle
 from cinn_ray.storage.connection import Database, Location
-from cinn_ray.storage.coverage import read_coverage
+from cinn_ray.storage.coverage import common_coverage, read_coverage
 from cinn_ray.storage.kernel_diff import Side, differences
 from cinn_ray.storage.misses import list_misses
+from cinn_ray.storage.modules import as_listed
 from cinn_ray.storage.pins import set_pins
 from cinn_ray.storage.plans import list_models, model_id
 from cinn_ray.storage.pruning import prune
@@ -97,22 +99,24 @@ class KernelDatabase:
         """List the stored models, with the targets that serve each."""
         self._database.require()
         coverage = self._database.read(read_coverage)
-        return [
-            {
-                "id": model.id,
-                "names": model.names,
-                "precision": precision_of(model.key.graph_hash) or None,
-                "warmed_at": timestamp(model.warmed_at) if coverage[model.key].is_servable else None,
-                "targets": sorted(coverage[model.key].targets),
-            }
-            for model in list_models(self._database)
-            if model.key in coverage
-        ]
+        rows = []
+        for model in as_listed(each for each in list_models(self._database) if each.key in coverage):
+            covered = common_coverage([coverage[member.key] for member in model.members])
+            rows.append(
+                {
+                    "id": model.id,
+                    "names": model.names,
+                    "precision": model.precision or None,
+                    "warmed_at": timestamp(model.warmed_at) if covered.is_servable else None,
+                    "targets": sorted(covered.targets),
+                }
+            )
+        return rows
 
     def misses(self) -> list[Row]:
         """List the shapes at which models ran untuned kernels."""
         self._database.require()
-        names = {model.id: model.names[0] for model in list_models(self._database)}
+        names = {model.id: shown_name(model.names[0]) for model in list_models(self._database)}
         return [
             {"model": names.get(model_id(miss.model)), "model_id": model_id(miss.model)}
             | {"precision": precision_of(miss.model.graph_hash) or None}

@@ -13,6 +13,7 @@ from cinn_ray.errors import UsageError, suggest
 from cinn_ray.formats.records import OPTION_DIGITS, Status
 from cinn_ray.frontends.hub.names import is_hub_name
 from cinn_ray.storage.connection import Database
+from cinn_ray.storage.modules import as_listed
 from cinn_ray.storage.plans import StoredModel, groups_of, list_models
 from cinn_ray.storage.queries import find_group
 from cinn_ray.storage.selection import Selection, is_in_any_group
@@ -46,8 +47,11 @@ def find_models(database: Database, specs: Sequence["ModelSource"]) -> list[Stor
     for spec in specs:
         # A name on the hub that was warmed needs no download, and any other may share a stored model's plan.
         if is_stored_name(spec) or (is_hub_name(spec) and any(spec in model.names for model in stored)):
-            matches = [model for model in stored if str(spec) in (model.id, *model.names)]
-            names = (name for model in stored for name in model.names)
+            listed = as_listed(stored)
+            named = [model for model in listed if str(spec) in (model.id, *model.names)]
+            # A part of a compiled module has an id of its own, which `db misses` gives.
+            matches = [it for model in named for it in model.members] or [it for it in stored if it.id == str(spec)]
+            names = (name for model in listed for name in model.names)
             problem = f"{spec} is no file, and no model in {database} has that name or id.{suggest(str(spec), names)}"
         else:
             from cinn_ray.frontends.opening import open_model  # Listing is quicker without numpy.

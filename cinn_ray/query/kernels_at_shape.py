@@ -12,7 +12,7 @@ from cinn_ray.formats.buckets import GENERIC
 from cinn_ray.formats.formulas import Formula, evaluate
 from cinn_ray.formats.plan import Plan
 from cinn_ray.formats.precision import describe_precision, precision_of
-from cinn_ray.formats.records import StoredKernel
+from cinn_ray.formats.records import StoredKernel, is_module_name
 from cinn_ray.frontends.opening import open_model
 from cinn_ray.frontends.source import ModelSource, NeedsSpecialization
 from cinn_ray.kernel_lookup.lookup import look_up, look_up_stored, split_outdated
@@ -103,6 +103,11 @@ def _named_model(database: Database, name: str, precision: str) -> StoredModel:
         raise UsageError(
             f"{name} was asked for {describe_precision(precision)}, but is stored only {stored}. "
             "Give the same --precision as it was warmed with."
+        )
+    if len(fitting) > 1 and all(any(map(is_module_name, each.names)) for each in fitting):
+        raise UsageError(
+            f"{name} is a compiled module, which has a plan for each of its parts. "
+            f"{database.hint(f'db ls --model {name}')} lists their kernels."
         )
     if len(fitting) > 1:
         ids = ", ".join(each.id for each in fitting)

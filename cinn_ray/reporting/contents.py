@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cinn_ray.formats.precision import name_with_precision
 from cinn_ray.query.filters import find_models, target_names
 from cinn_ray.reporting.coverage import Coverage, ModelNeeds, coverage_by_target, read_needs
 from cinn_ray.reporting.groups import Group, read_group
 from cinn_ray.reporting.sources import SourceReader
 from cinn_ray.reporting.tallies import Tally, tally_groups, total
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.plans import StoredModel, groups_of, list_models
+from cinn_ray.storage.modules import ListedModel, as_listed
+from cinn_ray.storage.plans import groups_of, list_models
 from cinn_ray.storage.selection import Selection
 
 
@@ -20,13 +20,13 @@ from cinn_ray.storage.selection import Selection
 class Model:
     """One model's entry in the table of coverage. `needs` is None if its plans cannot be read."""
 
-    stored: StoredModel
+    stored: ListedModel
     needs: ModelNeeds | None
     coverage: list[Coverage]
 
     @property
     def names(self) -> list[str]:
-        return [name_with_precision(name, self.stored.key.graph_hash) for name in self.stored.names]
+        return self.stored.labels
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,14 @@ def gather(
 ) -> Contents:
     """Read a report's contents. Of too many, it keeps the models warmed last and the groups that gained most."""
     targets = target_names(target_specs)
-    chosen = find_models(database, model_specs) if model_specs else list_models(database)
+    stored = find_models(database, model_specs) if model_specs else list_models(database)
+    chosen = as_listed(stored)
+    if model_specs:  # A module that only shares a part with a chosen one is not chosen.
+        chosen = [each for each in chosen if not each.is_module or {each.id, *each.names} & {*map(str, model_specs)}]
+        chosen.sort(key=lambda each: stored.index(each.members[0]))
     listed = sorted(heapq.nlargest(max_models, chosen, key=lambda each: each.warmed_at), key=lambda each: each.names)
-    needs = {model.key: read_needs(database, model) for model in listed}
-    hashes = groups_of(database, [model.key for model in chosen]) if model_specs else None
+    needs = {model.id: read_needs(database, model) for model in listed}
+    hashes = groups_of(database, [model.key for model in stored]) if model_specs else None
     tallies = tally_groups(database, Selection(hashes=hashes, targets=targets))
     totals = {name: total(by_target.values()) for name, by_target in tallies.items()}
     best = heapq.nsmallest(max_groups, totals, key=lambda name: (-(totals[name].gain or 0), name))
@@ -66,7 +70,7 @@ def gather(
         # A page gets passed around, so it names no folder.
         database=str(database) if database.is_server else Path(str(database)).name,
         filters=[*dict.fromkeys(each.names[0] for each in chosen if model_specs), *targets],
-        models=[Model(each, needs[each.key], coverage_by_target(needs[each.key], tallies)) for each in listed],
+        models=[Model(each, needs[each.id], coverage_by_target(needs[each.id], tallies)) for each in listed],
         model_count=len(chosen),
         group_count=len(totals),
         groups=[group for group in groups if group],

@@ -9,7 +9,7 @@ from cinn_ray.compat.plans import MATMUL, upgrade_plan
 from cinn_ray.formats.plan import Plan, fusion_hashes, kernel_steps
 from cinn_ray.reporting.tallies import Tallies, Tally, total
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.plans import StoredModel
+from cinn_ray.storage.modules import ListedModel
 from cinn_ray.storage.serving import plans_of
 
 
@@ -36,18 +36,24 @@ class ModelNeeds:
         return fusion_hash in self.on_cpus.hashes or fusion_hash in self.on_gpus.hashes
 
 
-def read_needs(database: Database, model: StoredModel) -> ModelNeeds | None:
-    """Return what a model's newest plan runs, or None if each is damaged or in a later release's format."""
-    if not (entries := plans_of(database, model.key)):
+def read_needs(database: Database, model: ListedModel) -> ModelNeeds | None:
+    """Return what a model's newest plans run, or None if each is damaged or in a later release's format."""
+    plans = [entry.plan for member in model.members for entry in plans_of(database, member.key)[:1]]
+    if not plans:
         return None
-    return ModelNeeds(*(_needs(upgrade_plan(entries[0].plan, is_gpu)) for is_gpu in (False, True)))
+    upgraded = ([upgrade_plan(plan, is_gpu) for plan in plans] for is_gpu in (False, True))
+    return ModelNeeds(*(_needs(each, model.is_module) for each in upgraded))
 
 
-def _needs(plan: Plan) -> Needs:
+def _needs(plans: list[Plan], is_module: bool) -> Needs:
+    if is_module:  # Its parts' inputs are tensors that the user never sees, so its dims stand for them.
+        inputs = sorted({name for plan in plans for name in plan["dims"]})
+    else:
+        inputs = [f"{each['name']}[{', '.join(map(str, each['shape']))}]" for each in plans[0]["inputs"]]
     return Needs(
-        [f"{each['name']}[{', '.join(map(str, each['shape']))}]" for each in plan["inputs"]],
-        {step["generic"]["fusion_hash"] for step in kernel_steps(plan)} - {MATMUL},
-        fusion_hashes(plan) - {MATMUL},
+        inputs,
+        {step["generic"]["fusion_hash"] for plan in plans for step in kernel_steps(plan)} - {MATMUL},
+        set[str]().union(*map(fusion_hashes, plans)) - {MATMUL},
     )
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeGuard
 from urllib.parse import quote, unquote
 
 from cinn_ray.errors import ModelError
+from cinn_ray.formats.records import is_module_name
 
 _SCHEME = "hf://"
 _FORM = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*))?", re.ASCII)
@@ -49,5 +50,7 @@ def whole_name(model: str | os.PathLike[str]) -> str:
 
 
 def stored_name(label: str) -> str:
-    """Return what a database calls a model: its name on the hub, or that of its file or folder."""
-    return label if is_hub_name(label) else Path(os.path.abspath(label)).name  # noqa: PTH100  # It resolves "..".
+    """Return what a database calls a model: its name on the hub, or that of its module, file or folder."""
+    if is_hub_name(label) or is_module_name(label):
+        return label
+    return Path(os.path.abspath(label)).name  # noqa: PTH100  # It resolves "..".

@@ -1,0 +1,47 @@
+"""Listing as one model all that `torch.compile` stored for one module: a plan for each part, and its traces."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+
+from cinn_ray.formats.precision import name_with_precision, precision_of
+from cinn_ray.formats.records import is_module_name, shown_name
+from cinn_ray.storage.plans import StoredModel
+from cinn_ray.storage.raw_sql import digest
+
+
+@dataclass(frozen=True)
+class ListedModel:
+    """A model as users know it. That is one stored model, or all those of a compiled module at one precision."""
+
+    id: str
+    names: list[str]
+    members: list[StoredModel]
+    is_module: bool = False
+
+    @property
+    def precision(self) -> str:
+        return precision_of(self.members[0].key.graph_hash)
+
+    @property
+    def labels(self) -> list[str]:
+        return [name_with_precision(name, self.members[0].key.graph_hash) for name in self.names]
+
+    @property
+    def warmed_at(self) -> datetime:
+        return max(member.warmed_at for member in self.members)
+
+
+def as_listed(models: Iterable[StoredModel]) -> list[ListedModel]:
+    """Return the models that these make up, sorted by name. A part that two modules share is a member of both."""
+    listed = []
+    modules: dict[tuple[str, str], list[StoredModel]] = defaultdict(list)
+    for model in models:
+        for name in filter(is_module_name, model.names):
+            modules[name, precision_of(model.key.graph_hash)].append(model)
+        if files := [name for name in model.names if not is_module_name(name)]:
+            listed.append(ListedModel(model.id, files, [model]))
+    for (name, precision), members in modules.items():
+        listed.append(ListedModel(digest(f"{name} {precision}")[:12], [shown_name(name)], members, is_module=True))
+    return sorted(listed, key=lambda it: (it.names, it.members[0].key))

@@ -64,8 +64,8 @@ def export_bundle(
                 _require_complete(source, path, wanted, written, targets, are_named=models is not None)
                 _require_no_loss(source, path, earlier, written, targets)
                 unserved = [model.key for model, coverage in written if not coverage.is_servable]
-                for key in unserved:
-                    bundle.write(partial(delete_model, key=key))
+                for model_key in unserved:
+                    bundle.write(partial(delete_model, key=model_key))
                 merged.models = len(as_listed(model for model, coverage in written if coverage.is_servable))
             if key:
                 _sign(bundle, draft, key, keys and keys | {key.public})

@@ -7,6 +7,7 @@ MAX_TENSOR_SIZE = 2**47  # These are all the bytes that an x86-64 process can ad
 MAX_COUNT = 2**63 - 1  # Databases and kernels hold numbers of trials, workers and bytes in 64 bits.
 MAX_THREADS = 2**20
 MAX_SPECIALIZATIONS = 32  # One job plans a model for at most this many outcomes of conditions on its dims.
+MAX_SCALAR_ELEMENTS = 32  # An integer input of at most this many elements can give its values to dims.
 MAX_KEPT_SPECIALIZATIONS = 64  # A loaded model keeps at most this many plans.
 
 GROWTH_BUDGET = 128 << 20  # A timed shape may exceed the group's smallest by these bytes, well past any cache.

@@ -8,7 +8,7 @@ from cinn_ray.errors import MissError
 from cinn_ray.errors.quoting import command
 from cinn_ray.formats.precision import PRECISIONS, describe_precision, key_with_precision
 from cinn_ray.frontends.hub.names import whole_name
-from cinn_ray.frontends.source import ModelSource, Source
+from cinn_ray.frontends.source import LENGTH, ModelSource, Source
 from cinn_ray.runtime.host import Host
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.serving import find_plans
@@ -63,9 +63,9 @@ def outdated_message(database: Database, host: Host, model: ModelSource, source:
 
 def _given_values(source: Source) -> dict[str, Any]:
     """Return the values of the inputs that the model was specialized for, without the outcomes of its branches."""
-    return {
-        name: value.ravel().tolist() for name, value in source.specialized_values.items() if not name.startswith("if ")
-    }
+    values = source.specialized_values
+    implied = {name + LENGTH for name in values}
+    return {name: it.ravel().tolist() for name, it in values.items() if not (name.startswith("if ") or name in implied)}
 
 
 def warming_advice(

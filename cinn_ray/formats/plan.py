@@ -1,5 +1,6 @@
 """A plan: all that serving needs to know of a model, as JSON. Each size is the number of a row in `formulas`."""
 
+from collections.abc import Sequence
 from typing import Literal, NotRequired, TypedDict
 
 from cinn_ray.formats.formulas import Formula
@@ -12,6 +13,8 @@ class InputSpec(TypedDict):
     name: str
     dtype: str
     shape: list[int | str]
+    elements: NotRequired[list[str]]  # A scalar input's values are these dims, which unlike others may be negative.
+    is_carrier: NotRequired[bool]  # Its shape brings the value of the one dim that it names. No stored plan has it.
 
 
 class BufferSpec(TypedDict):
@@ -90,6 +93,11 @@ class Plan(TypedDict):
     # with None is no input, and a call may feed it to no effect.
     optional_inputs: NotRequired[dict[str, tuple[str, int] | None]]
     trace: NotRequired[Trace]  # A row that holds one has no steps, and is never loaded as a model.
+
+
+def signed_dims(inputs: Sequence[InputSpec]) -> set[str]:
+    """Return the dims that are the values of scalar inputs."""
+    return {dim for spec in inputs for dim in spec.get("elements", ())}
 
 
 def kernel_steps(plan: Plan) -> list[KernelStep]:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
@@ -25,8 +25,9 @@ if TYPE_CHECKING:
 ReadWeight: TypeAlias = Callable[[str], Array]
 RunPartition: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]
 
-# After an input's name, these name the specialized values that say that it replaces a weight, and how many axes it has.
-FED, RANK = ".fed", ".rank"
+# After an input's name, these name the specialized values that say that it replaces a weight, how many axes it has, and
+# how many elements.
+FED, RANK, LENGTH = ".fed", ".rank", ".length"
 
 
 class ModelProto(Protocol):
@@ -44,6 +45,8 @@ class Source(ABC):
     defaults: Sequence[str] = ()  # A call may replace these weights.
     four_bit_types: Mapping[str, str] = {}  # These inputs and outputs are "int4" or "uint4", and its graph has 8 bits.
     specialized_values: Mapping[str, Array] = {}  # Its graph is made for these inputs, ranks and branches.
+    integer_inputs: Collection[str] = ()  # These inputs could decide a shape, as far as their types tell.
+    fixed_inputs: Collection[str] = ()  # If one of these decides a shape, its value is asked for and is not a dim.
     precision: str = ""  # The planner rounds the float32 operands of matmuls to this, if it is set.
     is_inside_pytorch = False  # If so, its weights come after `load`, and it runs on PyTorch's threads.
     _shared: SharedWeights | None = None
@@ -97,6 +100,12 @@ class Source(ABC):
         """Return a copy whose graph is made for these values, each under the name of a `NeedsSpecialization`."""
         source = copy(self)
         source.specialized_values = values
+        return source
+
+    def fixing(self, names: Collection[str]) -> Self:
+        """Return a copy that has a plan for each value of these inputs, where one plan could serve them all."""
+        source = copy(self)
+        source.fixed_inputs = names
         return source
 
     def with_precision(self, precision: str) -> Self:
@@ -177,4 +186,4 @@ class NeedsSpecialization(Exception):
     outputs: list[Any]  # These have the same form, with None for whatever the model does not declare.
     # A condition is the names of the dims, the formulas over them, and the row that is 1 where it holds.
     condition: tuple[list[str], list[Formula], int] | None = None
-    rank_of: str = ""  # This names the input whose rank is needed, if one is.
+    rank_of: str = ""  # This names the input whose rank or length is needed, if one is.

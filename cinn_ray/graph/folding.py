@@ -1,7 +1,7 @@
 """Shape arithmetic: the contents of small tensors as dim expressions, found while the graph is built."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -139,7 +139,8 @@ class Folder:
         inputs = [node for node in nodes if node.op == "input"]
         varying = set(inputs)
         varying.update(node for node in nodes if not varying.isdisjoint(node.inputs))
-        is_data = any(node.rank > 1 for node in inputs) or any(OPS[it.op].kind is Kind.REDUCTION for it in varying)
+        is_data = any(node.rank > 1 and set(node.shape) != {1} for node in inputs)
+        is_data |= any(OPS[node.op].kind is Kind.REDUCTION for node in varying)
         if only_shapes and is_data:
             return []
         return inputs if all(map(self._is_small, nodes)) and not any(node.dtype.is_float for node in inputs) else []
@@ -183,13 +184,17 @@ class Folder:
         if result is None or has_floats:
             return result
         sizes = [dims.canonical(dim) for dim in np.asarray(result, object).flat]
-        largest = _MAX_ASSUMED_DIM.get(node.dtype) if node.op in _GROWING_OPS else None
-        if largest and any(self._magnitude_bound(size, largest) > node.dtype.limits[1] for size in sizes):
+        if self._could_wrap(node, sizes):
             self._may_wrap[node].append(node)
         is_known = all(map(dims.is_static, sizes)) and not self._may_wrap[node]
         if node.dtype.size < 8 and node.dtype is not DType.BOOL and not self._may_wrap[node]:
             self._require_to_fit(node, sizes)
         return np.array(sizes, node.dtype.numpy if is_known else object).reshape(shape)
+
+    def _could_wrap(self, node: Node, sizes: Sequence[Dim]) -> bool:
+        """Return whether the op that gives these dims could overflow its type."""
+        largest = _MAX_ASSUMED_DIM.get(node.dtype, 0) if node.op in _GROWING_OPS else 0
+        return largest > 0 and any(self._magnitude_bound(size, largest) > node.dtype.limits[1] for size in sizes)
 
     def _require_to_fit(self, node: Node, sizes: Any) -> None:
         """Have the plan check that these dims lie within the range of the node's type."""

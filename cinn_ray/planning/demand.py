@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import ceil, prod
+from math import ceil, floor, prod
 from typing import TypeAlias
 
 from cinn_ray.formats.buckets import GENERIC, lower_edges
@@ -14,7 +14,7 @@ from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.fusion.leaves import Leaf
 from cinn_ray.graph.ops import OPS
 from cinn_ray.planning.planner import PlannedModel
-from cinn_ray.planning.ranges import ranges_of
+from cinn_ray.planning.ranges import ranges_of, tunable
 from cinn_ray.planning.sampling import Ranges, check_points, reachable_buckets
 from cinn_ray.runtime.dispatch import cell_of
 from cinn_ray.symbolic.constraints import Constraints
@@ -146,7 +146,8 @@ def _requests_around(
     """Request a bucket at an odd shape nearby and at the shape itself, if this use of the leaf lies in it."""
 
     def within(margin: float) -> list[BucketRequest]:
-        ranges = {name: (ceil(size * (1 - margin)), int(size * (1 + margin))) for name, size in dims.items()}
+        sizes = {name: tunable(size) for name, size in dims.items()}
+        ranges = {name: (ceil(it - abs(it) * margin), floor(it + abs(it) * margin)) for name, it in sizes.items()}
         return [each for each in reachable_buckets(leaves, constraints, ranges) if each.label == label]
 
     exact = [replace(request, calls=calls) for request in within(0)]

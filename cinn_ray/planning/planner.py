@@ -223,6 +223,7 @@ class _Planner:
                 InputSpec(
                     name=name, dtype=node.dtype, shape=[dim if dims.is_static(dim) else dim.name for dim in node.shape]
                 )
+                | constraints.describe_elements(name)
                 for name, node in self._graph.inputs.items()
             ],
             outputs=outputs,

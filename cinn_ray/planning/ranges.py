@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import product
 
+from cinn_ray.errors import UsageError
+from cinn_ray.formats.plan import signed_dims
 from cinn_ray.limits import MAX_DIM
 from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.planning.sampling import DEFAULT_RANGE, Ranges
@@ -20,6 +22,7 @@ def ranges_of(model: PlannedModel, given: Ranges) -> dict[str, tuple[int, int]]:
 
     Such a name is only a hint. Exporters write some that are false, and other runtimes never check them.
     """
+    check_signs(model, given)
     names = model.plan["dims"]
     ranges = {name: ends for name, ends in {**model.ranges, **given}.items() if name in names}
     for name in names:
@@ -30,7 +33,20 @@ def ranges_of(model: PlannedModel, given: Ranges) -> dict[str, tuple[int, int]]:
                 corners = product(*(ranges.get(part, DEFAULT_RANGE) for part in parts))
                 sizes = [max(_evaluate(tree, dict(zip(parts, corner, strict=True))), 0) for corner in corners]
                 ranges[name] = min(sizes), max(sizes)
-    return {name: (min(low, MAX_DIM), min(high, MAX_DIM)) for name, (low, high) in ranges.items()}
+    return {name: (tunable(low), tunable(high)) for name, (low, high) in ranges.items()}
+
+
+def check_signs(model: PlannedModel, ranges: Ranges) -> None:
+    """Raise if the range of an axis goes below 0, as only that of a scalar input may."""
+    axes = set(model.plan["dims"]) - signed_dims(model.plan["inputs"])
+    for name, (low, high) in ranges.items():
+        if low < 0 and name in axes:
+            raise UsageError(f"The range of {name} must be from 0 to 2^40, since it is a size, not {low}..{high}.")
+
+
+def tunable(size: int) -> int:
+    """Return the nearest size that a range may reach. A scalar input can be far larger, to mean "to the end"."""
+    return max(-MAX_DIM, min(size, MAX_DIM))
 
 
 def _evaluate(node: ast.expr, sizes: Mapping[str, int]) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from cinn_ray.formats.plan import KernelCall, Plan, kernel_steps
+from cinn_ray.formats.plan import KernelCall, Plan, kernel_steps, signed_dims
 from cinn_ray.fusion.info import Described, FusionInfo
 from cinn_ray.fusion.leaves import Leaf
 from cinn_ray.planning.planner import PlannedGroup, PlannedModel
@@ -18,7 +18,8 @@ def restore_model(
 ) -> PlannedModel:
     """Rebuild a planned model from its plan. `records` holds that of each group and leaf, by hash."""
     constraints, infos = Constraints(), {name: FusionInfo(text) for name, text in records.items()}
-    rows = from_formulas(plan["formulas"], [constraints.declare(name) for name in plan["dims"]])
+    signed = signed_dims(plan["inputs"])
+    rows = from_formulas(plan["formulas"], [constraints.declare(name, name in signed) for name in plan["dims"]])
     for relation, left, right, _ in plan["requirements"]:
         constraints.require(relation, rows[left], rows[right])
 

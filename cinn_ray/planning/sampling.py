@@ -35,6 +35,7 @@ _MAX_SAMPLED_SIZES = 1 << 20  # This counts the sizes of all dims together.
 _MAX_EXACT = 2.0**52  # Sizes are held as floats.
 _RAGGED = (3, 19, 5, 37, 2, 7)
 _SMALL_SIZES = (*range(10), 12, 16, 19, 24, 32, 37, 48, 64, 67, 96, 128, 131, 256, 257, 512, 1024, 2049, 4096, 4099)
+_SMALL_VALUES = (-3, -1, 0, 1, 2, 5)  # Scalar inputs also get these.
 
 Ranges = Mapping[str, tuple[int, int]]
 
@@ -83,7 +84,7 @@ def reachable_buckets(leaves: Sequence[Leaf], constraints: Constraints, ranges: 
     cells: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for column, cell in enumerate(np.searchsorted(UPPER_EDGES, samples.extents).T.tolist()):
         cells[tuple(cell)].append(column)
-    spans = np.array([np.log2(np.add(limits[symbol], 1)) for symbol in symbols]).reshape(-1, 2)
+    spans = np.array([_signed_log(np.array(limits[symbol])) for symbol in symbols]).reshape(-1, 2)
     requests = []
     for _, members in sorted(cells.items()):
         columns = np.array(members)
@@ -107,13 +108,7 @@ def check_points(leaves: Sequence[Leaf], constraints: Constraints) -> tuple[Poin
     """
     symbols = _symbols(leaves[-1])
     count = len(symbols)
-    ragged = [_RAGGED[position % len(_RAGGED)] for position in range(count)]
-    proposals = [[1] * count, ragged, [7] * count, [24] * count]  # GPUs have other code for multiples of a vector.
-    for position in range(min(count, 4)):
-        proposals += [
-            [size if other == position else rest for other in range(count)]
-            for size, rest in ((131, 3), (520, 2), (1, 5), (0, 3))
-        ]
+    proposals = _proposals(count)
     if long := _sequence_symbols(leaves[-1]):  # Only where both are long does a causal mask leave several blocks.
         proposals.append([131 if symbol in long else 1 for symbol in symbols])
     if any(node.op == "window" for node in leaves[-1].described.info.body.nodes):
@@ -123,17 +118,33 @@ def check_points(leaves: Sequence[Leaf], constraints: Constraints) -> tuple[Poin
         ]
     wanted = np.array(proposals, float).reshape(len(proposals), count).T
     grid = np.hstack([wanted, *(combinations([np.array(sizes)] * count) for sizes in ((1, 19), _SMALL_SIZES))])
+    if has_scalars := any(map(dims.signed_symbols, symbols)):
+        choices = [_SMALL_VALUES if dims.signed_symbols(symbol) else (2, 7, 24) for symbol in symbols]
+        grid = np.hstack([grid, combinations(list(map(np.array, choices)))])
     samples = _sample(leaves, constraints, dict(zip(symbols, grid, strict=True)), {})
-    filled = samples.elements[(samples.model_dims > 0).all(axis=0)]
+    sizes = samples.model_dims
+    filled = samples.elements[(sizes > 0).all(axis=0)]
+    if has_scalars:  # Most values of a slice's ends make it empty, so it is the group's own dims that must vary.
+        sizes, filled = samples.group_dims, samples.elements[samples.elements > 0]
+        wanted = np.array(_proposals(len(sizes)), float).T
     if not filled.size or filled.min() > MAX_CHECKED_ELEMENTS:
         return ()
     affordable = samples.elements <= max(_QUICKLY_CHECKED_ELEMENTS, min(4 * filled.min(), MAX_CHECKED_ELEMENTS))
     columns = np.flatnonzero(affordable & (samples.bytes <= max(MEMORY_BUDGET, samples.bytes.min())))
-    distances = (
-        np.abs(np.log(samples.model_dims[:, columns] + 0.01).T - np.log(proposal + 0.01)).sum(axis=1)
-        for proposal in wanted.T
-    )
+    distances = (np.abs(np.log(sizes[:, columns] + 0.01).T - np.log(it + 0.01)).sum(axis=1) for it in wanted.T)
     return tuple(dict.fromkeys(samples.point(columns[distance.argmin()]) for distance in distances))
+
+
+def _proposals(count: int) -> list[list[int]]:
+    """Return sizes for so many dims that every kernel should be checked near."""
+    ragged = [_RAGGED[position % len(_RAGGED)] for position in range(count)]
+    proposals = [[1] * count, ragged, [7] * count, [24] * count]  # GPUs have other code for multiples of a vector.
+    for position in range(min(count, 4)):
+        proposals += [
+            [size if other == position else rest for other in range(count)]
+            for size, rest in ((131, 3), (520, 2), (1, 5), (0, 3))
+        ]
+    return proposals
 
 
 def _sequence_symbols(leaf: Leaf) -> set[Dim]:
@@ -153,9 +164,15 @@ def _symbols(leaf: Leaf) -> list[Dim]:
 
 def _spread(low: int, high: int) -> Array:
     """Return sizes about a fifth apart, with both ends, round numbers and their neighbours."""
+    if low < 0:
+        return np.concatenate([-_spread(max(-high, 1), -low)[::-1], _spread(0, high) if high >= 0 else []])
     rounds = [base * 2**power + step for power in range(high.bit_length()) for base in (1, 3) for step in (-1, 0, 1)]
     sizes = np.unique([low, high, *rounds, *np.geomspace(max(low, 1), max(high, 1), 4 * high.bit_length()).round()])
     return np.asarray(sizes[(low <= sizes) & (sizes <= high)])
+
+
+def _signed_log(sizes: Array) -> Array:
+    return np.asarray(np.sign(sizes) * np.log2(np.abs(sizes) + 1))
 
 
 def combinations(choices: Sequence[Array]) -> Array:
@@ -255,7 +272,7 @@ def _representatives(samples: _Samples, columns: Array, spans: Array) -> tuple[P
     """
     extents, sizes = np.log2(samples.extents[:, columns] + 1), samples.model_dims[:, columns]
     low, high = extents.min(axis=1, keepdims=True), extents.max(axis=1, keepdims=True)
-    progress = (np.log2(sizes + 1) - spans[:, :1]) / np.maximum(spans[:, 1:] - spans[:, :1], 1)
+    progress = (_signed_log(sizes) - spans[:, :1]) / np.maximum(spans[:, 1:] - spans[:, :1], 1)
     lopsided = 4 * progress.std(axis=0) if len(sizes) else 0
     empty = 100 * (sizes == 0).sum(axis=0)
     not_odd, not_round = (sizes % 2 == 0).sum(axis=0), ((sizes > 8) & (sizes % 8 != 0)).sum(axis=0)

@@ -10,8 +10,9 @@ from cinn_ray.dtypes import Array
 from cinn_ray.errors import ModelError, UsageError
 from cinn_ray.errors.quoting import command
 from cinn_ray.formats.formulas import dims_under, evaluate
-from cinn_ray.frontends.source import FED, NeedsSpecialization, Source, feeding
-from cinn_ray.limits import MAX_AXES, MAX_SPECIALIZATIONS
+from cinn_ray.formats.plan import signed_dims
+from cinn_ray.frontends.source import FED, LENGTH, NeedsSpecialization, Source, feeding
+from cinn_ray.limits import MAX_AXES, MAX_SCALAR_ELEMENTS, MAX_SPECIALIZATIONS
 from cinn_ray.planning.planner import PlannedModel, plan_model
 from cinn_ray.planning.sampling import combinations
 from cinn_ray.runtime.specialized import read_input_value
@@ -23,7 +24,7 @@ def plan_specializations(source: Source, values: Mapping[str, Any]) -> list[Plan
     # The key `name + FED` says that calls replace the weight of that name, so it is planned as an input.
     if fed := [name for name in source.defaults if name + FED in values]:
         source = source.specialized(feeding(fed))
-    for outcome in _explore(source, values, []):
+    for outcome in _explore(source.fixing(values.keys()), values, []):
         if isinstance(outcome, ModelError):  # No valid call takes this branch. One that does gets this error.
             errors.append(outcome)
         else:
@@ -56,6 +57,8 @@ def _explore(
     if need.condition:
         branches = [*branches, need]
         choices = list(map(np.array, _possible_outcomes(branches, source.specialized_values)))
+    elif need.rank_of and need.name.endswith(LENGTH):
+        choices = [_given_length(need, source.label, values)]
     elif need.rank_of:
         choices = [_given_rank(need, source.label, values)]
     elif need.name in values:
@@ -72,15 +75,29 @@ def _explore(
 
 def _given_rank(need: NeedsSpecialization, label: str, values: Mapping[str, Any]) -> Array:
     """Return the rank that the user gave for an input without a shape, or say how to give one."""
-    given = values.get(need.name)
-    rank = given[0] if isinstance(given, list | tuple) and len(given) == 1 else given
-    if not isinstance(rank, Integral) or not 0 <= int(rank) <= MAX_AXES:
+    if (rank := _given_count(values.get(need.name), MAX_AXES)) is None:
         raise UsageError(
             f"Input {need.rank_of!r} of {label} has no shape, so its kernels depend on its number of axes. Give "
             f"that, from 0 to {MAX_AXES}, as in {command('--value', f'{need.name}=2')}, or serve with "
             "on_miss='record' and warm --misses."
         )
-    return np.array(int(rank))
+    return np.array(rank)
+
+
+def _given_length(need: NeedsSpecialization, label: str, values: Mapping[str, Any]) -> Array:
+    """Return the length that the user gave for a scalar input with a dynamic one, or say how to give it."""
+    if (length := _given_count(values.get(need.name), MAX_SCALAR_ELEMENTS)) is None:
+        raise UsageError(
+            f"Input {need.rank_of!r} of {label} decides a shape in {need.needed_by}, so its kernels depend on its "
+            f"length. Give that, from 0 to {MAX_SCALAR_ELEMENTS}, as in {command('--value', f'{need.name}=2')}, or "
+            "serve with on_miss='record' and warm --misses."
+        )
+    return np.array(length)
+
+
+def _given_count(given: object, most: int) -> int | None:
+    count = given[0] if isinstance(given, list | tuple) and len(given) == 1 else given
+    return int(count) if isinstance(count, Integral) and 0 <= int(count) <= most else None
 
 
 def _possible_outcomes(branches: Sequence[NeedsSpecialization], outcomes: Mapping[str, Array]) -> list[bool]:
@@ -93,7 +110,9 @@ def _possible_outcomes(branches: Sequence[NeedsSpecialization], outcomes: Mappin
     used = sorted({names[at] for names, formulas, row in conditions for at in dims_under(formulas, {row})})
     numbers = {abs(left) for _, formulas, _ in conditions for kind, left, _ in formulas if kind == "int"}
     probes = np.unique([*range(18), *(max(number + step, 0) for number in numbers for step in (-1, 0, 1)), 2**20])
-    sizes = dict(zip(used, combinations([probes] * len(used)), strict=True))
+    signed = {dim for each in branches for dim in signed_dims(each.inputs)}
+    choices = [np.union1d(-probes, probes) if name in signed else probes for name in used]
+    sizes = dict(zip(used, combinations(choices), strict=True))
     *earlier, last = (
         evaluate(formulas, [sizes.get(name, 0) for name in names])[row] != 0 for names, formulas, row in conditions
     )

@@ -10,7 +10,7 @@ from cinn_ray.errors import UsageError, suggest
 from cinn_ray.errors.quoting import command
 from cinn_ray.formats.buckets import GENERIC
 from cinn_ray.formats.formulas import Formula, evaluate
-from cinn_ray.formats.plan import Plan
+from cinn_ray.formats.plan import InputSpec, Plan, signed_dims
 from cinn_ray.formats.precision import describe_precision, precision_of
 from cinn_ray.formats.records import StoredKernel, is_module_name
 from cinn_ray.frontends.opening import open_model
@@ -34,7 +34,7 @@ def kernels_at_shape(
     plans = _plans(database, model, dims, precision)
     found = look_up_stored(database, plans, host) or look_up(database, plans[0], host)
     found.report_faults(database)
-    sizes, groups = _sizes(found.plan["dims"], found.plan["formulas"], dims), found.groups
+    sizes, groups = _sizes(found.plan["dims"], found.plan["formulas"], dims, found.plan["inputs"]), found.groups
     given = ", ".join(f"{name}={size}" for name, size in dims.items())
     check_requirements(found.plan["requirements"], sizes, given)
     # The key is the hash and the bucket of the kernel that runs, and the bucket that the shape lies in.
@@ -87,7 +87,7 @@ def _plans(database: Database, model: ModelSource, dims: Mapping[str, int], prec
                 f"Give an id from {database.hint('db models')}."
             ) from None
         names, formulas, row = need.condition
-        holds = _sizes(names, formulas, {it: dims[it] for it in names if it in dims})[row]
+        holds = _sizes(names, formulas, {it: dims[it] for it in names if it in dims}, need.inputs)[row]
         specialized = source.specialized({**source.specialized_values, need.name: np.array(bool(holds))})
         return _plans(database, specialized, dims, precision)
 
@@ -115,13 +115,15 @@ def _named_model(database: Database, name: str, precision: str) -> StoredModel:
     return fitting[0]
 
 
-def _sizes(names: Sequence[str], formulas: Sequence[Formula], dims: Mapping[str, int]) -> list[int]:
+def _sizes(
+    names: Sequence[str], formulas: Sequence[Formula], dims: Mapping[str, int], inputs: Sequence[InputSpec]
+) -> list[int]:
     """Check that `dims` gives a size to exactly these names, and return the value of every formula."""
     listing = f"The dynamic dims are {', '.join(names)}." if names else "All dims are fixed."
     for name, size in dims.items():
         if name not in names:
             raise UsageError(f"The model has no dim {name!r}.{suggest(name, names)} {listing}")
-        if not isinstance(size, Integral) or size < 0:
+        if not isinstance(size, Integral) or (size < 0 and name not in signed_dims(inputs)):
             raise UsageError(f"The size of {name} must be one whole number, 0 or more, not {size!r}.")
     if absent := [name for name in names if name not in dims]:
         raise UsageError(f"Give the size of {absent[0]}, as in {command('--dim', f'{absent[0]}=8')}. {listing}")

@@ -8,7 +8,7 @@ import numpy as np
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import InputError, OutOfMemoryError, suggest
 from cinn_ray.formats.formulas import evaluate, relation_holds
-from cinn_ray.formats.plan import BufferSpec, InputSpec, Plan
+from cinn_ray.formats.plan import BufferSpec, InputSpec, Plan, kernel_calls
 from cinn_ray.limits import MAX_COUNT, MAX_TENSOR_SIZE
 from cinn_ray.util.units import format_size
 
@@ -87,6 +87,16 @@ def _convert_numbers(array: Array, dtype: DType) -> Array:
     return converted
 
 
+def carrier_spec(dim: str) -> InputSpec:
+    """Return the hidden input that brings a dim's value in its shape."""
+    return InputSpec(name=f"value of {dim}", dtype="uint8", shape=[0, dim, 1], is_carrier=True)
+
+
+def carrier_shape(value: int) -> tuple[int, int, int]:
+    """Return the shape of an empty array that tells any int64: the last axis is its sign."""
+    return (0, ~value, 1) if value < 0 else (0, value, 0)
+
+
 def compute_sizes(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> list[int]:
     """Return the value of each of the plan's formulas for inputs of these shapes, or raise if they do not fit it."""
     seen = read_dims(plan["inputs"], shapes)
@@ -95,12 +105,17 @@ def compute_sizes(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> list[int]:
     check_requirements(plan["requirements"], sizes, given)
     if max(sizes, default=0) > MAX_TENSOR_SIZE:
         _check_addressable(plan.get("buffers", ()), sizes)
+        calls = (call for step in plan.get("steps", ()) for call in kernel_calls(step))
+        if any(sizes[row] > MAX_COUNT for call in calls for row in call["dims"]):
+            raise InputError(f"A size inside the model would not fit 64 bits. The inputs have {given}.")
     return sizes
 
 
 def _check_addressable(buffers: Sequence[BufferSpec], sizes: Sequence[int]) -> None:
     """Raise if a tensor would be too large for a kernel's indices."""
     for spec in buffers:
+        if not spec["shape"]:  # A subplan's blanks have no type either.
+            continue
         shape = [sizes[row] for row in spec["shape"]]
         # Even an empty array has strides, which must fit 64 bits.
         span = prod(filter(None, shape)) * DType(spec["dtype"]).size
@@ -128,6 +143,9 @@ def read_dims(specs: Sequence[InputSpec], shapes: Sequence[tuple[int, ...]]) -> 
     seen: dict[str, tuple[int, str]] = {}
     for spec, shape in zip(specs, shapes, strict=True):
         name, wanted = spec["name"], spec["shape"]
+        if "is_carrier" in spec:
+            seen[str(wanted[1])] = (~shape[1] if shape[2] else shape[1], "an input's value")
+            continue
         if len(shape) != len(wanted) or any(
             isinstance(dim, int) and dim != size for dim, size in zip(wanted, shape, strict=True)
         ):

@@ -60,7 +60,7 @@ def _spell_sizes(plan: Plan, wanted: set[int]) -> dict[int, int | str | None]:
     """Return each wanted row as a number or as text, or None if it is too long or only a partition can tell it."""
     formulas, names, rows = plan["formulas"], plan["dims"], set(wanted)
     dims_under(formulas, rows)
-    declared = {dim for spec in plan["inputs"] for dim in spec["shape"]}
+    declared = {dim for spec in plan["inputs"] for dim in (*spec["shape"], *spec.get("elements", ()))}
     texts: dict[int, _Text] = {}
     for row in sorted(rows):
         operation, left, right = formulas[row]

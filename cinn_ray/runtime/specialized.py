@@ -1,8 +1,11 @@
 """A model with one plan for each value or rank of the inputs that decide its shapes, and for each way it branches."""
 
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from hashlib import sha256
+from math import prod
 from typing import Any, cast
 
 import numpy as np
@@ -10,12 +13,13 @@ import numpy as np
 from cinn_ray.dtypes import Array
 from cinn_ray.errors import InputError
 from cinn_ray.formats.plan import InputSpec, Plan
-from cinn_ray.frontends.source import NeedsSpecialization
+from cinn_ray.frontends.source import LENGTH, NeedsSpecialization
 from cinn_ray.limits import MAX_KEPT_SPECIALIZATIONS
 from cinn_ray.runtime.feeds import as_array, compute_sizes, order_feeds, read_dims
 from cinn_ray.runtime.model import Model, Stats
 from cinn_ray.runtime.outputs import host_spans, refuse_overlap
 from cinn_ray.runtime.profile import Profile
+from cinn_ray.runtime.scalars import carriers_for, with_carriers
 from cinn_ray.runtime.signature import describe_specs
 from cinn_ray.util.forking import delaying_fork
 
@@ -32,11 +36,19 @@ class SpecializedModel(Model):
         target: str,
         hardware: str,
         stats: Stats,
+        fixed: Sequence[Mapping[str, str]] = (),
     ) -> None:
-        """`load` raises `NeedsSpecialization` until it is given every value that the model's graph depends on."""
+        """`load` raises `NeedsSpecialization` until it is given every value that the model's graph depends on.
+
+        Each of `fixed` has the digests of some inputs' values that a stored plan was made for. A call that brings
+        those runs that plan, although one plan might serve all values.
+        """
         super().__init__(describe_specs(first.inputs), describe_specs(first.outputs), target, hardware, stats)
         self._first, self._load, self._lock = first, load, threading.Lock()
         self._known: OrderedDict[object, Model | NeedsSpecialization] = OrderedDict()
+        self._fixed: defaultdict[tuple[str, ...], set[tuple[str, ...]]] = defaultdict(set)
+        for digests in sorted(fixed, key=len, reverse=True):
+            self._fixed[tuple(digests)].add(tuple(digests.values()))
 
     def run(self, feeds: Mapping[str, Any], stream: Any = None, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         model, others = self._choose(feeds)
@@ -58,13 +70,24 @@ class SpecializedModel(Model):
     def _choose(self, feeds: Mapping[str, Any]) -> tuple[Model, dict[str, Any]]:
         """Return the specialization for these feeds, and those of them that are still its inputs."""
         order_feeds(self.input_names, feeds)
-        values: dict[str, Array] = {}
-        found: Model | NeedsSpecialization = self._first
+        values = self._fixed_values(feeds)
+        found = self._find(values) if self._fixed else self._first
         while isinstance(found, NeedsSpecialization):
             values[found.name] = _specialized_value(found, feeds)
-            key = tuple(value.tobytes() for value in values.values())
-            found = self._known.get(key) or self._load_once(key, dict(values))
-        return found, {name: value for name, value in feeds.items() if name not in values}
+            found = self._find(values)
+        return found, {name: feeds[name] for name in found.input_names}
+
+    def _fixed_values(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """Return the most of these feeds' values that one stored plan was made for."""
+        for names, stored in self._fixed.items():
+            values = {name: read_input_value(replace(self._first, name=name), feeds[name]) for name in names}
+            if tuple(sha256(value.tobytes()).hexdigest() for value in values.values()) in stored:
+                return values
+        return {}
+
+    def _find(self, values: Mapping[str, Array]) -> Model | NeedsSpecialization:
+        key = tuple((name, value.tobytes()) for name, value in values.items())
+        return self._known.get(key) or self._load_once(key, dict(values))
 
     def _load_once(self, key: object, values: Mapping[str, Array]) -> Model | NeedsSpecialization:
         """Return and keep the specialization for these values, or the further value that it depends on."""
@@ -80,12 +103,12 @@ class SpecializedModel(Model):
 
 
 def _specialized_value(need: NeedsSpecialization, feeds: Mapping[str, Any]) -> Array:
-    """Return what the graph depends on in this call: an input's rank, a condition on dims, or an input's value."""
+    """Return what the graph depends on in this call: an input's rank, length or value, or a condition on dims."""
     if need.rank_of:
         value = feeds[need.rank_of]
         if not hasattr(value, "shape"):
             value = as_array(_input_spec(need, need.rank_of), value)
-        return np.array(len(value.shape))
+        return np.array(prod(value.shape) if need.name.endswith(LENGTH) else len(value.shape))
     if need.condition:
         return _evaluate_condition(need, feeds)
     return read_input_value(need, feeds[need.name])
@@ -110,7 +133,8 @@ def read_input_value(need: NeedsSpecialization, value: Any, is_typed: bool = Fal
     array = as_array(spec, value).copy()
     if is_typed and not array.shape and len(spec["shape"]) == 1:
         array = array.reshape(1)
-    read_dims([spec], [array.shape])
+    if spec["shape"] is not None:
+        read_dims([spec], [array.shape])
     if array.size > _MAX_ELEMENTS:
         raise InputError(f"Input {need.name!r} decides a shape, so it cannot have {array.size} elements.")
     return array
@@ -119,6 +143,7 @@ def read_input_value(need: NeedsSpecialization, value: Any, is_typed: bool = Fal
 def _evaluate_condition(need: NeedsSpecialization, feeds: Mapping[str, Any]) -> Array:
     assert need.condition
     dims, formulas, row = need.condition
-    plan = cast(Plan, {"inputs": need.inputs, "dims": dims, "formulas": formulas, "requirements": []})
+    plan = cast(Plan, {"inputs": with_carriers(need.inputs), "dims": dims, "formulas": formulas, "requirements": []})
     shapes = [tuple(np.shape(feeds[spec["name"]])) for spec in need.inputs]
+    shapes += (each.shape for each in carriers_for(need.inputs, feeds).values())
     return np.array(bool(compute_sizes(plan, shapes)[row]))

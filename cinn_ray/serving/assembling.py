@@ -11,6 +11,7 @@ from cinn_ray.runtime.assembly import native_model
 from cinn_ray.runtime.executor import Executors
 from cinn_ray.runtime.model import Model, NativeModel, Stats
 from cinn_ray.runtime.packing import PackedWeights, Weights
+from cinn_ray.runtime.scalars import with_carriers
 
 
 def assemble(
@@ -19,7 +20,7 @@ def assemble(
     """Return the model for a lookup that found a plan and all its kernels.
 
     `packed` holds the matrices that the source's other plans have packed already, which this one shares. Its
-    executors join `executors`.
+    executors join `executors`. One with scalar inputs also takes their carriers.
     """
     host = replace(found.host, threads=threads, uses_openmp=source.is_inside_pytorch)
     target = host.stored_names[0]
@@ -32,8 +33,9 @@ def assemble(
         executor.join(executors)
         return executor
 
-    if "pieces" not in found.plan:  # A stored plan calls its partitions "pieces".
-        return native(found.plan, source.read, stats)
+    plan = found.plan | {"inputs": with_carriers(found.plan["inputs"])}
+    if "pieces" not in plan:  # A stored plan calls its partitions "pieces".
+        return native(plan, source.read, stats)
     from cinn_ray.runtime.partitioned.model import PartitionedModel
 
-    return PartitionedModel(found.plan, source, found.kernels, native, threads, target, host.hardware, stats)
+    return PartitionedModel(plan, source, found.kernels, native, threads, target, host.hardware, stats)

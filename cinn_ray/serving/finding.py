@@ -15,8 +15,9 @@ from cinn_ray.kernel_lookup.probing import Prober
 from cinn_ray.runtime.feeds import check_feeds, compute_sizes
 from cinn_ray.runtime.host import Host
 from cinn_ray.runtime.optional_inputs import complete_feeds
+from cinn_ray.runtime.scalars import carriers_for, with_carriers
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.serving import PlanEntry, find_plans
+from cinn_ray.storage.serving import PlanEntry, find_plans, plans_of_graph
 from cinn_ray.storage.signatures import NO_TRUSTED_KEY, SIGN_IT
 
 if TYPE_CHECKING:
@@ -50,6 +51,9 @@ class PlanFinder:
         database = self.database
         entries = find_plans(database, source.key, source.digest)
         entries = [entry for entry in entries if self.allows_fallback or "pieces" not in entry.plan]
+        entries = [entry for entry in entries if entry.constants.keys() >= set(source.fixed_inputs)]
+        # A plan that was made for an input's value comes before the one for all its values.
+        entries.sort(key=lambda entry: len(source.specialized_values.keys() - entry.constants.keys()))
         right, outdated, fault = split_outdated(entries, source.label, source.corrected_ops)
         found = look_up_stored(database, right, self.host, self.may_use_gpu, self.prober)
         old = None if found else look_up_stored(database, outdated, self.host, self.may_use_gpu, self.prober)
@@ -60,6 +64,16 @@ class PlanFinder:
         # The model's later plans share packed weights with this one, so they must run on the same device.
         self.host, self.may_use_gpu = replace(result.found.host, threads=self.host.threads), False
         return result
+
+    def fixed_values(self, source: Source) -> list[dict[str, str]]:
+        """Return the digests of the integer inputs' values, for each stored plan that was made for some."""
+        if not source.integer_inputs:
+            return []
+        found = (
+            {name: entry.constants[name] for name in source.integer_inputs if name in entry.constants}
+            for entry in plans_of_graph(self.database, source.key)
+        )
+        return list(filter(None, found))
 
     def _ensure_kernels(
         self, source: Source, entries: Sequence[PlanEntry], found: LookupResult | None, host: Host
@@ -132,4 +146,5 @@ def _check_sample(plan: Plan, sample: Mapping[str, object]) -> None:
     own = [spec for spec in plan["inputs"] if spec["name"] != CALL_SEED]
     shapes = check_feeds(own, complete_feeds(plan, sample))
     if "pieces" not in plan:  # With partitions, some sizes are known only once those have run.
-        compute_sizes(plan | {"inputs": own}, shapes)
+        shapes += (each.shape for each in carriers_for(own, sample).values())
+        compute_sizes(plan | {"inputs": with_carriers(own)}, shapes)

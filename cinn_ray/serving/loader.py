@@ -5,8 +5,8 @@ With a model's plan and kernels stored, this imports neither Ray, sympy nor onnx
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Literal
 from cinn_ray.compat.plans import stored_hashes
 from cinn_ray.errors import DatabaseError, UsageError
 from cinn_ray.errors.quoting import warn
+from cinn_ray.formats.plan import signed_dims
 from cinn_ray.formats.precision import parse_precision
 from cinn_ray.formats.records import CALL_SEED
 from cinn_ray.frontends.opening import open_model
@@ -28,6 +29,7 @@ from cinn_ray.runtime.optional_inputs import OptionalInputsModel
 from cinn_ray.runtime.overridable import OverridableModel, fed_among
 from cinn_ray.runtime.packing import PackedWeights
 from cinn_ray.runtime.reseeded import ReseededModel
+from cinn_ray.runtime.scalars import ScalarModel
 from cinn_ray.serving.assembling import assemble
 from cinn_ray.serving.finding import FoundPlan, PlanFinder
 from cinn_ray.serving.pickling import Origin, Serialized
@@ -106,17 +108,11 @@ def load(
     fed = fed_among(source.defaults, sample)
     if source.defaults:
         source.share_weights()
-    try:
-        loaded = loader.load(source.specialized(feeding(fed)) if fed else source)
-    except NeedsSpecialization as need:
-        if sample is not None:
-            check_feeds(need.inputs, sample)
-        source.detach()
-        loaded = loader.specialize(source, fed, need)
+    loaded = loader.open(source, fed, loader.load)
     finder.sample = None  # Later calls bring their own.
     if source.defaults:
         source.detach()
-        loaded = OverridableModel(loaded, fed, source.defaults, partial(loader.load_feeding, source))
+        loaded = OverridableModel(loaded, fed, source.defaults, partial(loader.open, source, load=loader.load_later))
     if source.four_bit_types:
         loaded = FourBitModel(loaded, source.four_bit_types)
     source.check_files()
@@ -146,6 +142,8 @@ class _Loader:
             loaded = assemble(found, source, self.packed, threads, self.stats, executors)
             if self.finder.on_miss == "record":
                 loaded.counter = self._recorder(plan, loaded.target)
+            if signed_dims(found.plan["inputs"]):
+                loaded = ScalarModel(loaded, found.plan["inputs"])
             if "optional_inputs" in found.plan:
                 loaded = OptionalInputsModel(loaded, found.plan)
             return ReseededModel(loaded) if CALL_SEED in loaded.input_names else loaded
@@ -162,14 +160,24 @@ class _Loader:
             finder = replace(self.finder, database=Database(Path(folder, "k.db")))
             return replace(self, finder=finder, lost_database=self.finder.database).load(source)
 
-    def load_feeding(self, source: Source, fed: frozenset[str]) -> Model:
-        """Return the model in which the weights named in `fed` are inputs."""
-        try:
-            return self.load_later(source.specialized(feeding(fed)))
+    def open(self, source: Source, fed: frozenset[str], load: Callable[[Source], Model]) -> Model:
+        """Return the model in which the weights named in `fed` are inputs, with one plan or with many."""
+        own = source.specialized(feeding(fed)) if fed else source
+        fixed: list[dict[str, str]] = []
+        # Loading the plan reports a database that cannot be read, or does without it.
+        with suppress(DatabaseError), delaying_fork(), self.refresher.lock, closing(self.finder.database):
+            fixed = self.finder.fixed_values(own)
+        try:  # Where plans are stored for some values of an input, each call must choose.
+            return load(own.fixing({name for each in fixed for name in each}) if fixed else own)
         except NeedsSpecialization as need:
-            return self.specialize(source, fed, need)
+            if self.finder.sample is not None:
+                check_feeds(need.inputs, self.finder.sample)
+            source.detach()
+            return self._specialize(source, fed, need, fixed)
 
-    def specialize(self, source: Source, fed: frozenset[str], need: NeedsSpecialization) -> Model:
+    def _specialize(
+        self, source: Source, fed: frozenset[str], need: NeedsSpecialization, fixed: Sequence[Mapping[str, str]]
+    ) -> Model:
         """Return a model that loads a plan for each value of the inputs that its graph depends on."""
         from cinn_ray.runtime.specialized import SpecializedModel
 
@@ -180,6 +188,7 @@ class _Loader:
             self.finder.host.stored_names[0],
             self.finder.host.hardware,
             self.stats,
+            fixed,
         )
 
     def _recorder(self, plan: FoundPlan, target: str) -> ShapeCounter:

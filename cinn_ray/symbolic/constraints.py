@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import numpy as np
 import sympy
@@ -36,6 +37,7 @@ class Constraints:
 
     def __init__(self) -> None:
         self.symbols: list[Dim] = []
+        self.elements: dict[str, list[Dim]] = {}  # Each scalar input's values are these symbols.
         self.origin = ""  # Messages name this, the model's op that is being read.
         self.replacements: dict[Dim, Dim] = {}  # Each key was unified with its value, which now spells both.
         self.partition_starts: list[int] = []  # So many symbols are known when each partition starts.
@@ -47,13 +49,29 @@ class Constraints:
     def requirements(self) -> list[Requirement]:
         return list(self._requirements.values())
 
-    def declare(self, name: str) -> Dim:
+    def declare(self, name: str, is_signed: bool = False) -> Dim:
         """Return the symbol of this name, which is added to the model's dims if it is new."""
-        symbol = dims.symbol(name)
+        symbol = dims.signed_symbol(name) if is_signed else dims.symbol(name)
         if symbol not in self._positions:
             self._positions[symbol] = len(self.symbols)
             self.symbols.append(symbol)
         return symbol
+
+    def declare_elements(self, name: str, count: int) -> list[Dim]:
+        """Return a symbol for each element of a scalar input: NAME[0] and so on, or just NAME for a lone one."""
+        if name not in self.elements:
+            taken, symbols = {symbol.name for symbol in self.symbols}, []
+            for position in range(count):
+                own = name if count == 1 else f"{name}[{position}]"
+                while own in taken:
+                    own += "[0]"
+                symbols.append(self.declare(own, is_signed=True))
+            self.elements[name] = symbols
+        return self.elements[name]
+
+    def describe_elements(self, name: str) -> Any:
+        """Return the field that a plan's input has if it is a scalar one."""
+        return {"elements": [symbol.name for symbol in self.elements[name]]} if self.elements.get(name) else {}
 
     def begin_partition(self) -> None:
         """Note that the symbols which are declared from now on are known only once a partition has run."""
@@ -71,7 +89,7 @@ class Constraints:
         left, right = self.resolve(left), self.resolve(right)
         if (left == right and relation != "differ") or (relation == "at_most" and dims.is_nonnegative(right - left)):
             return
-        need = "needs " + _PHRASES[relation].format(left=left, right=right)
+        need = "needs " + _PHRASES[relation].format(left=_describe(left), right=_describe(right))
         if reason:
             need += f" ({reason})"
         if not (dims.is_static(left) and dims.is_static(right)):
@@ -123,6 +141,14 @@ class Constraints:
         return sum(1 for _ in sympy.preorder_traversal(dim)), sorted(map(self._positions.__getitem__, dim.free_symbols))
 
 
+def _describe(dim: Dim) -> str:
+    """Return a dim for a message. The formula that clamps a scalar input's value would tell a user nothing."""
+    values = dims.signed_symbols(dim)
+    if not values or all(map(dims.is_symbol, dims.factors(dim))):
+        return str(dim)
+    return f"a size that follows from {', '.join(sorted(map(str, values)))}"
+
+
 def _can_stretch(left: Dim, right: Dim) -> bool:
     """Return whether one side can be 1 while the other is not.
 
@@ -130,7 +156,7 @@ def _can_stretch(left: Dim, right: Dim) -> bool:
     all. Were a case missed, the plan's equality check would refuse that input; no value could come out wrong.
     """
     symbols = sorted(dims.free_symbols(left) | dims.free_symbols(right), key=str)
-    if len(symbols) > _MAX_PROBED_SYMBOLS:
+    if len(symbols) > _MAX_PROBED_SYMBOLS or dims.signed_symbols(left) or dims.signed_symbols(right):
         return True
     constants = {abs(int(number)) for side in (left, right) for number in sympy.sympify(side).atoms(sympy.Integer)}
     probes = {*range(65 if len(symbols) == 1 else 9), *(max(0, c + step) for c in constants for step in range(-2, 3))}

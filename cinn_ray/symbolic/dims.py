@@ -1,4 +1,4 @@
-"""Dims: Python integers, or sympy expressions over non-negative symbols kept in expanded form."""
+"""Dims: Python integers, or sympy expressions kept in expanded form. Only a scalar input's symbol can be negative."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -94,6 +94,10 @@ def symbol(name: str) -> Dim:
     return sympy.Symbol(name, integer=True, nonnegative=True)
 
 
+def signed_symbol(name: str) -> Dim:
+    return sympy.Symbol(name, integer=True)
+
+
 def is_static(dim: Dim) -> bool:
     return isinstance(dim, int)
 
@@ -104,6 +108,14 @@ def is_symbol(dim: Dim) -> bool:
 
 def free_symbols(dim: Dim) -> set[Dim]:
     return set() if is_static(dim) else set(dim.free_symbols)
+
+
+@lru_cache(maxsize=1 << 16)
+def signed_symbols(dim: Dim) -> frozenset[Dim]:
+    """Return those of a dim's symbols that are the values of scalar inputs."""
+    if is_symbol(dim):
+        return frozenset(() if dim.is_nonnegative else [dim])
+    return frozenset().union(*map(signed_symbols, getattr(dim, "args", ())))
 
 
 @lru_cache(maxsize=1 << 16)
@@ -143,6 +155,15 @@ def floor_divide(left: Dim, right: Dim) -> Dim:
 def is_negative_flag(dim: Dim) -> Dim:
     """Return a dim that is 1 where this one is negative and 0 elsewhere, for formulas to choose with."""
     return minimum(1, maximum(0, -dim))
+
+
+def is_zero_flag(dim: Dim) -> Dim:
+    return canonical(1 - minimum(1, magnitude(dim)))
+
+
+def magnitude(dim: Dim) -> Dim:
+    """Return a dim's absolute value, in a form that shows it to be at least 0."""
+    return maximum(maximum(dim, -dim), 0)
 
 
 def is_nonnegative(dim: Dim) -> bool:

@@ -7,6 +7,7 @@ from cinn_ray.errors import ModelError, UsageError, suggest
 from cinn_ray.errors.quoting import with_margin
 from cinn_ray.frontends.opening import open_model
 from cinn_ray.planning.planner import PlannedModel, plan_model
+from cinn_ray.planning.ranges import check_signs
 from cinn_ray.planning.specializations import plan_specializations
 from cinn_ray.warming.job import Job
 
@@ -71,4 +72,7 @@ def dim_names(models: Sequence[PlannedModel], job: Job, is_complete: bool) -> li
             owner = f"{models[0].label} has no" if len(models) == 1 else "No model has a"
             listing = f"The dynamic dims are {', '.join(names)}." if names else "All dims are fixed."
             raise UsageError(f"{owner} dim {name!r}.{suggest(name, names)} {listing}")
+    for model in models:
+        for ranges in (job.ranges, *(sizes for sizes, _ in job.shapes)):
+            check_signs(model, ranges)
     return names

@@ -77,9 +77,9 @@ def parse_ranges(dims: Any) -> dict[str, tuple[int, int]]:
 
 def _parse_range(name: str, value: Any) -> tuple[int, int]:
     ends = list(value) if isinstance(value, list | tuple) else [value, value]
-    if isinstance(value, str) and (match := re.fullmatch(r"\s*(\d{1,40})\s*(?:\.\.\s*(\d{1,40})\s*)?", value)):
+    if isinstance(value, str) and (match := re.fullmatch(r"\s*(-?\d{1,40})\s*(?:\.\.\s*(-?\d{1,40})\s*)?", value)):
         ends = [int(match[1]), int(match[2] or match[1])]
-    if len(ends) != 2 or not all(is_integer(end) and 0 <= end <= MAX_DIM for end in ends):
+    if len(ends) != 2 or not all(is_integer(end) and abs(end) <= MAX_DIM for end in ends):
         raise UsageError(f"The range of {name} must be LO..HI, a pair or one size, from 0 to 2^40, not {value!r}.")
     low, high = map(int, ends)
     if low > high:

@@ -16,6 +16,7 @@ from cinn_ray.formats.precision import describe_precision, precision_of
 from cinn_ray.formats.records import OPTION_DIGITS
 from cinn_ray.planning.demand import Demand, add_traffic, collect_demands
 from cinn_ray.planning.planner import PlannedModel
+from cinn_ray.planning.ranges import tunable
 from cinn_ray.planning.restoring import restore_model
 from cinn_ray.serving.shape_recorder import flush_all
 from cinn_ray.storage.connection import Database
@@ -99,7 +100,7 @@ class RecordedShapes:
             add_traffic(demands, model, [(miss.dims, miss.calls / total) for miss in self.misses if miss.model == key])
         for miss in self.misses:
             for name, size in miss.dims.items():
-                sizes[name].append(size)
+                sizes[name].append(tunable(size))
         ranges = job.ranges if has_ranges else {name: (min(seen), max(seen)) for name, seen in sizes.items()}
         targets = job.targets or tuple(dict.fromkeys(_without_disabled_passes(miss.target) for miss in self.misses))
         return replace(job, ranges=ranges, targets=targets), demands

@@ -41,7 +41,7 @@ def test_a_shell_gives_back_each_word(tmp_path):
 def test_hints_quote_names_and_paths(program, tmp_path, name):
     file, db = relu(tmp_path / f"{name}.onnx", name), tmp_path / f"{name}.db"
     add(db)
-    reshape = parse("(float[6] x, int64[2] shape) => (y) { y = Reshape(x, shape) }")
+    reshape = parse("(float[6] x, int64[2] shape) => (y) { y = Unsqueeze(x, shape) }")
     reshape.graph.input[1].name = reshape.graph.node[0].input[1] = name
     onnx.save(reshape, "reshape.onnx")
     with pytest.raises(MissError) as miss:

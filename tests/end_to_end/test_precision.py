@@ -176,7 +176,7 @@ def test_the_onnx_backend_takes_it(db):
 
 
 def test_it_reaches_each_plan_of_a_specialised_model(db):
-    text = "(float[n, 40] x, int64[2] shape) => (float[a, b] y) { p = MatMul(x, w)  y = Reshape(p, shape) }"
+    text = "(float[n, 40] x, int64[2] shape) => (y) { p = MatMul(x, w)  r = Reshape(p, shape)  y = Squeeze(r) }"
     model = cinn_ray.load(parse(text, w=W), db, precision="float16")
     for shape in ([2, 60], [10, 12]):
         assert_of_rounded_operands(model.run({"x": X, "shape": shape})["y"].reshape(5, 24), "float16")

@@ -19,7 +19,7 @@ LOOKUP = "e = Gather(table, i)  p = MatMul(e, w)"
 MODELS = {
     "plain": f"(int64[n] i) => (y) {{ {LOOKUP}  y = Identity(p) }}",
     "piece": "(int64[n] i) => (y) { k = Cast<to = 9>(i)  e = Compress<axis = 0>(table, k)  y = MatMul(e, w) }",
-    "specialised": f"(int64[n] i, int64[1] shape) => (y) {{ {LOOKUP}  y = Reshape(p, shape) }}",
+    "specialised": f"(int64[n] i, int64[1] shape) => (y) {{ {LOOKUP}  r = Reshape(p, shape)  y = Squeeze(r) }}",
 }
 FEEDS = {"i": np.array([8000]), "shape": np.array([-1])}
 
@@ -67,7 +67,7 @@ def outputs(model, **feeds):
 def change_during_load(monkeypatch, change):
     """Between opening the files and reading the weights."""
     find_plans = finding.find_plans
-    monkeypatch.setattr(finding, "find_plans", lambda *given: (change(), find_plans(*given))[1])
+    monkeypatch.setattr(finding, "find_plans", lambda *given, **kw: (kw or change(), find_plans(*given, **kw))[1])
 
 
 @pytest.mark.parametrize("is_external", [False, True], ids=["inline", "external"])

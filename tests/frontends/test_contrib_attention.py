@@ -5,7 +5,6 @@ import pytest
 
 import cinn_ray
 from cinn_ray.errors import CheckError, InputError
-from cinn_ray.frontends.opening import open_model
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import const, var
 from cinn_ray.lowering.contraction.description import describe_contraction
@@ -168,15 +167,16 @@ def test_decoding_ignores_the_unused_end_of_a_cache_and_refuses_bad_lengths():
         built.run(step(model, 1, 4, 6, [6]))
 
 
-def test_a_total_length_that_is_an_input_gets_a_plan_only_without_the_fallback(db):
+def test_a_total_length_that_is_an_input_is_a_dim(db):
     model = contrib(
         """(float[b, s, 48] q, int32[b] seqlens, int32 total) => (y, nk, nv) {
         y, nk, nv = ms.GroupQueryAttention<num_heads = 1, kv_num_heads = 1>(q, "", "", "", "", seqlens, total) }"""
     )
-    source = open_model(model)
-    assert [list(it.ops) for it in source.graph(source.read).partitions] == [["com.microsoft.GroupQueryAttention"]]
-    feeds = {"q": random(2, 3, 48), "seqlens": np.int32([2, 1]), "total": np.array(3, np.int32)}
-    assert_close(cinn_ray.load(model, db, fallback=False).run(feeds), in_onnxruntime(model, feeds))
+    loaded = cinn_ray.load(model, db, fallback=False)
+    for total in (3, 5):
+        feeds = {"q": random(2, total, 48), "seqlens": np.int32([total - 1, 1]), "total": np.array(total, np.int32)}
+        assert_close(loaded.run(feeds), in_onnxruntime(model, feeds))
+    assert len(cinn_ray.KernelDatabase(db).models()) == 1
 
 
 def visible_keys(model, first_row, last_row, **sizes):

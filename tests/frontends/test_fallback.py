@@ -150,7 +150,7 @@ def test_sizes_that_onnx_infers_wrongly_are_not_relied_on(db, body):
 @pytest.mark.parametrize("is_external", [False, True])
 def test_a_specialised_model_keeps_the_weights_that_it_loaded(db, tmp_path, is_external):
     """External data lies behind links, as in Hugging Face's cache."""
-    text = "(float[1, 4, 3, 3] x, int64[2] s) => (float[a, b] y) { c = Conv(x, k)  y = Reshape(c, s) }"
+    text = "(float[1, 4, 3, 3] x, int64[2] s) => (y) { c = Conv(x, k)  r = Reshape(c, s)  y = Squeeze(r) }"
     model, x = parse(text, k=np.ones((4, 4, 3, 3), np.float32)), np.ones((1, 4, 3, 3), np.float32)
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=is_external, location="data", size_threshold=0)
     (tmp_path / "links").mkdir()

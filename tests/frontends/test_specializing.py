@@ -42,7 +42,7 @@ def test_new_values_are_served_after_the_database_is_lost(tmp_path):
         strict.run(feeds | {"axis": 1})
 
 
-def test_each_value_gets_its_own_plan(db):
+def test_each_value_of_an_axis_gets_its_own_plan(db):
     model = cinn_ray.load(parse(RESHAPE), db, fallback=False)
     assert (model.input_names, model.output_names) == (("x", "shape", "axis"), ("y",))
     for shape, axis, expected in [
@@ -52,7 +52,7 @@ def test_each_value_gets_its_own_plan(db):
         ([2, 3], 0, [3, 5, 7]),
     ]:
         assert_array_equal(model.run({"x": X, "shape": shape, "axis": axis})["y"], expected)
-    assert model.stats.compiles == 3
+    assert len(cinn_ray.KernelDatabase(db).models()) == 2
     for feeds, message in [({"shape": [6]}, r"must have shape \[2\]"), ({"axis": np.int32(0)}, "must be int64")]:
         with pytest.raises(InputError, match=message):
             model.run({"x": X, "shape": [2, 3], "axis": 0} | feeds)
@@ -65,7 +65,7 @@ def test_values_are_warmed_by_name_and_a_miss_gives_them(without_ray, program, d
     program(*warm, "--value", "axis=0")
     model = cinn_ray.load("model.onnx", db, on_miss="error")
     assert_array_equal(model.run({"x": X, "shape": [-1, 2], "axis": 0})["y"], [6, 9])
-    with pytest.raises(MissError, match="--value shape=2,3 --value axis=1"):
+    with pytest.raises(MissError, match="--value axis=1"):
         model.run({"x": X, "shape": [2, 3], "axis": 1})
     with pytest.raises(UsageError, match="no value"):
         cinn_ray.warm("model.onnx", db=db, values={"shape": [2, 3], "axis": 0, "x": 1})

@@ -24,7 +24,7 @@ from tests.runtime.test_model import misaligned
 # Each kind of model has these inputs and outputs, and computes y = -x and z = |x|.
 PAIR = "(float[n, 6] x) => (float[n, 6] y, float[n, 6] z) { y = Neg(x)  z = Abs(x) }"
 RESHAPED = """(float[n, 6] x, int64[2] shape) => (float[a, b] y, float[n, 6] z) {
-    minus = Neg(x)  y = Reshape(minus, shape)  z = Abs(x) }"""
+    minus = Neg(x)  r = Reshape(minus, shape)  y = Squeeze(r)  z = Abs(x) }"""
 SCALED = "(float[n, 6] x, float[6] w) => (float[n, 6] y, float[n, 6] z) { y = Mul(x, w)  z = Abs(x) }"
 X, UNTOUCHED = random(4, 6), 7
 
@@ -43,7 +43,7 @@ def shared_db(tmp_path_factory):
     return tmp_path_factory.mktemp("out") / "kernels.db"
 
 
-@pytest.fixture(params=["cpu", "cuda", "hip", "partitioned", "specialized", "overridable"])
+@pytest.fixture(params=["cpu", "cuda", "hip", "partitioned", "specialized", "scalar", "overridable"])
 def run(request, monkeypatch, shared_db):
     """A function that runs one kind of model on an input x and an `out`."""
     kind, others = request.param, {}
@@ -55,8 +55,9 @@ def run(request, monkeypatch, shared_db):
         model = on_gpu(PAIR)
     elif kind == "partitioned":
         model = cinn_ray.load(parse(PAIR), shared_db, deny_ops=["Neg"])
-    elif kind == "specialized":
-        model, others = cinn_ray.load(parse(RESHAPED), shared_db), {"shape": [-1, 6]}
+    elif kind in ("specialized", "scalar"):
+        text = RESHAPED if kind == "specialized" else RESHAPED.replace("Squeeze", "Identity")
+        model, others = cinn_ray.load(parse(text), shared_db), {"shape": [-1, 6]}
     else:
         model = cinn_ray.load(parse(SCALED, w=np.full(6, -1, np.float32)), shared_db)
     assert type(model).__name__.lower() == {"hip": "gpu"}.get(kind, kind) + "model"

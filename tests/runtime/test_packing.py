@@ -92,7 +92,8 @@ def test_the_stages_and_the_specialised_plans_of_a_model_share_a_packed_weight(t
     if target == "cuda":
         request.getfixturevalue("gpu")
     text = """(float[n, 6] x, bool[n] keep, int64[2] shape) => (y) {
-        p = MatMul(x, w)  c = Compress<axis = 0>(p, keep)  q = MatMul(c, w)  y = Reshape(q, shape) }"""
+        p = MatMul(x, w)  c = Compress<axis = 0>(p, keep)  q = MatMul(c, w)  r = Reshape(q, shape)
+        y = Squeeze(r) }"""
     w, x, packed = random(6, 6), random(4, 6), []
     monkeypatch.setattr(preparing, "finish_panels", lambda *given: packed.append(finish_panels(*given)))
     model = cinn_ray.load(parse(text, w=w), db, target)

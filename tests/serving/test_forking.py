@@ -70,7 +70,8 @@ in_child(lambda: (run(model), in_child(lambda: run(model))))
 
 
 def test_a_fork_waits_for_a_thread_that_is_making_a_plan_or_writing(tmp_path, db):
-    path = save(tmp_path, "(float[n] x, int64[2] s) => (float[a, b] y) { t = Reshape(x, s)  y = Softmax(t) }")
+    text = "(float[16] x, int64[2] s) => (y) { r = Reshape(x, s)  t = Squeeze(r)  y = Softmax(t) }"
+    path = save(tmp_path, text)
     code = """
 import logging
 from cinn_ray.util import forking

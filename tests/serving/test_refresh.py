@@ -87,9 +87,10 @@ def overridable():
     [
         (lambda: parse("(float[n] x) => (y) { a = Neg(x)  b = Abs(a)  y = Neg(b) }"), {"deny_ops": ["Abs"]}, {}),
         (lambda: parse("(float[n] x, int64[2] s) => (y) { a = Neg(x)  y = Expand(a, s) }"), {}, {"s": [2, 1]}),
+        (lambda: parse("(float[n] x, int64[1] s) => (y) { a = Neg(x)  y = Unsqueeze(a, s) }"), {}, {"s": [0]}),
         (overridable, {}, {"w": random(1)}),
     ],
-    ids=["partitions", "specialization", "fed weight"],
+    ids=["partitions", "scalar input", "specialization", "fed weight"],
 )
 def test_every_plan_behind_a_wrapper_is_refreshed(db, make, options, others):
     model, feeds = cinn_ray.load(make(), db, on_miss="record", **options), {"x": random(7), **others}

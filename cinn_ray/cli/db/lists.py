@@ -88,7 +88,8 @@ def lookup(
     as_csv: CsvOption = False,
 ) -> None:
     """Show which kernels serve a model at one shape, and how fast they were."""
-    dims = {name: int(size) if size.isdecimal() else size for name, size in parse_dim_flags(dim or []).items()}
+    flags = parse_dim_flags(dim or [])
+    dims = {name: int(size) if size.removeprefix("-").isdecimal() else size for name, size in flags.items()}
     rows = KernelDatabase(db).lookup(model, dims, target=target, threads=threads, precision=precision)  # type: ignore[arg-type]
     print_rows(rows, {**GROUP, **columns_of("uses"), **KERNEL, **columns_of("ops")}, _LOOKUP_FIELDS, as_json, as_csv)
     if as_json or as_csv:

@@ -27,7 +27,8 @@ class Call:
     attributes: dict[str, Any]
     outputs: Sequence[str]  # An output that is left out has an empty name.
     folder: Folder
-    contents: Callable[[Node], Array | None]  # Unlike the folder's, this may raise NeedsSpecialization.
+    # Unlike the folder's, this may raise NeedsSpecialization. The flag says whether scalar inputs may become dims.
+    contents: Callable[[Node, bool], Array | None]
     allows_fallback: bool
     input_names: Sequence[str]
     quantized: QuantizedValues
@@ -64,7 +65,14 @@ class Call:
         """Return the contents of an input that decides a shape, or the attribute that older opsets have for it."""
         if attribute in self.attributes:
             return list(self.attributes[attribute])
-        contents = self.contents(self[position])
+        return self._read(position, True)
+
+    def constants(self, position: int) -> list[Dim]:
+        """Return the contents of an input that decides more than sizes, so that each value needs a plan of its own."""
+        return self._read(position, False)
+
+    def _read(self, position: int, as_dims: bool) -> list[Dim]:
+        contents = self.contents(self[position], as_dims)
         if contents is None:
             raise UnsupportedError(f"its input {position} decides a shape, and depends on the values of a tensor")
         return list(contents.ravel().tolist())
@@ -73,7 +81,7 @@ class Call:
         """Return constants such as axes, which older opsets give as an attribute, or None if they are left out."""
         if self.optional(position) is None:
             return self.attributes.get(attribute)
-        values = self.values(position)
+        values = self.constants(position)
         if not all(map(dims.is_static, values)):
             raise UnsupportedError(f"its input {position} depends on a dynamic dim")
         return values

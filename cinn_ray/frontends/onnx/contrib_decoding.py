@@ -3,7 +3,6 @@
 from functools import partial, reduce
 
 from cinn_ray.dtypes import DType
-from cinn_ray.errors import UnsupportedError
 from cinn_ray.frontends.onnx.attention import merge_heads, split_heads, to_heads
 from cinn_ray.frontends.onnx.call import Call
 from cinn_ray.frontends.onnx.contrib import (
@@ -105,8 +104,6 @@ def _unpacked(g: GraphBuilder, call: Call) -> list[Node]:
 
 def _total_length(g: GraphBuilder, call: Call, length: Dim, capacity: Dim) -> Dim:
     """Return total_sequence_length as a dim, since it decides whether the cache grows."""
-    if call.allows_fallback and call.folder.contents(call[_TOTAL]) is None:
-        raise UnsupportedError("its total_sequence_length follows from no shape, so each token would need a plan")
     totals = call.values(_TOTAL)
     refuse_unless(len(totals) == 1, f"a total_sequence_length of {len(totals)} elements")
     reason = "since total_sequence_length counts the new tokens and those in the cache"

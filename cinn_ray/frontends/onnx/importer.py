@@ -37,7 +37,7 @@ def import_model(source: StrippedSource, read_weight: ReadWeight) -> Graph:
     probe = ProbingReader(model, source, read_weight)
     nodes = probe.read_all(needed)
     if probe.has_branched:  # Read it again, without what only the other branches need.
-        probe = ProbingReader(model, source, read_weight, probe.assumptions)
+        probe = ProbingReader(model, source, read_weight, probe)
         nodes = probe.read_all(needed_nodes(nodes, outputs, source.label))
     if not probe.has_fallback:
         return probe.finish()

@@ -47,12 +47,8 @@ def _shape(g: GraphBuilder, call: Call) -> Node:
 
 
 def _reshape(g: GraphBuilder, call: Call) -> Node:
-    old, shape = g.shape(call[0]), call.values(1)
-    if not call.get("allowzero"):
-        if 0 in shape[len(old) :]:
-            raise ModelError(f"its shape {shape} copies an axis that its input of rank {len(old)} does not have")
-        shape = [old[axis] if size == 0 else size for axis, size in enumerate(shape)]
-    return numpy_like.reshape(g, call[0], shape)
+    shape = call.values(1)
+    return numpy_like.reshape(g, call[0], shape if call.get("allowzero") else numpy_like.copy_zeros(g, call[0], shape))
 
 
 def _flatten(g: GraphBuilder, call: Call) -> Node:
@@ -66,6 +62,8 @@ def _squeeze(g: GraphBuilder, call: Call) -> Node:
         axes = [axis for axis, size in enumerate(shape) if size == 1]
         # Without axes a symbolic dim of 1 would go as well, and the rank cannot change from call to call.
         for size in shape:
+            if dims.signed_symbols(size):
+                raise UnsupportedError("the value of an input decides its rank")
             if not dims.is_static(size):
                 g.constraints.require("differ", size, 1, "since it has no axes and so would drop that one too")
     dropped = normalize_axes(axes, len(shape))
@@ -97,7 +95,7 @@ def _slice(g: GraphBuilder, call: Call) -> Node:
             first = dims.minimum(first, size - 1)
             span = first - dims.maximum(end, -1)
         count = dims.floor_divide(dims.maximum(span, 0) + abs(step) - 1, abs(step))
-        result = g.slice(result, axis, first, count, step)
+        result = g.slice(result, axis, numpy_like.start_within(first, size), count, step)
     return result
 
 
@@ -161,7 +159,7 @@ def _source_positions(g: GraphBuilder, positions: Node, size: Dim, mode: str) ->
 
 
 def _range(g: GraphBuilder, call: Call) -> Node:
-    (start,), (limit,), (delta,) = (call.values(position) for position in range(3))
+    (start,), (limit,), (delta,) = call.values(0), call.values(1), call.constants(2)
     dtype = call[0].dtype
     if not isinstance(delta, int | float) or delta == 0:
         raise UnsupportedError("its delta must be a constant other than 0")

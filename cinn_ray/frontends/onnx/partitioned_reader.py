@@ -38,7 +38,7 @@ class PartitionedReader(Reader):
         probe: ProbingReader,
         problem: str,
     ) -> None:
-        super().__init__(model, source, read_weight, probe.assumptions)
+        super().__init__(model, source, read_weight, probe)
         self._probe, self._problem = probe, problem
         self._renamed: dict[Dim, Dim] = {}  # This maps the probe's dims that only a partition's outputs can tell.
 

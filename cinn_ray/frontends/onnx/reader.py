@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import onnx
@@ -16,10 +17,11 @@ from cinn_ray.frontends.onnx.messages import is_placeholder
 from cinn_ray.frontends.onnx.quantized_values import QuantizedValues
 from cinn_ray.frontends.onnx.stripped_source import StrippedSource
 from cinn_ray.frontends.onnx.topology import first_output, inline_branch, inputs_of, op_name
-from cinn_ray.frontends.source import FED, RANK, NeedsSpecialization, ReadWeight
+from cinn_ray.frontends.source import FED, LENGTH, RANK, NeedsSpecialization, ReadWeight
 from cinn_ray.graph.builder import GraphBuilder
 from cinn_ray.graph.folding import Folder
 from cinn_ray.graph.node import Graph, Node, Partition
+from cinn_ray.graph.scalars import ScalarFolder
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.dims import Dim, FormulaTable
 
@@ -55,17 +57,19 @@ class Reader:
     """A builder of our graph from ONNX nodes, which keeps the node of each ONNX value by name."""
 
     def __init__(
-        self, model: onnx.ModelProto, source: StrippedSource, read_weight: ReadWeight, assumptions: Sequence[Dim] = ()
+        self, model: onnx.ModelProto, source: StrippedSource, read_weight: ReadWeight, earlier: "Reader | None" = None
     ) -> None:
-        """Add the model's inputs. Each assumption is a dim that is 0 in all calls that take the inlined branches."""
+        """Add the model's inputs, with the scalar inputs and the assumptions that an earlier reading found."""
         self.model, self.source, self._read_weight, self._opset = model, source, read_weight, opset_of(model)
         self.builder = GraphBuilder()
         self.folder = Folder(self.builder, read_weight)
+        self._scalars = ScalarFolder(self.builder, read_weight, source.fixed_inputs)
+        self._values_read: list[Dim] = []  # The node that is being read took these from its inputs' contents.
         self.values: dict[str, Node] = {}
         self.quantized = QuantizedValues(model.graph.node)
         self.opaque: dict[str, onnx.TypeProto] = {}  # onnxruntime gives these, and we lack their type or rank.
         self.from_shapes: set[str] = set()  # These values are shape arithmetic.
-        self.assumptions: list[Dim] = []
+        self.assumptions: list[Dim] = []  # Each is 0 in all calls that take the inlined branches.
         self._inputs = [self._describe_input(value) for value in model.graph.input if value.name not in source.tensors]
         for spec in self._inputs:
             with self.reading(f"input {spec['name']!r}"):
@@ -73,9 +77,16 @@ class Reader:
         for name in source.fed:
             read_weight(name + FED)  # The plan then records what it was made for.
         self.input_names = set(self.values)
-        self._input_dims = list(self.builder.constraints.symbols)
-        for assumption in assumptions:
-            self._assume(assumption)
+        self._axis_dims = list(self.builder.constraints.symbols)
+        if earlier:
+            for name in earlier.builder.constraints.elements:  # A plan lists the dims that a call brings first.
+                self._scalars.take(self.values[name])
+            for assumption in earlier.assumptions:
+                self._assume(assumption)
+
+    @property
+    def _input_dims(self) -> list[Dim]:
+        return [*self._axis_dims, *chain(*self.builder.constraints.elements.values())]
 
     def finish(self, partitions: Sequence[Partition] = ()) -> Graph:
         names, outputs = [value.name for value in self.model.graph.output], {}
@@ -154,8 +165,7 @@ class Reader:
             self.quantized.follow(node)
             context = self.folder, self._contents, self.source.allows_fallback, node.input, self.quantized
             call = Call(node.op_type, self._opset, inputs, attributes, node.output, *context)
-            made = converter(self.builder, call)
-            results = [made] if isinstance(made, Node) else made
+            results = self._results(converter, call)
             if any(node.output[len(results) :]):
                 raise UnsupportedError(f"only its first {len(results)} outputs are compiled")
             wanted = {name: result for name, result in zip(node.output, results, strict=False) if name}
@@ -166,10 +176,25 @@ class Reader:
                 assert result
                 self.values[name] = self._fold(name, result) if from_shapes else result
 
+    def _results(self, converter: Converter, call: Call) -> Sequence[Node | None]:
+        """Convert a node. If it cannot be done for all values of a scalar input, ask for one of them."""
+        self._values_read = []
+        try:
+            made = converter(self.builder, call)
+        except ModelError:
+            sizes = (size for node in call.inputs if node for size in self.builder.shape(node))
+            if name := self._scalars.input_behind([*self._values_read, *sizes]):
+                raise self._needs_specialization(name) from None
+            raise
+        results = [made] if isinstance(made, Node) else made
+        if name := self._scalars.overgrown_input(filter(None, results)):
+            raise self._needs_specialization(name)
+        return results
+
     def take_branch(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
         """Return the nodes that stand for an If on shapes, constants or a flag among the inputs."""
         with self.reading_node(node):
-            contents = self._contents(self.value(inputs_of(node)[0]))
+            contents = self._contents(self.value(inputs_of(node)[0]), True)
             flag = None if contents is None else dims.canonical(contents.item())
             if flag is None or not dims.free_symbols(flag) <= set(self._input_dims):
                 raise UnsupportedError("its condition depends on the values of a tensor")
@@ -198,17 +223,29 @@ class Reader:
         self.assumptions.append(zero)
         self.builder.constraints.require("equal", zero, 0, "for the branch that was taken")
 
-    def _contents(self, node: Node) -> Array | None:
-        """Return a tensor that decides a shape. If only the model's inputs are unknown, raise `NeedsSpecialization`."""
+    def _contents(self, node: Node, as_dims: bool) -> Array | None:
+        """Return a tensor that decides a shape.
+
+        If only the model's inputs are unknown, their values become dims, or else this raises `NeedsSpecialization`.
+        """
         contents = self.folder.contents(node)
         if contents is None:
             unknown = self.folder.unknown_inputs(node, only_shapes=self.source.allows_fallback)
             if unknown and all(each.name in self.input_names for each in unknown):
-                raise self._needs_specialization(unknown[0].name)
+                contents = self._scalars.contents_given(node, unknown, as_dims, self._needs_value)
+        if contents is not None and contents.dtype == object:
+            self._values_read += contents.flat
         return contents
+
+    def _needs_value(self, name: str, is_length: bool) -> NeedsSpecialization:
+        if is_length:
+            return self._needs_specialization(name + LENGTH, rank_of=name)
+        return self._needs_specialization(name)
 
     def _needs_specialization(self, name: str, condition: Any = None, rank_of: str = "") -> NeedsSpecialization:
         inputs = [spec for spec in self._inputs if not (condition and spec["name"] in self.source.specialized_values)]
+        if condition:
+            inputs = [spec | self.builder.constraints.describe_elements(spec["name"]) for spec in inputs]
         names = {dim for spec in self._inputs for dim in spec["shape"] or ()}
         outputs = [_describe_output(value, names) for value in self.model.graph.output]
         return NeedsSpecialization(name, self.builder.constraints.origin, inputs, outputs, condition, rank_of)
@@ -237,6 +274,8 @@ class Reader:
             self.from_shapes.add(name)
         else:
             self.values[name] = self.builder.input(name, dtype, shape)
+            if name + LENGTH in self.source.specialized_values:
+                self.builder.constraints.unify(self.values[name].shape[0], int(self._read_weight(name + LENGTH)))
 
     def _checked_converter(self, node: onnx.NodeProto) -> Converter:
         """Return a node's converter, once the node is known to fit it."""

@@ -43,7 +43,8 @@ class StrippedSource(Source):
             raise _not_onnx(data, self.label) from error
         self.graph_bytes, self.tensors, self._digest = stripped.model, stripped.tensors, stripped.digest
         self.defaults, self.inner_bytes = stripped.defaults, stripped.inner_bytes
-        self.four_bit_types = stripped.four_bit_types
+        self.four_bit_types, self._integers = stripped.four_bit_types, stripped.integer_inputs
+        self.integer_inputs = [name for name in self._integers if name not in self.tensors]
         self._ops_with_weights = list(dict.fromkeys(stripped.ops_with_weights))
         parts = [part for tensor in self.tensors.values() for part in tensor.sparse or [tensor]]
         if file and (external := [part.external for part in parts if part.external]):
@@ -68,6 +69,7 @@ class StrippedSource(Source):
         source = super().specialized(values)
         if fed := set(source.fed):
             source.tensors = {name: tensor for name, tensor in self.tensors.items() if name not in fed}
+            source.integer_inputs = [name for name in self._integers if name not in source.tensors]
         return source
 
     @property

@@ -77,6 +77,7 @@ class StrippedModel:
         self.four_bit_types: dict[str, str] = {}  # This has the name of such a type, by input and output.
         self._label = label
         self._inputs: list[str] = []
+        self.integer_inputs: list[str] = []  # It leaves out those with several axes and a dynamic one, which are data.
         parts, ir_version, has_graph = list[Data | bytes](), 0, False
         for number, value, whole in read_fields(data):
             if number == fields.MODEL_GRAPH:
@@ -130,9 +131,14 @@ class StrippedModel:
 
     def _note_value(self, value: Message, is_input: bool) -> None:
         name = value.text(fields.VALUE_NAME)
+        tensor = value.message(fields.VALUE_TYPE).message(fields.TYPE_TENSOR)
+        code = tensor.number(fields.TYPE_ELEMENT)
         if is_input:
             self._inputs.append(name)
-        code = value.message(fields.VALUE_TYPE).message(fields.TYPE_TENSOR).number(fields.TYPE_ELEMENT)
+        if is_input and code in fields.ELEMENT_TYPES and fields.ELEMENT_TYPES[code].is_integer:
+            axes = tensor.message(fields.TYPE_SHAPE).messages(fields.SHAPE_DIM)
+            if len(axes) < 2 or all(axis.values[fields.DIM_VALUE] for axis in axes):
+                self.integer_inputs.append(name)
         if code in fields.FOUR_BIT_TYPES:
             self.four_bit_types[name] = fields.FOUR_BIT_TYPES[code].replace("8", "4")
 

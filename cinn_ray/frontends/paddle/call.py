@@ -23,7 +23,8 @@ class Call:
     op: Op
     inputs: Sequence[Value | None]
     folder: Folder
-    contents: Callable[[Node], Array]  # It returns the values of a tensor that decides a shape.
+    # It returns the values of a tensor that decides a shape. The flag says whether scalar inputs may become dims.
+    contents: Callable[[Node, bool], Array]
     random_key: Callable[[int], Node]  # It derives a new key from the op's seed.
 
     def __getitem__(self, position: int) -> Node:
@@ -62,11 +63,15 @@ class Call:
 
     def values(self, position: int) -> list[Dim]:
         """Return sizes or bounds, which come as one tensor or as a list of scalars."""
-        return [value for node in self.tensors(position) for value in self.contents(node).ravel().tolist()]
+        return [value for node in self.tensors(position) for value in self.contents(node, True).ravel().tolist()]
+
+    def constants(self, position: int) -> list[Dim]:
+        """Return an operand that decides more than sizes, so that each value needs a plan of its own."""
+        return [value for node in self.tensors(position) for value in self.contents(node, False).ravel().tolist()]
 
     def integers(self, position: int) -> list[int]:
         """Return an operand's values, which must be constants."""
-        values = self.values(position)
+        values = self.constants(position)
         if not all(isinstance(value, int | float) for value in values):
             raise UnsupportedError(f"its operand {position} depends on a dynamic dim")
         return list(map(int, values))

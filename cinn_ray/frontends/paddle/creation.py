@@ -4,7 +4,7 @@ import numpy as np
 
 from cinn_ray.errors import UnsupportedError
 from cinn_ray.frontends.paddle.call import Call, Converter, number, scalar
-from cinn_ray.graph import composites, integers, random
+from cinn_ray.graph import composites, integers, numpy_like, random
 from cinn_ray.graph.builder import GraphBuilder
 from cinn_ray.graph.node import Node
 from cinn_ray.symbolic import dims
@@ -26,7 +26,7 @@ def _shape(g: GraphBuilder, call: Call) -> Node:
 
 
 def _arange(g: GraphBuilder, call: Call) -> Node:
-    (start,), (stop,), (step,) = map(call.values, range(3))
+    (start,), (stop,), (step,) = call.values(0), call.values(1), call.constants(2)
     if not isinstance(step, int | float) or step == 0:
         raise UnsupportedError("its step must be a constant other than 0")
     length = composites.range_length(start, stop, step)
@@ -38,7 +38,7 @@ def _arange(g: GraphBuilder, call: Call) -> Node:
 
 def _eye(g: GraphBuilder, call: Call) -> Node:
     height, width = call.size(0), call.size(1)
-    rows, columns = g.iota(height), g.iota(height if width == -1 else width)
+    rows, columns = g.iota(height), g.iota(numpy_like.instead_of_minus_one(g, width, height))
     return g.cast(g.apply("equal", g.unsqueeze(rows, [1]), columns), call.dtype)
 
 

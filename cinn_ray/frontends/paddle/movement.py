@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial, reduce
 
+from cinn_ray.errors import UnsupportedError
 from cinn_ray.frontends.paddle.call import Call, Converter, scalar
 from cinn_ray.graph import composites, integers, numpy_like
 from cinn_ray.graph.builder import GraphBuilder, normalize_axes, normalize_axis
@@ -15,9 +16,8 @@ _NO_LIMIT = 2**31 - 1  # Paddle writes an open end of a slice as this.
 
 def _reshape(g: GraphBuilder, call: Call) -> Node:
     """Reshape, where a 0 copies the size of its axis unless the tensor is empty."""
-    old = g.shape(call[0])
-    shape = [old[axis] if size == 0 and 0 not in old else size for axis, size in enumerate(call.values(1))]
-    return numpy_like.reshape(g, call[0], shape)
+    shape = call.values(1)
+    return numpy_like.reshape(g, call[0], shape if 0 in g.shape(call[0]) else numpy_like.copy_zeros(g, call[0], shape))
 
 
 def _flatten(g: GraphBuilder, call: Call) -> Node:
@@ -37,6 +37,8 @@ def _squeeze(g: GraphBuilder, call: Call) -> Node:
     shape, named = g.shape(call[0]), call.integers(1)
     axes = normalize_axes(named, len(shape)) if named and shape else range(len(shape))
     dynamic = [axis for axis in axes if not dims.is_static(shape[axis])]
+    if any(dims.signed_symbols(shape[axis]) for axis in dynamic):
+        raise UnsupportedError("the value of an input decides its rank")
     if not named:
         for axis in dynamic:
             g.constraints.require("differ", shape[axis], 1, "since it has no axes and so would drop that one too")
@@ -51,7 +53,7 @@ def _unsqueeze(g: GraphBuilder, call: Call) -> Node:
 def _expand(g: GraphBuilder, call: Call) -> Node:
     shape = call.values(1)
     old = [1] * (len(shape) - call[0].rank) + list(call[0].shape)
-    sizes = [kept if size == -1 else size for kept, size in zip(old, shape, strict=True)]
+    sizes = [numpy_like.instead_of_minus_one(g, size, kept) for kept, size in zip(old, shape, strict=True)]
     return composites.stretch_to(g, call[0], sizes)
 
 
@@ -97,8 +99,8 @@ def _slice_bound(end: Dim, direction: int) -> Dim | None:
 def _split(g: GraphBuilder, x: Node, axis: int, sizes: Sequence[Dim]) -> list[Node]:
     """Cut x along an axis. A size of -1 stands for what the others leave."""
     axis = normalize_axis(axis, x.rank)
-    rest = x.shape[axis] - sum(size for size in sizes if size != -1)
-    sizes = [rest if size == -1 else size for size in sizes]
+    rest = x.shape[axis] - sum(numpy_like.instead_of_minus_one(g, size, 0) for size in sizes)
+    sizes = [numpy_like.instead_of_minus_one(g, size, rest) for size in sizes]
     return composites.split(g, x, axis, sizes)
 
 

@@ -20,11 +20,13 @@ from cinn_ray.frontends.paddle import (
 )
 from cinn_ray.frontends.paddle.call import Call, Value
 from cinn_ray.frontends.paddle.program import PARAMETER, SHAPE_OPS, Op
-from cinn_ray.frontends.source import NeedsSpecialization, ReadWeight, Source, describe_refusal
+from cinn_ray.frontends.source import LENGTH, NeedsSpecialization, ReadWeight, Source, describe_refusal
 from cinn_ray.graph import random
 from cinn_ray.graph.builder import GraphBuilder
 from cinn_ray.graph.folding import Folder
 from cinn_ray.graph.node import Graph, Node
+from cinn_ray.graph.scalars import ScalarFolder
+from cinn_ray.symbolic.dims import Dim
 
 CONVERTERS = {
     **elementwise.CONVERTERS,
@@ -46,6 +48,8 @@ class Reader:
         self._ops, self._source, self._read_weight = ops, source, read_weight
         self._builder = GraphBuilder()
         self._folder = Folder(self._builder, read_weight)
+        self._scalars = ScalarFolder(self._builder, read_weight, source.fixed_inputs)
+        self._values_read: list[Dim] = []  # The op that is being read took these from its operands' contents.
         self._values: dict[int, Value | None] = {0: None}
         self._from_shapes: set[int] = set()  # These values are shape arithmetic.
         self._side_results: dict[int, str] = {}  # We compute no later results, such as a norm's statistics.
@@ -116,7 +120,7 @@ class Reader:
             return [[call[position] for position in range(len(op.operands))]]
         if op.name == "builtin.split":
             return call.tensors(0)
-        result = CONVERTERS[op.name](self._builder, call)
+        result = self._result(call)
         if isinstance(result, tuple):
             self._from_shapes.difference_update(op.results)
             return result
@@ -132,6 +136,21 @@ class Reader:
         self._from_shapes.discard(op.results[0])
         return [result]
 
+    def _result(self, call: Call) -> Value | tuple[Node, ...]:
+        """Convert an op. If it cannot be done for all values of a scalar input, ask for one of them."""
+        self._values_read = []
+        try:
+            result = CONVERTERS[call.op.name](self._builder, call)
+        except (ModelError, TypeError):  # Comparing a dim with a number raises the latter.
+            operands = (node for at, value in enumerate(call.inputs) if value for node in call.tensors(at))
+            sizes = (size for node in operands for size in self._builder.shape(node))
+            if name := self._scalars.input_behind([*self._values_read, *sizes]):
+                raise self._needs_specialization(name) from None
+            raise
+        if name := self._scalars.overgrown_input([result] if isinstance(result, Node) else result):
+            raise self._needs_specialization(name)
+        return result
+
     def _value(self, number: int) -> Value | None:
         if number in self._side_results:
             raise UnsupportedError(f"it reads a result of {self._side_results[number]} other than the first")
@@ -144,19 +163,33 @@ class Reader:
         if name in self._source.specialized_values:
             self._from_shapes.update(call.op.results)
             return self._builder.literal(self._read_weight(name))
-        return self._builder.input(name, dtype, _describe_input(call.op)["shape"])
+        node = self._builder.input(name, dtype, _describe_input(call.op)["shape"])
+        if name + LENGTH in self._source.specialized_values:
+            self._builder.constraints.unify(node.shape[0], int(self._read_weight(name + LENGTH)))
+        return node
 
-    def _contents(self, node: Node) -> Array:
-        """Return a tensor that decides a shape. If only inputs are unknown, raise `NeedsSpecialization`."""
-        if (contents := self._folder.contents(node)) is not None:
-            return contents
-        unknown = [each.name for each in self._folder.unknown_inputs(node)]
-        if not unknown or CALL_SEED in unknown:
-            raise UnsupportedError("a shape or an axis depends on the values of a tensor")
+    def _contents(self, node: Node, as_dims: bool) -> Array:
+        """Return a tensor that decides a shape.
+
+        If only inputs are unknown, their values become dims, or else this raises `NeedsSpecialization`.
+        """
+        if (contents := self._folder.contents(node)) is None:
+            unknown = self._folder.unknown_inputs(node)
+            if not unknown or any(each.name == CALL_SEED for each in unknown):
+                raise UnsupportedError("a shape or an axis depends on the values of a tensor")
+            contents = self._scalars.contents_given(node, unknown, as_dims, self._needs_specialization)
+        if contents.dtype == object:
+            self._values_read += contents.flat
+        return contents
+
+    def _needs_specialization(self, name: str, is_length: bool = False) -> NeedsSpecialization:
         inputs = [_describe_input(op) for op in self._ops if op.name == "data"]
         fetches = {op.attributes["name"]: op for op in self._ops if op.name == "fetch"}
         outputs = [_describe_output(fetches[name]) for name in self._output_names()]
-        raise NeedsSpecialization(unknown[0], self._builder.constraints.origin, inputs, outputs)
+        origin = self._builder.constraints.origin
+        if is_length:
+            return NeedsSpecialization(name + LENGTH, origin, inputs, outputs, rank_of=name)
+        return NeedsSpecialization(name, origin, inputs, outputs)
 
     def _random_key(self, seed: int) -> Node:
         """Return a key for the next random op. A seed of 0 asks for new numbers on each call."""

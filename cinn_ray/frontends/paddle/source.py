@@ -43,6 +43,8 @@ class PaddleSource(Source):
                 if op.type is None:
                     raise ModelError(f"Weight {op.attributes['name']!r} of {self.label} has an unsupported type.")
                 self._types[op.attributes["name"]] = op.type
+        inputs = (op for op in self.ops if op.name == "data")
+        self.integer_inputs = [op.attributes["name"] for op in inputs if op.type and op.type.dtype.is_integer]
         self._payloads = self._open_weights(Path(f"{prefix}.pdiparams")) if self._types else {}
 
     @property

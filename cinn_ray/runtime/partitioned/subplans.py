@@ -11,6 +11,7 @@ from cinn_ray.dtypes import Array
 from cinn_ray.formats.formulas import Formula, dims_under
 from cinn_ray.formats.plan import BufferSpec, InputSpec, KernelStep, Plan, buffers_of, kernel_calls
 from cinn_ray.runtime.binding import shape_of
+from cinn_ray.runtime.feeds import carrier_shape, carrier_spec
 from cinn_ray.runtime.model import Shapes
 
 
@@ -20,18 +21,19 @@ class Subplan:
 
     plan: Plan
     reads: list[int]  # These buffers are its first inputs.
-    dims: list[int]  # Each of these dims of the whole plan is brought by a further input, an empty one of 0 x dim.
+    dims: list[int]  # Each of these dims of the whole plan is brought by a further input, its carrier.
 
     def input_shapes(self, sizes: Sequence[int], dims: Sequence[int]) -> Shapes:
         """Return the shapes of its inputs, given the whole plan's sizes and dims."""
         tensors = [shape_of(self.plan["buffers"][number], sizes) for number in self.reads]
-        return *tensors, *[(0, dims[dim]) for dim in self.dims]
+        return *tensors, *[carrier_shape(dims[dim]) for dim in self.dims]
 
     def feeds(self, values: Mapping[int | str, Any], sizes: Sequence[int], dims: Sequence[int]) -> dict[str, Array]:
         """Return its inputs by name, given the values of the whole plan's buffers."""
         specs = self.plan["buffers"]
         tensors = {str(number): values[number].reshape(shape_of(specs[number], sizes)) for number in self.reads}
-        return tensors | {f"dim {dim}": np.empty((0, dims[dim]), np.uint8) for dim in self.dims}
+        carriers = zip(self.plan["inputs"][len(self.reads) :], self.dims, strict=True)
+        return tensors | {spec["name"]: np.empty(carrier_shape(dims[dim]), np.uint8) for spec, dim in carriers}
 
 
 def split_plan(plan: Plan) -> Iterator[Subplan | None]:
@@ -88,7 +90,7 @@ def _subplan(
         )
         for n in reads
     ]
-    inputs += (InputSpec(name=f"dim {dim}", dtype="uint8", shape=[0, plan["dims"][dim]]) for dim in dims)
+    inputs += (carrier_spec(plan["dims"][dim]) for dim in dims)
     own = Plan(
         dims=[plan["dims"][dim] for dim in dims],
         formulas=[_with_own_dims(formula, dims) for formula in plan["formulas"]],

@@ -35,7 +35,7 @@ from cinn_ray.storage.leases import Leases
 from cinn_ray.tuning.search import tune
 from cinn_ray.tuning.task import Task
 from cinn_ray.tuning.workers import LocalWorkers
-from cinn_ray.warming.coordinator import Coordinator, Progress
+from cinn_ray.warming.coordinator import Coordinator, OnProgress
 from cinn_ray.warming.job import Job
 from cinn_ray.warming.worklist import find_work
 
@@ -77,7 +77,7 @@ def workloads() -> list[Demand]:
 
 
 def on_ray(
-    demands: list[Demand], targets: list[str], db: str | Path, setup: Setup, progress: Progress = lambda *_: None
+    demands: list[Demand], targets: list[str], db: str | Path, setup: Setup, progress: OnProgress = lambda *_: None
 ) -> float:
     """Seconds until the last group is stored, from when the workers have built a few other groups."""
     job, database = Job((), RANGES, tuple(targets), trials=0), Database(db)

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from cinn_ray.errors import BuildError, CinnRayError
+from cinn_ray.formats.jobs import Progress
 from cinn_ray.scheduler.environment import ray_environment
 from cinn_ray.scheduler.placement import HardwareRequest, Resources
 from cinn_ray.tuning.builder import Builder
@@ -82,6 +83,11 @@ class RayJob:
     def send(self, number: int, task: Task) -> None:
         with self._reporting_exit():
             self._connection.send((number, task))
+
+    def publish(self, progress: Progress) -> None:
+        """Set the job's metrics, which a cluster's node exports."""
+        with self._reporting_exit():
+            self._connection.send(progress)
 
     def receive(self, seconds: float) -> list[tuple[int, float | TaskResult]]:
         """Return tasks' numbers, each with the share that is done or with its result. Wait so long for the first."""

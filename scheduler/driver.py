@@ -23,8 +23,10 @@ from ray.exceptions import RayError
 from cinn_ray.backends.cpu.target import available_threads
 from cinn_ray.backends.gpu.families import family_of
 from cinn_ray.errors import BuildError, CinnRayError
+from cinn_ray.formats.jobs import Progress
 from cinn_ray.scheduler.autoscaling import ResourceRequests, for_missing_hardware, for_more_builders
 from cinn_ray.scheduler.client import Setup
+from cinn_ray.scheduler.metrics import JobMetrics
 from cinn_ray.scheduler.placement import HardwareRequest, Resources, local_resources, place_targets
 from cinn_ray.scheduler.pool import ActorPool
 from cinn_ray.scheduler.slots import device_options
@@ -130,11 +132,15 @@ def _serve(connection: Connection) -> None:
         connection.send(error)
         return
     pool, tasks = ActorPool(setup), SimpleQueue[tuple[int, Task]]()
-    threads = ThreadPoolExecutor()
+    threads, metrics = ThreadPoolExecutor(), JobMetrics(pool)
     running = [threads.submit(pool.serve), threads.submit(_schedule, connection, setup, pool, tasks)]
     while not any(thread.done() for thread in running):
         if connection.poll(0.5):
-            tasks.put(connection.recv())
+            message = connection.recv()
+            if isinstance(message, Progress):
+                metrics.publish(message)
+            else:
+                tasks.put(message)
     next(thread for thread in running if thread.done()).result()
 
 

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import secrets
 import socket
 import time
 from collections.abc import Iterator, Sequence
@@ -19,10 +18,9 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 
 from cinn_ray.errors import BuildError, UsageError
+from cinn_ray.formats.jobs import ADDRESS_VARIABLE, ID_PREFIX, PROGRESS_LINE
 
-_ADDRESS_VARIABLE = "RAY_API_SERVER_ADDRESS"
 _HOST = r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)"
-_ID_PREFIX = "cinn-ray-"
 _CONNECT_SECONDS, _ANSWER_SECONDS, _POLL_SECONDS = 5, 120, 1
 _STOP_SECONDS = 20  # A cancelled job has this long between SIGTERM and SIGKILL.
 
@@ -54,16 +52,16 @@ class _Client(JobSubmissionClient):
     """Ray's client, with timeouts, and with an address that the environment cannot override."""
 
     def __init__(self, address: str) -> None:
-        before = os.environ.get(_ADDRESS_VARIABLE)
-        os.environ[_ADDRESS_VARIABLE] = address
+        before = os.environ.get(ADDRESS_VARIABLE)
+        os.environ[ADDRESS_VARIABLE] = address
         self._read_timeout = _CONNECT_SECONDS
         try:
             super().__init__(address)
         finally:
             if before is None:
-                del os.environ[_ADDRESS_VARIABLE]
+                del os.environ[ADDRESS_VARIABLE]
             else:
-                os.environ[_ADDRESS_VARIABLE] = before
+                os.environ[ADDRESS_VARIABLE] = before
         self._read_timeout = _ANSWER_SECONDS
 
     def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
@@ -79,7 +77,7 @@ class JobServer:
     """A cluster's job server, of whose jobs only those that cinn-ray submitted are seen."""
 
     def __init__(self, address: str | None) -> None:
-        self.address = _parse_address(address or os.environ.get(_ADDRESS_VARIABLE))
+        self.address = _parse_address(address or os.environ.get(ADDRESS_VARIABLE))
         if not all(map(find_spec, ("aiohttp", "pydantic", "requests"))):
             raise UsageError("Ray's job client needs the cluster extra: pip install '.[cluster]'.")
         for name in ("ray", "ray.dashboard.modules.dashboard_sdk"):  # They narrate each upload.
@@ -94,6 +92,7 @@ class JobServer:
         package: Path,
         pip: Sequence[str],
         *,
+        job_id: str,
         models: Sequence[str],
         targets: Sequence[str],
         db: str,
@@ -106,9 +105,9 @@ class JobServer:
             **({"pip": list(pip)} if pip else {}),
         }
         with self._translating_errors():
-            job_id = self._client.submit_job(
+            self._client.submit_job(
                 entrypoint=command,
-                submission_id=_ID_PREFIX + secrets.token_hex(4),
+                submission_id=job_id,
                 runtime_env=environment,
                 metadata={"models": "\n".join(models), "targets": "\n".join(targets), "db": db},
             )
@@ -117,13 +116,13 @@ class JobServer:
     def records(self) -> list[JobRecord]:
         """Return all our jobs, the oldest first."""
         with self._translating_errors():
-            ours = [each for each in self._client.list_jobs() if (each.submission_id or "").startswith(_ID_PREFIX)]
+            ours = [each for each in self._client.list_jobs() if (each.submission_id or "").startswith(ID_PREFIX)]
         return [_record(each) for each in sorted(ours, key=lambda each: each.start_time or 0)]
 
     def find(self, job_id: str) -> JobRecord:
         with self._translating_errors():
             try:
-                if re.fullmatch(rf"{_ID_PREFIX}\w+", job_id):
+                if re.fullmatch(rf"{ID_PREFIX}\w+", job_id):
                     return _record(self._client.get_job_info(job_id))
             except _NotFoundError:
                 pass
@@ -141,6 +140,11 @@ class JobServer:
             if is_last:
                 return
             time.sleep(_POLL_SECONDS)
+
+    def progress(self, job_id: str) -> str:
+        """Return how far the job's log says that it has come. Its database may be out of this machine's reach."""
+        lines = re.findall(f"^{PROGRESS_LINE}(.*)", "".join(self.log(job_id)), re.MULTILINE)
+        return str(lines[-1]) if lines else ""
 
     def cancel(self, job_id: str) -> JobRecord:
         """Stop a job, and return its record once it has ended, or should have."""
@@ -191,7 +195,7 @@ class JobServer:
 
 def _parse_address(address: str | None) -> str:
     if not address:
-        raise UsageError(f"Name the cluster's job server with --address http://HOST:8265, or in {_ADDRESS_VARIABLE}.")
+        raise UsageError(f"Name the cluster's job server with --address http://HOST:8265, or in {ADDRESS_VARIABLE}.")
     if re.fullmatch(rf"{_HOST}:\d{{1,5}}/?", address):
         address = f"http://{address}"
     # Given any other form, Ray's client would join the cluster, or import a module named after the scheme.

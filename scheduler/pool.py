@@ -6,7 +6,7 @@ One thread owns all slots and queues. Others, and Ray's callbacks, only post eve
 import math
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -65,6 +65,10 @@ class ActorPool:
         """The number of searches that keeps all workers busy, though each often waits for the slowest of a batch."""
         return 2 * max(self.builder_count, 1) + sum(1 for slot in self._slots if slot.spec.resource)
 
+    @property
+    def waiting_calls(self) -> int:
+        return sum(map(len, list(self._queues.values())))
+
     def resources(self) -> Resources:
         """Return the hardware that the runners have reported so far."""
         runners = [slot for slot in self._slots if not slot.is_builder]
@@ -83,7 +87,7 @@ class ActorPool:
     def build(
         self, method: Callable[..., T], calls: Sequence[tuple[object, ...]], deadline: float = math.inf
     ) -> list[T | Rejected | None]:
-        return self._gather([Call(method, arguments, None, False, deadline) for arguments in calls])
+        return list(self._submit([Call(method, arguments, None, False, deadline) for arguments in calls]))
 
     def run(
         self,
@@ -95,7 +99,12 @@ class ActorPool:
     ) -> list[T | Rejected | None]:
         # Ray pins nothing to cores, so builders must pause beside a CPU runner. A GPU keeps its own time.
         exclusive = exclusive and device.uses_cores
-        return self._gather([Call(method, arguments, device, exclusive, deadline) for arguments in calls])
+        return list(self._submit([Call(method, arguments, device, exclusive, deadline) for arguments in calls]))
+
+    def time_each(
+        self, device: DeviceSpec, method: Callable[..., T], calls: Sequence[tuple[object, ...]], deadline: float
+    ) -> Iterator[T | Rejected | None]:
+        return self._submit([Call(method, arguments, device, device.uses_cores, deadline) for arguments in calls])
 
     def serve(self) -> None:
         """Run the pool's event loop, which never returns."""
@@ -112,11 +121,11 @@ class ActorPool:
                 self._fail_unservable_calls()
             self._assign_builders(self._assign_runners())
 
-    def _gather(self, calls: Sequence[Call]) -> list[Any]:
-        """Queue a batch of calls from a search's thread, and wait for all their results."""
+    def _submit(self, calls: Sequence[Call]) -> Iterator[Any]:
+        """Queue a batch of calls from a search's thread. Iterating waits for each of their results in turn."""
         if calls:
             self._events.put(lambda: self._queue_of(calls[0]).extend(calls))
-        return [call.result.result() for call in calls]
+        return (call.result.result() for call in calls)
 
     def _queue_of(self, call: Call) -> deque[Call]:
         return self._queues[call.device, call.is_exclusive]

@@ -68,7 +68,7 @@ class Database:
     def without_retries(self) -> Database:
         """Return the same database for a caller that would rather hear at once that its server is lost."""
         twin = copy(self)
-        twin._retries = False
+        twin._retries, twin._version = False, None  # It may have been upgraded since this one last looked.
         return twin
 
     def hint(self, words: str) -> str:

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import sqlalchemy as sa
 
 from cinn_ray.storage.connection import Database, retried
-from cinn_ray.storage.plans import model_columns, put_plan
-from cinn_ray.storage.rows import Row, as_dicts, delete_rows, timestamp
+from cinn_ray.storage.plans import list_models, model_columns, put_plan
+from cinn_ray.storage.rows import Row, as_dicts, delete_rows, in_utc, put, timestamp
 from cinn_ray.storage.schema import misses, plans
 from cinn_ray.storage.serving import ModelKey, PlanEntry
 
@@ -48,7 +49,8 @@ def list_misses(database: Database) -> list[Miss]:
     if not database.exists():
         return []
     with database.reading() as connection:
-        rows = as_dicts(connection.execute(sa.select(misses).order_by(misses.c.calls.desc(), *misses.primary_key)))
+        query = sa.select(misses).where(misses.c.calls > 0).order_by(misses.c.calls.desc(), *misses.primary_key)
+        rows = as_dicts(connection.execute(query))
     return [
         Miss(
             ModelKey(row["graph_hash"], row["constants_hash"]),
@@ -59,6 +61,22 @@ def list_misses(database: Database) -> list[Miss]:
         )
         for row in rows
     ]
+
+
+def copy_uses(source: Database, destination: Database) -> None:
+    """Copy the rows without calls, which say that a server has a model loaded, for the models that both know."""
+
+    def read_uses(connection: sa.Connection) -> dict[tuple[str, ...], Row]:
+        rows = as_dicts(connection.execute(sa.select(misses).filter_by(dims="{}")))
+        return {(row["graph_hash"], row["constants_hash"], row["target"]): row for row in rows}
+
+    if not (source.exists() and destination.exists()) or not (uses := source.read(read_uses)):
+        return
+    known, stored = destination.read(read_uses), {model.key for model in list_models(destination)}
+    for key, row in uses.items():
+        old, seen_at = known.get(key), in_utc(row["seen_at"])
+        if key[:2] in stored and (not old or in_utc(old["seen_at"]) < seen_at):
+            destination.write(partial(put, table=misses, row=(old or row | {"calls": 0}) | {"seen_at": seen_at}))
 
 
 def forget_misses(database: Database, tuned: Collection[Miss]) -> None:

@@ -45,7 +45,7 @@ def count_contents(database: Database) -> Row:
             "kernels": sum(row["kernels"] for row in targets),
             "binaries": connection.scalar(sa.select(count).select_from(binaries)),
             "trials": connection.scalar(sa.select(count).select_from(trials)),
-            "misses": connection.scalar(sa.select(count).select_from(misses)),
+            "misses": connection.scalar(sa.select(count).select_from(misses).where(misses.c.calls > 0)),
         }
     targets.sort(key=lambda row: (row["target"], row["revision"], row["device"] or "", row["threads"] or 0))
     return {

@@ -1,12 +1,14 @@
 """This is `cinn-ray warm`, whose flags follow from the fields of a job."""
 
-from contextlib import nullcontext
+import sys
 from dataclasses import asdict
+from functools import partial
 from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from cinn_ray.cli.progress import ProgressLog, showing_progress
 from cinn_ray.cli.terminal import JsonOption, brief_place, console, job_flag, print_json, print_table, ratio
 from cinn_ray.errors.quoting import command
 from cinn_ray.util.units import counted
@@ -45,35 +47,42 @@ warm.__signature__ = _signature()  # type: ignore[attr-defined]
 
 def run_and_report(job: Job, as_json: bool) -> None:
     """Show progress and the summary, and exit with the job's code."""
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
     from cinn_ray.warming.run import run_job
 
-    errors = console(stderr=True)
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    bar = Progress(*columns, console=errors, refresh_per_second=2, transient=True)
-    with bar if errors.is_terminal else nullcontext():  # In older versions of rich, a disabled bar prints a line.
-        task = bar.add_task("Planning", total=None)
-        logged: set[int] = set()
-
-        def advance(done: int, total: int) -> None:
-            bar.update(task, description="Building kernels", completed=done, total=total)
-            tenth = 10 * done // max(total, 1)
-            if not errors.is_terminal and tenth not in logged:
-                logged.add(tenth)
-                errors.print(f"Building kernels: {done}/{total}")
-
-        summary = run_job(job, advance)
-    if as_json:
-        print_json(asdict(summary))
-    else:
-        _print_summary(summary, job)
-    for failure in summary.failures:
-        errors.print(f"error: {failure}")
+    if job.watch:
+        _watch(job, as_json)
+        return
+    with showing_progress() as on_progress:
+        summary = run_job(job, on_progress=on_progress)
+    _report(summary, job, as_json)
     fails_check = job.check and summary.left > 0
     if fails_check:
         _print_failed_check(summary, job)
     raise typer.Exit(1 if summary.failed or fails_check else 0)
+
+
+def _watch(job: Job, as_json: bool) -> None:
+    """Report each round. A signal is how a watcher is meant to end, so it is no failure."""
+    from cinn_ray.storage.connection import Database
+    from cinn_ray.warming.run import run_watcher
+
+    errors = console(stderr=True)
+    errors.print(f"Watching {Database(job.db)} for the shapes that servers record.")
+    on_summary = partial(_report, job=job, as_json=as_json)
+    try:
+        run_watcher(job, ProgressLog(), on_summary, lambda message: errors.print(f"error: {message}"))
+    except KeyboardInterrupt:
+        errors.print("Stopped. What is stored is kept, and so are the shapes that are not yet tuned.")
+
+
+def _report(summary: "Summary", job: Job, as_json: bool) -> None:
+    if as_json:
+        print_json(asdict(summary))
+    else:
+        _print_summary(summary, job)
+    sys.stdout.flush()
+    for failure in summary.failures:
+        console(stderr=True).print(f"error: {failure}")
 
 
 def _print_failed_check(summary: "Summary", job: Job) -> None:
@@ -89,6 +98,8 @@ def _print_failed_check(summary: "Summary", job: Job) -> None:
 
 
 def _print_summary(summary: "Summary", job: Job) -> None:
+    from cinn_ray.planning.sampling import DEFAULT_RANGE
+
     is_dry_run = job.mode != "build"
     counts = ("uses", "kernels", *(("stored", "left") if is_dry_run else ("new", "gain")))
     rows = [
@@ -124,7 +135,7 @@ def _print_summary(summary: "Summary", job: Job) -> None:
             "Outside our kernels: " + ", ".join(f"{name} x{count}" for name, count in summary.library_ops.items())
         )
     for name in summary.default_dims:
-        low, high = summary.dims[name]
+        low, high = DEFAULT_RANGE
         option = command("--dim", f"{name}=LO..HI")
         out.print(f"{name} was given no range, so it got the default, {low}..{high}. Set one with {option}.")
     for note in summary.notes:

@@ -56,6 +56,7 @@ class PlannedModel:
     corrected_ops: list[str] = field(default_factory=list)  # `Source.corrected_ops` gave these.
     dim_aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     computed_tensors: frozenset[str] = frozenset()
+    own_ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # A job file gave these for it alone.
 
     @property
     def records(self) -> dict[str, str]:

@@ -18,13 +18,13 @@ _MAX_DIMS_IN_A_NAME = 6
 
 
 def ranges_of(model: PlannedModel, given: Ranges) -> dict[str, tuple[int, int]]:
-    """Return each dim's range as given, else as the model declares it, else as a name such as "past + seq" implies.
+    """Return each dim's range: the model's own, or as given, or as declared, or as a name such as "past + seq" implies.
 
     Such a name is only a hint. Exporters write some that are false, and other runtimes never check them.
     """
     check_signs(model, given)
     names = model.plan["dims"]
-    ranges = {name: ends for name, ends in {**model.ranges, **given}.items() if name in names}
+    ranges = {name: ends for name, ends in {**model.ranges, **given, **model.own_ranges}.items() if name in names}
     for name in names:
         with suppress(SyntaxError, KeyError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
             tree = ast.parse(name.strip(), mode="eval").body

@@ -42,7 +42,7 @@ def freeze_model(model: PlannedModel) -> dict[str, Any]:
     """
     table = FormulaTable(model.constraints.symbols)
     replacements = [(table.row(old), table.row(new)) for old, new in model.constraints.replacements.items()]
-    names = "label", "key", "constants", "plan", "revision", "ranges"
+    names = "label", "key", "constants", "plan", "revision", "ranges", "own_ranges"
     return {name: getattr(model, name) for name in names} | {
         "records": list(model.records),
         "equal": [table.rows, replacements],
@@ -58,5 +58,7 @@ def thaw_model(frozen: Mapping[str, Any]) -> PlannedModel:
     formulas, replacements = frozen["equal"]
     rows = from_formulas(formulas, model.constraints.symbols)
     model.constraints.replacements = {rows[old]: rows[new] for old, new in replacements}
-    ranges = {name: (low, high) for name, (low, high) in frozen["ranges"].items()}
-    return replace(model, ranges=ranges)
+    ranges, own_ranges = (
+        {name: (low, high) for name, (low, high) in frozen[key].items()} for key in ("ranges", "own_ranges")
+    )
+    return replace(model, ranges=ranges, own_ranges=own_ranges)

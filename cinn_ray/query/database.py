@@ -14,6 +14,7 @@ from cinn_ray.storage import queries
 from cinn_ray.storage.bundles import export_bundle, import_bundle
 from cinn_ray.storage.connection import Database, Location
 from cinn_ray.storage.coverage import common_coverage, read_coverage
+from cinn_ray.storage.jobs import find_job, list_jobs
 from cinn_ray.storage.kernel_diff import Side, differences
 from cinn_ray.storage.misses import list_misses
 from cinn_ray.storage.modules import as_listed
@@ -123,6 +124,14 @@ class KernelDatabase:
             | {name: getattr(miss, name) for name in ("target", "dims", "calls", "seen_at")}
             for miss in list_misses(self._database)
         ]
+
+    def jobs(self) -> list[Row]:
+        """List the jobs, as `cinn-ray jobs ls` does."""
+        return list_jobs(self._database)
+
+    def job(self, job_id: str) -> Row:
+        """Return one job with its summary, as `cinn-ray jobs show` does."""
+        return find_job(self._database, job_id)
 
     def diff(
         self,

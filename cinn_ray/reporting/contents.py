@@ -11,9 +11,13 @@ from cinn_ray.reporting.groups import Group, read_group
 from cinn_ray.reporting.sources import SourceReader
 from cinn_ray.reporting.tallies import Tally, tally_groups, total
 from cinn_ray.storage.connection import Database
+from cinn_ray.storage.jobs import list_jobs
 from cinn_ray.storage.modules import ListedModel, as_listed
 from cinn_ray.storage.plans import groups_of, list_models
+from cinn_ray.storage.rows import Row
 from cinn_ray.storage.selection import Selection
+
+_MAX_JOBS = 20
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Contents:
     gains: dict[str, float | None]  # It has the mean gain of each of `groups`.
     overall: Tally
     preludes: dict[str, int]  # It numbers the distinct headers that sources start with.
+    jobs: list[Row]  # These are the latest, whatever the filters.
 
     def users(self, group: Group) -> list[str]:
         """Return the names of the listed models that run this group."""
@@ -77,4 +82,10 @@ def gather(
         gains={name: totals[name].gain for name in best},
         overall=total(totals.values()),
         preludes=source_reader.preludes,
+        jobs=[_without_folders(job) for job in reversed(list_jobs(database, _MAX_JOBS))],
     )
+
+
+def _without_folders(job: Row) -> Row:
+    """Return a job with its models' names. Its failures may name folders, so the page only counts them."""
+    return job | {"models": [name if "://" in name else Path(name).name for name in job["settings"]["models"]]}

@@ -9,6 +9,7 @@ import jinja2
 
 from cinn_ray.reporting import charts
 from cinn_ray.reporting.contents import Contents
+from cinn_ray.util.units import format_time
 
 
 def render(contents: Contents) -> str:
@@ -23,5 +24,6 @@ def render(contents: Contents) -> str:
     # The page's policy admits this style sheet by its digest, and nothing else.
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     environment.globals["charts"] = charts
+    environment.filters["time"] = format_time
     template = environment.get_template("report.html")
     return template.render(report=contents, style=style, style_digest=digest, now=datetime.now(UTC))

@@ -7,7 +7,6 @@ tensor memory, and on a GPU it does not wait.
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from copy import copy
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
@@ -42,6 +41,7 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
         self._binder, self._load, self._alignment = Binder(plan, kernels, alignment), load, alignment
         self._loaded: dict[str, KernelT] = {}
         self._programs: dict[Hashable, ProgramT] = {}
+        self._constants: dict[BufferKey, Any] = {}
         self._peers = Executors()
 
     def __copy__(self) -> Self:
@@ -64,8 +64,8 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
     def take_kernels(self, kernels: KernelTable, repacked: Repacked) -> None:
         """Bind later calls to these kernels. Calls in other threads go on, and nothing changes if this raises."""
         if kernels is not self._kernels:
-            constants = repack(self._plan, kernels, self._constants, self._constant_memory, repacked)
-            self._replace_kernels(kernels, constants)
+            held = self._constants  # There are none if its weights were deferred.
+            self._replace_kernels(kernels, held and repack(self._plan, kernels, held, self._constant_memory, repacked))
 
     def _replace_kernels(self, kernels: KernelTable, constants: dict[BufferKey, Any]) -> None:
         """Load the new kernels here rather than in a call, and then switch to them."""
@@ -77,7 +77,7 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
                 loaded[name] = self._loaded[name]
             elif kernel.fusion_hash in hashes and kernel is not self._kernels.get(cell) and name not in loaded:
                 loaded[name] = self._load(kernel)
-        self._kernels, self._constants, self._loaded, self._binder = kernels, constants, loaded, binder
+        self._constants, self._loaded, self._binder, self._kernels = constants, loaded, binder, kernels
         self._programs = {}  # This comes last, so that `_remember` puts no old program into it.
 
     @abstractmethod
@@ -98,9 +98,10 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
 
     def with_weights(self, weights: Weights) -> Self:
         """Return a model of the same plan with other weights. The two share their kernels and their working memory."""
-        twin = copy(self)
-        twin._binder, twin._programs = Binder(self._plan, self._kernels, self._alignment), {}
+        twin = super().__copy__()
+        twin._binder, twin._programs = Binder(self._plan, twin._kernels, self._alignment), {}
         twin._prepare(weights, self._constant_memory)
+        twin.join(self._peers)  # A refresh must not meet it before it has its own constants.
         return twin
 
     def _program_key(self, shapes: Shapes) -> Hashable:

@@ -1,4 +1,7 @@
-"""Counting the shapes that run untuned. A call only adds to a counter; a thread of its own does the writing."""
+"""Counting the shapes that run untuned. A call only adds to a counter; a thread of its own does the writing.
+
+Another thread reports each hour that the model is loaded, so that `db gc` keeps one that always runs tuned.
+"""
 
 import atexit
 import os
@@ -11,12 +14,15 @@ from contextlib import closing, suppress
 
 from cinn_ray.errors import DatabaseError, ReadOnlyError
 from cinn_ray.errors.quoting import warn
+from cinn_ray.formats.versions import SCHEMA_VERSION
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.location import default_misses_file
 from cinn_ray.storage.misses import Miss, add_misses
 from cinn_ray.storage.serving import PlanEntry
 
 FLUSH_SECONDS = 5.0
+REPORT_SECONDS = 3600.0
+_REPORTER_SECONDS = 60.0
 _PATIENCE_SECONDS = 5.0  # The wait for a locked file is short, since an exit or a fork may be waiting too.
 
 _recorders: weakref.WeakSet["Recorder"] = weakref.WeakSet()
@@ -31,8 +37,10 @@ class Recorder:
         """Without a file, counts go to the database if it takes them, and else to the default file."""
         self._database, self._file = database, file
         self._entry, self._records, self._target = entry, records, target
+        self._report_at = 0.0  # The next report of use is due at this time.monotonic().
         self.reset()
         _recorders.add(self)
+        _reporter.start()
 
     def reset(self) -> None:
         self._counts: defaultdict[tuple[int, ...], int] = defaultdict(int)
@@ -57,6 +65,15 @@ class Recorder:
                 for dims, calls in taken:
                     self._counts[dims] += calls
                 raise
+            self._report_use()
+
+    def _report_use(self) -> None:
+        """Store a shape without calls, if that is due. It says only that the model is in use."""
+        if time.monotonic() >= self._report_at:
+            with suppress(ReadOnlyError), _opened(self._file or self._database) as database:
+                if database.version() in (None, SCHEMA_VERSION):  # A migration would lock out older servers.
+                    self._add(database, [Miss(self._entry.key, self._target, {}, calls=0)])
+            self._report_at = time.monotonic() + REPORT_SECONDS
 
     def _write(self, counted: list[Miss]) -> None:
         """Add counts to the file, or to the database until that turns out to be read-only."""
@@ -70,8 +87,7 @@ class Recorder:
         self._add(self._file, counted)
 
     def _add(self, place: Database, counted: list[Miss]) -> None:
-        database = place if place.is_server else Database(str(place), _PATIENCE_SECONDS)
-        with closing(database):
+        with _opened(place) as database:
             database.require_no_bundle()
             add_misses(database, self._entry, self._records, counted)
 
@@ -99,9 +115,38 @@ class Recorder:
         try:
             self.flush()
         except DatabaseError as error:
-            warn(f"{error} The shapes that ran untuned are not yet recorded.", stacklevel=1)
+            warn(f"{error} The model's use, and the shapes that ran untuned, are not yet recorded.", stacklevel=1)
             return False
         return True
+
+
+def _opened(place: Database) -> closing[Database]:
+    return closing(place.without_retries() if place.is_server else Database(str(place), _PATIENCE_SECONDS))
+
+
+class _Reporter:
+    """The thread that flushes every recorder now and then, for as long as there is any."""
+
+    def __init__(self) -> None:
+        self._is_running, self._lock = False, threading.Lock()
+
+    def start(self) -> None:
+        with self._lock, suppress(RuntimeError):  # Some versions start no thread while Python exits.
+            if not self._is_running:
+                threading.Thread(target=self._run, name="cinn-ray uses", daemon=True).start()
+                self._is_running = True
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(_REPORTER_SECONDS)
+            with self._lock:
+                if not _recorders:
+                    self._is_running = False
+                    return
+            flush_all()
+
+
+_reporter = _Reporter()
 
 
 @atexit.register
@@ -111,8 +156,11 @@ def flush_all() -> None:
 
 
 def _start_afresh() -> None:
+    global _reporter
+    _reporter = _Reporter()
     for recorder in _recorders:
         recorder.reset()  # The parent writes what it had counted.
+        _reporter.start()  # The parent may exit, as a daemon's does.
 
 
 os.register_at_fork(after_in_child=_start_afresh)

@@ -26,19 +26,19 @@ def pack(job: Job, folder: Path, warn: Callable[[str], None]) -> tuple[list[str]
         if len(job.models) == 1:
             raise
         raise ModelError(f"{error} None of the job's models can be read, so nothing was submitted.") from error
-    plans_by_name = dict(zip(_names(job.models), plans, strict=True))
-    skipped = [name for name, own_plans in plans_by_name.items() if not own_plans]
+    plans_by_name = list(zip(_names(job.models), plans, strict=True))  # One file may come with several precisions.
+    skipped = [name for name, own_plans in plans_by_name if not own_plans]
     for name, problem in zip(skipped, errors, strict=False):
         warn(f"{name} is left out. {problem}")
-    models = [replace(model, label=name) for name, own_plans in plans_by_name.items() for model in own_plans]
+    models = [replace(model, label=name) for name, own_plans in plans_by_name for model in own_plans]
     job = without_aliases(job, models)
     dims = dim_names(models, job, is_complete=not skipped)
     # The job drops the dims that only a skipped model may have, and the input values, which are now in the plans.
     shapes = tuple((known, weight) for sizes, weight in job.shapes if (known := _only(sizes, dims)))
-    job = replace(job, models=(), ranges=_only(job.ranges, dims), shapes=shapes, values={})
+    job = replace(job, models=(), ranges=_only(job.ranges, dims), shapes=shapes, values={}, model_settings=())
     (folder / _JOB).write_text(json.dumps({field.name: getattr(job, field.name) for field in fields(job)}), "utf-8")
     (folder / _PLANS).write_bytes(gzip.compress(json.dumps(list(map(freeze_model, models))).encode()))
-    return [name for name in plans_by_name if name not in skipped], skipped
+    return list(dict.fromkeys(model.label for model in models)), skipped
 
 
 def unpack(folder: Path) -> Job:

@@ -8,10 +8,12 @@ from tempfile import TemporaryDirectory
 
 from cinn_ray.backends.targets import family_name
 from cinn_ray.errors import UsageError
+from cinn_ray.formats.jobs import new_job_id
 from cinn_ray.scheduler.jobs import JobRecord, JobServer
 from cinn_ray.storage.connection import Database
 from cinn_ray.submission.job_archive import pack
 from cinn_ray.submission.requirements import requirements
+from cinn_ray.warming.history import whoami
 from cinn_ray.warming.job import Job
 
 _BUILDERS_EXTRAS = {"cuda": ("nvrtc", "triton"), "hip": ("triton",)}
@@ -43,7 +45,8 @@ def submit_job(job: Job, address: str | None, install: bool, warn: Callable[[str
     with TemporaryDirectory(prefix="cinn-") as temporary:
         folder, package = Path(temporary, "job"), Path(temporary, "cinn_ray")
         folder.mkdir()
-        names, skipped = pack(replace(job, db=database.public_url), folder, warn)
+        job = replace(job, db=database.public_url, submission_id=new_job_id(), submitted_by=whoami())
+        names, skipped = pack(job, folder, warn)
         # In a copy, links are real folders, and no .gitignore above it hides a file from Ray.
         shutil.copytree(Path(__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))
         (folder / "requirements.txt").write_text("\n".join(needs), "utf-8")
@@ -52,6 +55,7 @@ def submit_job(job: Job, address: str | None, install: bool, warn: Callable[[str
             folder,
             package,
             requirements("postgres", *extras) if install else (),
+            job_id=job.submission_id,
             models=names,
             targets=job.targets,
             db=database.public_url,

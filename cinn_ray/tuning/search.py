@@ -10,7 +10,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 from cinn_ray.backends.registry import AnySchedule, backend_for
 from cinn_ray.formats.buckets import GENERIC
@@ -23,6 +24,8 @@ from cinn_ray.tuning.runner import Runner
 from cinn_ray.tuning.task import BucketRequest, History, Task, TaskResult, Winners
 from cinn_ray.tuning.workers import Workers
 
+Report: TypeAlias = Callable[[float], None]
+
 
 class _Round(NamedTuple):
     """Where a round of the search ends, in shares of the task's trials and of its time."""
@@ -33,11 +36,12 @@ class _Round(NamedTuple):
 
 
 _ROUNDS = (_Round(0.5, 0.35, 0.6), _Round(0.8, 0.68, 0.75), _Round(1.0, 0.8, 0.85))
+_BUILDING_SHARE = 0.4  # About so much of a round goes into building, and the rest into racing.
 _RESTARTS = 8  # The search also climbs from so many of an earlier job's fastest schedules.
 _MAX_TIMED_SECONDS = 0.011  # A timed shape's call may be estimated to take this much longer than the smallest shape's.
 
 
-def tune(task: Task, workers: Workers, report: Callable[[float], None] = lambda share: None) -> TaskResult:
+def tune(task: Task, workers: Workers, report: Report = lambda share: None) -> TaskResult:
     """Build and tune the task's kernels, or check those that it brings, and return what is to be stored.
 
     `report` is called with roughly the share of the search that is done.
@@ -54,6 +58,15 @@ def tune(task: Task, workers: Workers, report: Callable[[float], None] = lambda 
         return replace(result, probe=probe)
     checks = {name: Check("uncheckable") if it.outcome == "unchecked" else it for name, it in result.checks.items()}
     return replace(result, checks=checks)
+
+
+def _share_at(number: int, part: float) -> float:
+    """Return about how much of a search is done at a part of a round. The defaults count for half a round."""
+    return (number - 0.5 + part) / (len(_ROUNDS) + 1)
+
+
+def _report_between(report: Report, start: float, end: float, share: float) -> None:
+    report(start + (end - start) * share)
 
 
 def _check_stored(task: Task, workers: Workers) -> TaskResult:
@@ -96,7 +109,7 @@ class Search:
         points = tuple(point for point in request.points if seconds(point) <= limit)
         return replace(request, points=points) if points else replace(request, fits_memory=False)
 
-    def run(self, report: Callable[[float], None]) -> TaskResult:
+    def run(self, report: Report) -> TaskResult:
         """Return a row for each bucket: rebuilt from its stored schedule, tuned, or inherited from a neighbour."""
         task, candidates = self._task, self._candidates
         generic = candidates.add_generic(self._backend.generic)
@@ -151,7 +164,7 @@ class Search:
         failed = {name: Check("failed", fault) for name, fault in self._candidates.failures.items()}
         return {kernel.binary.hash: check for kernel in kernels} | failed
 
-    def _search(self, buckets: Sequence[BucketState], report: Callable[[float], None]) -> int:
+    def _search(self, buckets: Sequence[BucketState], report: Report) -> int:
         """Propose and race candidates in rounds, and return how many new ones were built."""
         task, candidates = self._task, self._candidates
         by_weight = sorted(buckets, key=lambda bucket: -bucket.weight)  # Time runs out on those that count least.
@@ -163,9 +176,11 @@ class Search:
         searched = [bucket for bucket in buckets if bucket.wants_trials]
         spent = min((bucket.spent for bucket in searched), default=task.trials)
         for number, (trials, building, racing) in enumerate(_ROUNDS if buckets else (), start=1):
+            report(_share_at(number, 0))
             self._propose(searched, given + math.ceil(trials * (task.trials - spent)), self._deadline(building))
-            self._race(by_weight, self._deadline(racing))
-            report(number / (len(_ROUNDS) + 1))
+            built, raced = _share_at(number, _BUILDING_SHARE), _share_at(number, 1)
+            report(built)
+            self._race(by_weight, self._deadline(racing), partial(_report_between, report, built, raced))
         # The library comes last, since ours could not climb on from one of its algorithms.
         for bucket, schedules in from_library.items():
             # The default stands behind each, so they fall with it if a race has found it wrong.
@@ -280,7 +295,7 @@ class Search:
         suitable = (label for label, schedule in schedules.items() if self._backend.suits(schedule, bucket.workload))
         return schedules.get(nearest_bucket(bucket.label, suitable) or "")
 
-    def _race(self, buckets: Sequence[BucketState], deadline: float) -> None:
+    def _race(self, buckets: Sequence[BucketState], deadline: float, report: Report = lambda share: None) -> None:
         """Time each bucket's new candidates beside its best so far, and note the results in the bucket."""
         task, built = self._task, self._candidates.built
         assert task.device
@@ -291,8 +306,9 @@ class Search:
 
         lineups = {bucket: lineup for bucket in buckets if (lineup := self._lineup(bucket))}
         calls = [call(bucket, lineup) for bucket, lineup in lineups.items()]
-        outcomes = self._workers.run(task.device, Runner.race, calls, exclusive=True, deadline=deadline)
-        for (bucket, lineup), results in zip(lineups.items(), outcomes, strict=True):
+        outcomes = self._workers.time_each(task.device, Runner.race, calls, deadline)
+        for count, ((bucket, lineup), results) in enumerate(zip(lineups.items(), outcomes, strict=True), start=1):
+            report(count / len(calls))
             if isinstance(results, Rejected):  # Racing them one at a time shows whose fault it was.
                 singles = [call(bucket, {name: schedule}) for name, schedule in lineup.items()]
                 pairs = zip(lineup, self._workers.run(task.device, Runner.race, singles, exclusive=True), strict=True)

@@ -3,7 +3,7 @@
 import math
 import platform
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeAlias, TypeVar
 
 from cinn_ray.backends.targets import CPU
@@ -32,6 +32,11 @@ class Workers(Protocol):
     ) -> list[T | Rejected | None]:
         """Call a runner's method. If `exclusive`, nothing else runs on the runner's cores meanwhile."""
 
+    def time_each(
+        self, device: DeviceSpec, method: Callable[..., T], calls: Calls, deadline: float
+    ) -> Iterator[T | Rejected | None]:
+        """Make exclusive calls as `run` does, and yield their results in order, as soon as each is known."""
+
 
 class LocalWorkers:
     """Workers that do everything in the calling process, one call after another."""
@@ -55,3 +60,8 @@ class LocalWorkers:
                 self._runners[family] = GpuRunner([family], self._ordinal, self._only_checks)
         runner = self._runners[family]
         return [runner.perform(device, method, each) if time.monotonic() < deadline else None for each in calls]
+
+    def time_each(
+        self, device: DeviceSpec, method: Callable[..., T], calls: Calls, deadline: float
+    ) -> Iterator[T | Rejected | None]:
+        return (self.run(device, method, [each], exclusive=True, deadline=deadline)[0] for each in calls)

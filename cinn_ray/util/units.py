@@ -78,6 +78,15 @@ def format_size(size: int) -> str:
     return f"{size / 1000**power:.1f} {'kMGT'[power - 1]}B" if power else f"{size} B"
 
 
+def format_time(seconds: float) -> str:
+    """Spell a time in one unit, such as "40 s", "12 min" or "3.5 h"."""
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 2 * _SECONDS["h"]:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / _SECONDS['h']:.1f} h" if seconds < 2 * _SECONDS["d"] else f"{seconds / _SECONDS['d']:.1f} d"
+
+
 def counted(count: int, noun: str) -> str:
     """Return a count with its noun, such as "1 kernel" or "3 kernels"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

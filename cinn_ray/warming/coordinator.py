@@ -13,6 +13,7 @@ from itertools import count
 
 from cinn_ray.backends.targets import stored_name
 from cinn_ray.formats.buckets import GENERIC
+from cinn_ray.formats.jobs import Progress
 from cinn_ray.formats.versions import REVISION
 from cinn_ray.scheduler.client import RayJob
 from cinn_ray.storage import tuning_results
@@ -21,9 +22,10 @@ from cinn_ray.storage.connection import Database
 from cinn_ray.storage.leases import LeaseKey, Leases
 from cinn_ray.tuning.task import CpuSpec, Task, TaskResult
 from cinn_ray.warming.job import Job
+from cinn_ray.warming.summary import describe_failure
 from cinn_ray.warming.worklist import Stored, WorkItem, subtract_stored
 
-Progress = Callable[[int, int], None]  # It gets the kernels that are done, and their total.
+OnProgress = Callable[[Progress], None]  # It is called at least twice a second, whether or not anything has changed.
 
 _POLL_SECONDS = 0.5  # A lease that another job holds is also asked for again this often.
 _MIN_SEARCH_SECONDS = 2
@@ -37,27 +39,33 @@ class _Step:
     work: WorkItem
     is_first: bool  # It builds what serving needs; the second step does the rest.
     size: int  # It counts for so many kernels in the progress.
-    done: int = 0
+    share: float = 0  # So much of it is done.
     tunes: bool = False
 
 
 class Coordinator:
     """The loop that leases groups, sends their tasks to Ray, and stores each result as it comes."""
 
-    def __init__(self, job: Job, database: Database, ray_job: RayJob, deadline: float, progress: Progress) -> None:
-        self._job, self._database, self._ray, self._progress = job, database, ray_job, progress
+    def __init__(
+        self, job: Job, database: Database, ray_job: RayJob, deadline: float, on_progress: OnProgress, job_id: str = ""
+    ) -> None:
+        self._job, self._database, self._ray, self._on_progress = job, database, ray_job, on_progress
         self._deadline = deadline  # Tuning ends at this time.monotonic().
         self._waiting: deque[_Step] = deque()
         self._deferred: list[_Step] = []  # Their groups are leased to another job, or in flight in this one.
         self._running: dict[int, _Step] = {}
         self._to_release: list[LeaseKey] = []
         self._numbers = count()
-        self._done = self._total = 0
+        self._progress = Progress(job_id)  # It counts the steps that have ended.
+        # Time is estimated from second steps alone, since a generic kernel takes a small part of a search's time.
+        self._second_kernels = self._second_kernels_done = 0
+        self._second_steps_began: float | None = None
         self._pending_cost = 0.0  # This is the cost of the second steps that have not ended.
 
     def run(self, worklist: Sequence[WorkItem], leases: Leases) -> None:
         """Return once each work item has been built, has failed or has run out of time. The items record which."""
-        worklist = sorted(worklist, key=lambda work: (-work.demand.calls if self._job.misses else 0, -work.demand.cost))
+        by_calls = self._job.misses and not self._job.watch
+        worklist = sorted(worklist, key=lambda work: (-work.demand.calls if by_calls else 0, -work.demand.cost))
         first_steps = [
             _Step(work, is_first=True, size=1 if GENERIC in work.absent else 0)
             for work in worklist
@@ -69,9 +77,10 @@ class Coordinator:
             if work.missing - {GENERIC}
         ]
         self._waiting += first_steps + second_steps
-        self._total = sum(step.size for step in self._waiting)
+        self._progress = replace(self._progress, total=sum(step.size for step in self._waiting))
+        self._second_kernels = sum(step.size for step in second_steps)
         self._pending_cost = sum(step.work.demand.cost for step in second_steps)
-        self._progress(0, self._total)
+        self._on_progress(self._progress)
         self._ray.start()
         retry_at = 0.0
         while self._waiting or self._deferred or self._running:
@@ -83,6 +92,23 @@ class Coordinator:
             for number, message in self._ray.receive(_POLL_SECONDS if self._running or self._deferred else 0):
                 self._on_message(number, message)
             leases.renew()
+            self._report()
+
+    def _report(self) -> None:
+        """Tell the caller and the cluster's metrics how far the job has come."""
+        under_way = sum(step.size * step.share for step in self._running.values())
+        done, now, left = self._second_kernels_done + under_way, time.monotonic(), math.inf
+        if done and self._second_steps_began is not None:
+            left = (now - self._second_steps_began) * (self._second_kernels - done) / done
+        left = max(min(left, self._deadline - now), 0)
+        progress = replace(
+            self._progress,
+            done=self._progress.done + int(under_way),
+            seconds_left=round(left) if math.isfinite(left) else None,
+        )
+        if self._job.address:  # Nothing scrapes the embedded Ray.
+            self._ray.publish(progress)
+        self._on_progress(progress)
 
     def _labels(self, work: WorkItem, is_first: bool) -> set[str]:
         """Return the buckets that a step has to build.
@@ -138,6 +164,8 @@ class Coordinator:
             if labels := self._labels(step.work, step.is_first):
                 number = next(self._numbers)
                 self._running[number] = step
+                if not step.is_first and self._second_steps_began is None:
+                    self._second_steps_began = time.monotonic()
                 self._ray.send(number, self._task(step, labels, stored[step.work], failures))
             else:
                 self._to_release.append(self._key(step.work))
@@ -185,22 +213,22 @@ class Coordinator:
         """Note a running task's progress, or store its result."""
         step = self._running[number]
         if not isinstance(message, TaskResult):
-            self._advance(step, int(step.size * message))
+            step.share = message
             return
         info, (_, target, hardware) = step.work.demand.info, self._key(step.work)
         if message.kernels or message.trials or message.checks:
             found = message.kernels, message.trials, hardware, message.checks, message.probe
-            tuning_results.save_group(self._database, info.text, info.summary, target, *found)
+            tuning_results.save_group(self._database, info.text, info.summary, target, *found, job=self._progress.job)
         step.work.note_result(message, step.tunes)
+        self._progress = before = replace(self._progress, trials=self._progress.trials + message.candidates_tried)
+        if message.failure:
+            failures = (*before.failures, describe_failure(step.work))
+            self._progress = replace(before, failed=before.failed + len(step.work.missing), failures=failures)
         self._to_release.append(self._key(step.work))
         self._end(self._running.pop(number))
 
     def _end(self, step: _Step) -> None:
         if not step.is_first:
             self._pending_cost -= step.work.demand.cost
-        self._advance(step, step.size)
-
-    def _advance(self, step: _Step, done: int) -> None:
-        self._done += done - step.done
-        step.done = done
-        self._progress(self._done, self._total)
+            self._second_kernels_done += step.size
+        self._progress = replace(self._progress, done=self._progress.done + step.size)

@@ -8,7 +8,7 @@ that `submit` sends all follow from the fields. `cinn_ray.warm` repeats their na
 
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
@@ -62,7 +62,10 @@ class Job:
     """The parsed options of a job. Times are in seconds."""
 
     models: "tuple[ModelSource | PlannedModel, ...]" = _option(
-        (), "models", parse=tuple, file=FileForm(list, "a list of paths")
+        (),
+        "models",
+        parse=tuple,
+        file=FileForm(list, "a list of paths, or of tables with a path", item_kind=str | dict),
     )
     ranges: Ranges = _option(
         {},
@@ -250,6 +253,12 @@ class Job:
         parse=parse_key_path,
         flag=Flag("--sign", "Sign what the job builds with this private Ed25519 key.", position=19, metavar="KEY_FILE"),
     )
+    watch: bool = _option(
+        False,
+        "watch",
+        file=FileForm(bool, "true or false"),
+        flag=Flag("--watch", "With --misses: go on tuning what they record, until stopped.", position=18, kind=bool),
+    )
     # The job waits this long for an autoscaler to bring the hardware that it names.
     wait: float = _option(
         0.0,
@@ -259,6 +268,17 @@ class Job:
     )
     # The user gave `trials` or `time_budget`. Only then is a row that was tuned with fewer trials searched again.
     has_explicit_budget: bool = False
+    # A job file may give each model its own "dims" and "precision". This has them in the order of the models.
+    model_settings: tuple[Mapping[str, Any], ...] = ()
+    submission_id: str = ""  # `submit` sets this and the next.
+    submitted_by: str = ""
+
+    @property
+    def models_with_settings(self) -> "list[tuple[ModelSource | PlannedModel, dict[str, Any]]]":
+        """Each model, with the "dims" that are its own and the "precision" that applies to it."""
+        settings: Sequence[Mapping[str, Any]] = self.model_settings or [{}] * len(self.models)
+        defaults = {"dims": {}, "precision": self.precision}
+        return [(model, {**defaults, **own}) for model, own in zip(self.models, settings, strict=True)]
 
     @property
     def required_trials(self) -> int:
@@ -276,7 +296,7 @@ OPTIONS: dict[str, Option] = {
     each.metadata["option"].key: each.metadata["option"] for each in fields(Job) if each.metadata
 }
 FLAGS: dict[str, Flag] = {key: option.flag for key, option in OPTIONS.items() if option.flag}
-_FIELD_NAMES = {each.metadata["option"].key: each.name for each in fields(Job) if each.metadata}
+FIELD_NAMES = {each.metadata["option"].key: each.name for each in fields(Job) if each.metadata}
 
 
 def make_job(
@@ -284,21 +304,29 @@ def make_job(
 ) -> Job:
     """Return the job for some models, or for one job file. The other arguments are options, by their keys.
 
-    An argument that is not None overrides the file's setting. `dims` does so dim by dim.
+    An argument that is not None overrides the file's setting, and each model's own. `dims` does so dim by dim.
     """
     sources = list(models) if isinstance(models, list | tuple) else [models]
     file = _find_job_file(sources)
     settings: dict[str, Any] = read_job_file(file, OPTIONS) if file else {"models": sources}
+    own_settings = settings.pop("model_settings", ())
+    for own in own_settings:
+        own["dims"] = {name: ends for name, ends in own["dims"].items() if name not in parse_ranges(dims or {})}
+        if arguments.get("precision") is not None:
+            own.pop("precision", None)
     if dims is not None:
         settings["dims"] = parse_ranges(settings.get("dims", {})) | parse_ranges(dims)
     arguments["targets"] = listed_names("targets", targets) or None
     settings |= {key: value for key, value in arguments.items() if value is not None}
 
     job = Job(
-        **{_FIELD_NAMES[key]: OPTIONS[key].parse(value) for key, value in settings.items()},
+        **{FIELD_NAMES[key]: OPTIONS[key].parse(value) for key, value in settings.items()},
         has_explicit_budget="trials" in settings or "time_budget" in settings,
+        model_settings=tuple(own_settings),
     )
     job = replace(job, misses=bool(job.misses or job.misses_file))
+    if job.watch and not job.misses:
+        raise UsageError("watch tunes the shapes that servers record, so give it together with misses.")
     if not job.models and not job.misses:
         raise UsageError("There is no model to warm. Give the path of one, or ask for the recorded misses.")
     if not job.targets and (file or not job.misses):  # Otherwise the recorded shapes name the targets.
@@ -333,5 +361,7 @@ def _check_combinations(job: Job) -> None:
         raise UsageError(unusable.format("gpus"))
     if job.threads and all(map(is_gpu_target, job.targets)):
         raise UsageError(unusable.format("threads"))
+    if job.watch and (job.mode != "build" or not job.trials or not job.cache):
+        raise UsageError("watch tunes and stores, so it goes with none of check, dry_run, no cache and 0 trials.")
     if job.require and not job.check:
         raise UsageError("require says what a check demands, so give it together with check.")

@@ -12,9 +12,14 @@ from cinn_ray.frontends.hub.names import is_hub_name
 from cinn_ray.util.files import open_input, with_home
 from cinn_ray.warming.options import Option
 
+_MODEL_KEYS = ("path", "dims", "precision")
+
 
 def read_job_file(path: Path, options: Mapping[str, Option]) -> dict[str, Any]:
-    """Return the file's settings by key, with their types checked and their paths resolved."""
+    """Return the file's settings by key, with their types checked and their paths resolved.
+
+    If a model has settings of its own, those of each model are under "model_settings".
+    """
     forms = {key: option.file for key, option in options.items() if option.file}
     try:
         with TextIOWrapper(open_input(path, UsageError), "utf-8-sig") as file:
@@ -33,15 +38,32 @@ def read_job_file(path: Path, options: Mapping[str, Option]) -> dict[str, Any]:
             raise UsageError(f"In {path}, {key} must be {forms[key].description}{shown}.")
     if not settings.get("models"):
         raise UsageError(f'{path} names no model. Add a line such as models = ["model.onnx"].')
+    models = [model if isinstance(model, dict) else {"path": model} for model in settings["models"]]
     try:
+        if any(model.keys() - {"path"} for model in models):
+            settings["model_settings"] = [_own_settings(model, options) for model in models]
         for key in ("dims", "precision"):  # A fault in these is reported with the file's name.
             if key in settings:
                 options[key].parse(settings[key])
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
+    for model in models:
+        if not isinstance(model.get("path"), str):
+            raise UsageError(f'In {path}, each table under models needs a path, as in path = "model.onnx".')
+    settings["models"] = [model["path"] for model in models]
     # Paths count from the file, so that a job means the same from any folder.
     settings["models"] = [it if is_hub_name(it) else path.parent / with_home(it) for it in settings["models"]]
     # What may hold a password stays as it is, for storage to accept or to refuse unseen.
     if "db" in settings and not re.search(r"://|:.*@|(password|secret|_key)\s*=", settings["db"]):
         settings["db"] = path.parent / with_home(settings["db"])
     return settings
+
+
+def _own_settings(model: Mapping[str, Any], options: Mapping[str, Option]) -> dict[str, Any]:
+    """Return the parsed dims of one model's table, and its precision if it names one."""
+    for key in model.keys() - _MODEL_KEYS:
+        raise UsageError(
+            f"A model has an unknown key {key!r}.{suggest(key, _MODEL_KEYS)} Its keys are {', '.join(_MODEL_KEYS)}. "
+            "The job's own keys go above the first [[models]]."
+        )
+    return {key: options[key].parse(value) for key, value in {"dims": {}, **model}.items() if key != "path"}

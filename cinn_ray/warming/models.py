@@ -10,6 +10,7 @@ from cinn_ray.planning.planner import PlannedModel, plan_model
 from cinn_ray.planning.ranges import check_signs
 from cinn_ray.planning.specializations import plan_specializations
 from cinn_ray.warming.job import Job
+from cinn_ray.warming.options import Ranges
 
 
 def plan_models(job: Job) -> tuple[list[list[PlannedModel]], list[str]]:
@@ -18,14 +19,14 @@ def plan_models(job: Job) -> tuple[list[list[PlannedModel]], list[str]]:
     Raise if no model can be compiled.
     """
     plans, errors = [], []
-    for model in job.models:
+    for model, own in job.models_with_settings:
         try:
             if isinstance(model, PlannedModel):
                 plans.append([model])
             else:
-                source = open_model(model, job.fallback, job.denied_ops, job.precision)
-                own = plan_specializations(source, job.values)
-                plans.append(own + list(map(plan_model, source.variants())))
+                source = open_model(model, job.fallback, job.denied_ops, own["precision"])
+                planned = plan_specializations(source, job.values) + list(map(plan_model, source.variants()))
+                plans.append(_with_own_ranges(planned, own["dims"]))
         except ModelError as error:
             plans.append([])
             errors.append(str(error))
@@ -35,6 +36,15 @@ def plan_models(job: Job) -> tuple[list[list[PlannedModel]], list[str]]:
         for name in job.values.keys() - {name for some in plans for plan in some for name in plan.constants}:
             raise UsageError(f"No model has an input {name!r} that decides a shape, so it takes no value.")
     return plans, errors
+
+
+def _with_own_ranges(plans: list[PlannedModel], ranges: Ranges) -> list[PlannedModel]:
+    """Give one model's plans the ranges that the job file names for it alone."""
+    if not ranges:
+        return plans
+    own = without_aliases(Job(ranges=ranges), plans)
+    dim_names(plans, own, is_complete=True)
+    return [replace(plan, own_ranges=own.ranges) for plan in plans]
 
 
 def without_aliases(job: Job, models: Sequence[PlannedModel]) -> Job:

@@ -33,7 +33,7 @@ class FileForm:
 
     kind: type | UnionType
     description: str  # It completes the sentence "KEY must be ...".
-    item_kind: type = str  # The type of each item, if the value is a list.
+    item_kind: type | UnionType = str  # The type of each item, if the value is a list.
 
     def accepts(self, value: object) -> bool:
         if not isinstance(value, self.kind):

@@ -1,11 +1,13 @@
 """The shapes that servers recorded, as work for a job."""
 
 import os
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple, Self
 
 from cinn_ray.backends.target import TargetName
 from cinn_ray.backends.targets import stored_name
@@ -21,7 +23,7 @@ from cinn_ray.planning.restoring import restore_model
 from cinn_ray.serving.shape_recorder import flush_all
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.location import MISSES_VARIABLE, default_misses_file
-from cinn_ray.storage.misses import Miss, forget_misses, list_misses
+from cinn_ray.storage.misses import Miss, copy_uses, forget_misses, list_misses
 from cinn_ray.storage.plans import model_id, read_records
 from cinn_ray.storage.serving import ModelKey, key_of, plans_of
 from cinn_ray.util.units import counted
@@ -29,15 +31,26 @@ from cinn_ray.warming.job import Job
 from cinn_ray.warming.worklist import WorkItem
 
 
+class ModelOnTarget(NamedTuple):
+    """What a recorded shape belongs to. The target names no disabled passes."""
+
+    model: ModelKey
+    target: str
+
+    @classmethod
+    def of(cls, miss: Miss) -> Self:
+        return cls(miss.model, _without_disabled_passes(miss.target))
+
+
 class RecordedShapes:
     """The shapes that ran untuned, from the database and the misses file, and the models that they belong to."""
 
     def __init__(self, job: Job, database: Database, given: Sequence[PlannedModel]) -> None:
-        """Read the shapes of the given models. With none given, restore all models from their stored plans."""
+        """Read the shapes of the given models. With none given, read those of all stored models."""
         flush_all()
         file = Database(job.misses_file or os.environ.get(MISSES_VARIABLE) or default_misses_file())
         file.signer = database.signer  # A job that signs takes only signed plans, from here too.
-        if job.misses_file and not file.exists():
+        if job.misses_file and not job.watch and not file.exists():
             raise UsageError(f"No shapes were recorded in {file}. Copy the file here from the server.")
         self._sources = list({str(each): each for each in (database, file)}.values())
         self._models = {key_of(model.key, model.constants): model for model in given}
@@ -50,7 +63,7 @@ class RecordedShapes:
 
         recorded = {source: list_misses(source) for source in self._sources}
         found = {
-            source: [miss for miss in misses if not job.precision or precision_of(miss.model[0]) == job.precision]
+            source: [miss for miss in misses if given or job.precision in ("", precision_of(miss.model[0]))]
             for source, misses in recorded.items()
         }
         self._misses = {
@@ -66,8 +79,36 @@ class RecordedShapes:
         self._hint = ""
         if has_others:
             self._hint = f" {file} also has some of models that are not stored here; --misses-file takes those too."
-        self._hint += _other_precisions(given, [miss for misses in recorded.values() for miss in misses], job.precision)
+        self._hint += _other_precisions(given, [miss for misses in recorded.values() for miss in misses])
         self.failures: list[str] = []
+        self.settled: set[ModelOnTarget] = set()  # `forget` has deleted the shapes of these.
+
+    @property
+    def calls(self) -> Counter[ModelOnTarget]:
+        calls = Counter[ModelOnTarget]()
+        for miss in (miss for misses in self._misses.values() for miss in misses):
+            calls[ModelOnTarget.of(miss)] += miss.calls
+        return calls
+
+    def only(self, wanted: Collection[ModelOnTarget]) -> Self:
+        """Return the shapes of just these models and targets."""
+        part, keys = copy(self), {each.model for each in wanted}
+        part._models = {key: model for key, model in self._models.items() if key in keys}
+        part._misses = {
+            source: [miss for miss in misses if ModelOnTarget.of(miss) in wanted]
+            for source, misses in self._misses.items()
+        }
+        return part
+
+    def pass_on_uses(self) -> None:
+        """Tell the database which of its models are used by the servers that record in the file."""
+        database, *files = self._sources
+        for file in files if not database.is_bundle else ():
+            with suppress(ReadOnlyError):  # Nothing is pruned from a read-only database.
+                copy_uses(file, database)
+
+    def restore_models(self) -> None:
+        """Rebuild the models that were not given from their stored plans."""
         for key in dict.fromkeys(miss.model for misses in self._misses.values() for miss in misses):
             if key not in self._models:
                 self._restore(key)
@@ -93,7 +134,7 @@ class RecordedShapes:
 
     def complete_job(self, job: Job) -> tuple[Job, list[Demand]]:
         """Return the job with the recorded targets and ranges where it names none, and what it has to build."""
-        has_ranges = bool(job.ranges or job.shapes)
+        has_ranges = bool(job.ranges or job.shapes or any(model.own_ranges for model in self.models))
         total, sizes = sum(miss.calls for miss in self.misses), defaultdict(list)
         demands = collect_demands(self.models, job.ranges if has_ranges else None, job.cache, job.shapes)
         for key, model in self._models.items():
@@ -110,16 +151,19 @@ class RecordedShapes:
         targets = {work.placement.target for work in worklist if work.placement.can_time}
         unfinished = {(work.demand.info.hash, work.placement.target) for work in worklist if work.missing}
         done = {
-            (key, target)
+            ModelOnTarget(key, target)
             for key, model in self._models.items()
             for target in targets
             if unfinished.isdisjoint((name, target) for name in fusion_hashes(model.plan))
         }
+        kept = set[ModelOnTarget]()
         for source, misses in self._misses.items():
-            with suppress(ReadOnlyError):  # A later job finds those shapes tuned, and does nothing.
-                forget_misses(
-                    source, [miss for miss in misses if (miss.model, _without_disabled_passes(miss.target)) in done]
-                )
+            tuned = [miss for miss in misses if ModelOnTarget.of(miss) in done]
+            try:
+                forget_misses(source, tuned)
+            except ReadOnlyError:  # A later job finds those shapes tuned, and does nothing.
+                kept.update(map(ModelOnTarget.of, tuned))
+        self.settled = done - kept
 
     def _restore(self, key: ModelKey) -> None:
         """Rebuild a model from its stored plan and records, or add a failure that asks for its file."""
@@ -143,10 +187,11 @@ class RecordedShapes:
         self.failures.append(f"Model {model_id(key)} {problem}, so its shapes need its file: {command}")
 
 
-def _other_precisions(given: Sequence[PlannedModel], recorded: Sequence[Miss], precision: str) -> str:
+def _other_precisions(given: Sequence[PlannedModel], recorded: Sequence[Miss]) -> str:
     """Return a sentence if these models' shapes were recorded under another precision than the job's."""
     graphs = {model.key[OPTION_DIGITS:] for model in given}
-    others = {precision_of(miss.model[0]) for miss in recorded if miss.model[0][OPTION_DIGITS:] in graphs} - {precision}
+    others = {precision_of(miss.model[0]) for miss in recorded if miss.model[0][OPTION_DIGITS:] in graphs}
+    others -= {precision_of(model.key) for model in given}
     if not others:
         return ""
     listing = " and ".join(map(describe_precision, sorted(others)))

@@ -3,14 +3,16 @@
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from cinn_ray.backends.registry import build_launcher
 from cinn_ray.backends.targets import is_any_gpu, launcher_name
 from cinn_ray.errors import CinnRayError, ReadOnlyError, UsageError
+from cinn_ray.errors.quoting import warn
 from cinn_ray.formats.versions import LAUNCHER_ABI
 from cinn_ray.frontends.hub.names import stored_name
 from cinn_ray.frontends.opening import open_model
@@ -28,13 +30,15 @@ from cinn_ray.storage.plans import has_plans, is_fresh, save_plan, sign_plan
 from cinn_ray.storage.serving import PlanEntry, find_launcher, key_of, plans_of
 from cinn_ray.tuning.builder import check_compiler
 from cinn_ray.util.keys import TRUSTED_KEYS_VARIABLE, read_signing_key
-from cinn_ray.warming.coordinator import Coordinator, Progress
+from cinn_ray.warming.coordinator import Coordinator, OnProgress
 from cinn_ray.warming.first_checks import check_stored_kernels
+from cinn_ray.warming.history import JobHistory
 from cinn_ray.warming.job import Job, make_job
 from cinn_ray.warming.models import dim_names, plan_models, without_aliases
 from cinn_ray.warming.options import RangeLike
 from cinn_ray.warming.recorded_shapes import RecordedShapes
 from cinn_ray.warming.summary import Summary, summarize
+from cinn_ray.warming.watching import Watcher
 from cinn_ray.warming.worklist import WorkItem, check_work, find_work, subtract_stored
 
 _NOT_ASKED = Resources(cores=None, gpus=[])  # This stands for the resources of a cluster that has not been joined.
@@ -57,25 +61,50 @@ def warm(
     check: bool = False,
     require: str | None = None,
     misses: bool = False,
+    watch: bool = False,
     misses_file: str | os.PathLike[str] | None = None,
     fallback: bool | None = None,
     deny_ops: Sequence[str] | None = None,
     values: Mapping[str, Any] | None = None,
     sign: str | os.PathLike[str] | None = None,
 ) -> Summary:
-    """Compile and tune whatever the database lacks for these models, ranges and targets."""
+    """Compile and tune whatever the database lacks for these models, ranges and targets.
+
+    With `watch` this never returns, and warns of what fails.
+    """
     arguments = dict(locals())  # Each parameter after the first is an option of `Job`, under its key.
-    arguments["misses"] = misses or None  # The default must not override a job file.
-    return run_job(make_job(arguments.pop("model"), **arguments))
+    arguments |= {"misses": misses or None, "watch": watch or None}  # The defaults must not override a job file.
+    job = make_job(arguments.pop("model"), **arguments)
+    if job.watch:
+        run_watcher(job, lambda _: None, _warn_of_failures, partial(warn, stacklevel=1))
+    return run_job(job)
 
 
-def run_job(job: Job, progress: Progress = lambda done, total: None) -> Summary:
-    """Carry out a job, which in a dry run or a check only reads the database."""
+def _warn_of_failures(summary: Summary) -> None:
+    for failure in summary.failures:
+        warn(failure, stacklevel=1)
+
+
+def run_job(job: Job, recorded: RecordedShapes | None = None, on_progress: OnProgress = lambda _: None) -> Summary:
+    """Carry out a job, which in a dry run or a check only reads the database. A watcher brings the recorded shapes."""
     start = time.monotonic()
     database = _open_database(job)
-    with ExitStack() as cleanup:
+    kind = "round" if job.watch else "submit" if job.submission_id else "warm"
+    with JobHistory(database, job, kind, on_progress) as history, ExitStack() as cleanup:
+        if job.submission_id:  # Whoever submitted it looks for it in the database, even if it has nothing to build.
+            require_rights_to_store(database, job.misses)
+            history.begin(job, [model for model in job.models if isinstance(model, PlannedModel)])
         early_ray = _begin_ray(job, database, cleanup) if job.mode == "build" else None
-        return _run(job, database, early_ray, start, progress)
+        summary = _run(job, database, early_ray, start, history, recorded)
+        history.summary = replace(summary, job=history.id if history.has_begun else None)
+        return history.summary
+
+
+def run_watcher(
+    job: Job, on_progress: OnProgress, on_summary: Callable[[Summary], None], on_error: Callable[[str], None]
+) -> NoReturn:
+    """Run a job for whatever servers record, again and again, until an interrupt."""
+    Watcher(job, _open_database(job), partial(run_job, on_progress=on_progress), on_summary, on_error).run()
 
 
 def _open_database(job: Job) -> Database:
@@ -93,9 +122,9 @@ def _open_database(job: Job) -> Database:
 
 def _begin_ray(job: Job, database: Database, cleanup: ExitStack) -> RayJob | None:
     """Let Ray start while a file that was never warmed is planned, since each takes seconds. Else return None."""
-    files = [model for model in job.models if isinstance(model, str | os.PathLike)]
+    files = [(model, own) for model, own in job.models_with_settings if isinstance(model, str | os.PathLike)]
     with suppress(CinnRayError):  # The job meets any such error again, in its turn.
-        sources = (open_model(file, job.fallback, job.denied_ops, job.precision) for file in files)
+        sources = (open_model(file, job.fallback, job.denied_ops, own["precision"]) for file, own in files)
         if not (job.address or job.misses) and any(not has_plans(database, source.key) for source in sources):
             setup = _setup(job, database)
             place_targets(setup.requested, local_resources(setup.requested))
@@ -119,12 +148,23 @@ def _launchers(database: Database, targets: Sequence[str]) -> dict[str, bytes]:
     }
 
 
-def _run(job: Job, database: Database, early_ray: RayJob | None, start: float, progress: Progress) -> Summary:
+def _run(
+    job: Job,
+    database: Database,
+    early_ray: RayJob | None,
+    start: float,
+    history: JobHistory,
+    recorded: RecordedShapes | None,
+) -> Summary:
     """Plan the models, build or survey what they demand, and sum it up."""
     plans, failures = plan_models(job)
     models = [model for some in plans for model in some]
     job = without_aliases(job, models)
-    recorded = RecordedShapes(job, database, models) if job.misses else None
+    if job.misses:
+        recorded = recorded or RecordedShapes(job, database, models)
+        recorded.restore_models()
+        if job.mode == "build":
+            recorded.pass_on_uses()
     models, notes = (recorded.models, [recorded.note]) if recorded else (models, [])
     names = dim_names(models, job, is_complete=bool(models) and not failures)
     if recorded:
@@ -136,7 +176,7 @@ def _run(job: Job, database: Database, early_ray: RayJob | None, start: float, p
     if not models or not job.targets:
         worklist = []
     elif job.mode == "build":
-        worklist = _build(job, database, early_ray or RayJob(_setup(job, database)), models, demands, start, progress)
+        worklist = _build(job, database, early_ray or RayJob(_setup(job, database)), models, demands, start, history)
         if recorded and job.trials:
             recorded.forget(worklist)
     else:
@@ -191,7 +231,7 @@ def _build(
     models: Sequence[PlannedModel],
     demands: Sequence[Demand],
     start: float,
-    progress: Progress,
+    history: JobHistory,
 ) -> list[WorkItem]:
     """Store the launchers and the plans, and then build and tune the kernels that the database lacks."""
     requested = ray_job.setup.requested
@@ -206,6 +246,7 @@ def _build(
             require_rights_to_store(database, job.misses)
             ray_job.begin()  # Nothing is stored if Ray cannot start.
             database.stop_being_a_bundle()
+            history.begin(job, models)
             # These leases make pruning leave the models alone.
             leases.claim([(model.key, "", leases.owner) for model in models])
         for name, code in ray_job.setup.launchers.items():
@@ -218,7 +259,7 @@ def _build(
             worklist = _after_checks(worklist, job, database, ray_job, leases)
         if todo := [work for work in worklist if work.missing]:
             deadline = math.inf if job.time_budget is None else start + job.time_budget
-            Coordinator(job, database, ray_job, deadline, progress).run(todo, leases)
+            Coordinator(job, database, ray_job, deadline, history.note, history.id).run(todo, leases)
     return worklist
 
 

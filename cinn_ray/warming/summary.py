@@ -1,8 +1,8 @@
 """The summary that a warming job returns: its counts, its failures, and notes on what is slow or unchecked."""
 
 import statistics
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from cinn_ray.backends.gpu.contraction_space import uses_triton
@@ -60,6 +60,7 @@ class Summary:
     failures: list[str]
     notes: list[str]
     db: str
+    job: str | None = None  # This is its id in `cinn-ray jobs`. A job that had nothing to build has none.
 
 
 def summarize(
@@ -78,7 +79,11 @@ def summarize(
     failed = sum(len(work.missing) for work in worklist if work.failure)
     details = [_summarize_group(work, job) for work in worklist]
     left, is_dry_run = sum(group.left for group in details), job.mode != "build"
-    ranges = {name: ends for model in models for name, ends in ranges_of(model, job.ranges).items()}
+    ranges: dict[str, list[tuple[int, int] | None]] = defaultdict(list)  # A model without a range adds None.
+    for model in models:
+        own = ranges_of(model, job.ranges)
+        for name in model.plan["dims"]:
+            ranges[name].append(own.get(name))
     notes = [*notes, *_notes(models, worklist, job)]
     if left and not is_dry_run:
         notes.append(_OUT_OF_TIME.format(left))
@@ -93,13 +98,22 @@ def summarize(
         trials=sum(work.trials for work in worklist),
         seconds=round(seconds, 3),
         library_ops=dict(sum((model.library_ops for model in models), Counter[str]())),
-        dims={name: ranges.get(name, DEFAULT_RANGE) for name in names},
-        default_dims=[name for name in names if name not in ranges],
+        dims={name: _hull(ends or DEFAULT_RANGE for ends in ranges[name]) for name in names},
+        default_dims=[name for name in names if None in ranges[name]],
         details=details,
-        failures=[*unread, *(f"{_name(work)}: {with_margin(work.failure)}" for work in worklist if work.failure)],
+        failures=[*unread, *(describe_failure(work) for work in worklist if work.failure)],
         notes=notes,
         db=db,
     )
+
+
+def _hull(ranges: Iterable[tuple[int, int]]) -> tuple[int, int]:
+    lows, highs = zip(*ranges, strict=True)
+    return min(lows), max(highs)
+
+
+def describe_failure(work: WorkItem) -> str:
+    return f"{_name(work)}: {with_margin(work.failure)}"
 
 
 def _name(work: WorkItem) -> str:

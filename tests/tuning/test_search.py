@@ -51,8 +51,8 @@ def search(task):
 
 
 def test_each_bucket_gets_a_measured_winner_within_the_budget():
-    task = make_task(n=(1, 64))
-    result = search(task)
+    task, shares = make_task(n=(1, 64)), []
+    result = tune(task, LocalWorkers(compile_launcher()), shares.append)
     *tuned, generic = result.kernels
     assert [kernel.bucket for kernel in tuned] == [f"S={cell},R=40" for cell in ("0..1", "2..4", "5..16", "17..64")]
     for kernel, request in zip(tuned, task.buckets, strict=True):
@@ -60,6 +60,8 @@ def test_each_bucket_gets_a_measured_winner_within_the_budget():
         assert any(trial.time_us for trial in result.trials if trial.bucket == kernel.bucket)
     assert (generic.bucket, generic.status, generic.timing) == ("generic", "untuned", None)
     assert result.candidates_tried == 3
+    # Each bucket that the first round races moves the progress on.
+    assert shares == sorted(shares) and len({share for share in shares if 0 < share < 0.4}) == 2 + len(tuned)
 
 
 def test_the_fastest_candidate_wins_and_keeps_its_confirmed_times(monkeypatch):

@@ -63,12 +63,12 @@ class InstantRay:
         return [(WIDTHS[HASHES.index(task.info.hash)], len(task.buckets), task.trials) for task in self.tasks]
 
 
-def coordinate(db, ray, seconds=math.inf, **settings):
+def coordinate(db, ray, seconds=math.inf, on_progress=lambda _: None, **settings):
     job, database = Job((), {"n": (5, 64)}, (HOST.name,), trials=3, **settings), Database(db)
     demands = collect_demands(MODELS, job.ranges, shapes=job.shapes)
     worklist = find_work(demands, place_targets(HardwareRequest(job.targets, threads=job.threads), NODE), job, database)
     with Leases(database) as leases:
-        Coordinator(job, database, ray, time.monotonic() + seconds, lambda *_: None).run(worklist, leases)
+        Coordinator(job, database, ray, time.monotonic() + seconds, on_progress).run(worklist, leases)
     return worklist
 
 

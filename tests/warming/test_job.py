@@ -5,9 +5,13 @@ import pytest
 import yaml
 
 from cinn_ray.errors import DatabaseError, UsageError
+from cinn_ray.formats.precision import precision_of
 from cinn_ray.storage.connection import Database
+from cinn_ray.submission import job_archive
 from cinn_ray.warming.job import FLAGS, make_job
-from cinn_ray.warming.run import warm
+from cinn_ray.warming.models import plan_models
+from cinn_ray.warming.run import run_job, warm
+from tests.helpers import random, save
 
 JOB = """models = ["m.onnx"]
 db = "k.db"
@@ -41,6 +45,26 @@ def test_budgets_resources_and_shapes(tmp_path):
     assert make_job(job_file(tmp_path, 'models = ["m.onnx"]\ngpus = ["H100"]')).targets == ("cuda",)
 
 
+def test_each_model_may_have_its_own_ranges_and_precision(tmp_path, db):
+    def buckets(job):
+        return sorted(label for group in run_job(job).details for label in group.left_buckets if label != "generic")
+
+    save(tmp_path, "(float[n, 4] x) => (y) { y = MatMul(x, w) }", w=random(4, 4))
+    text = """precision = "float16"
+        dims = { n = 3 }
+        models = ["model.onnx", { path = "model.onnx", precision = "float32", dims = { n = 100 } }]"""
+    job = make_job(file := job_file(tmp_path, text), db=str(db), dry_run=True)
+    plans, _ = plan_models(job)
+    assert [precision_of(plan.key) for (plan,) in plans] == ["float16", ""]
+    assert buckets(job) == ["B=1,M=2..4,N=4,K=4", "B=1,M=65..256,N=4,K=4"]
+    assert run_job(job).dims == {"n": (3, 100)}
+    job_archive.pack(job, tmp_path, pytest.fail)
+    assert buckets(job_archive.unpack(tmp_path)) == buckets(job)
+    assert buckets(make_job(file, {"n": 1}, db=db, dry_run=True, precision="tf32")) == ["B=1,M=0..1,N=4,K=4"]
+    with pytest.raises(UsageError, match=r"model\.onnx has no dim 'm'"):
+        plan_models(make_job(job_file(tmp_path, text.replace("n = 100", "m = 100"))))
+
+
 def test_arguments_override_the_file(tmp_path):
     job = make_job(job_file(tmp_path, JOB), {"n": 4}, trials=0, db=None)
     assert (job.ranges["n"], job.ranges["m"], job.trials, job.db) == ((4, 4), (2, 3), 0, tmp_path / "k.db")
@@ -56,6 +80,10 @@ def test_arguments_override_the_file(tmp_path):
         (JOB.replace("= 3", "= -3"), "trials must be a whole number, 0 or more"),
         (JOB.replace('"1..8"', "1..8"), r"not valid TOML.*line 6"),
         ("trials = 1", "names no model"),
+        ("[[models]]\ndims = { n = 1 }", "each table under models needs a path"),
+        ("[[models]]\npath = 'm.onnx'\ntrials = 1", "unknown key 'trials'.*above the first"),
+        ("[[models]]\npath = 'm.onnx'\nprecision = 'int3'", r"job.toml: precision must be"),
+        ("[[models]]\npath = 'm.onnx'\ndims = 4", r"job.toml: dims must be"),
         ('time_budget = "1 night"\n' + JOB, "time_budget must be seconds, or a time such as"),
         ('gpus = ["H100"]\n' + JOB, "names gpus, but none of its targets"),
         ("threads = [0]\n" + JOB, "threads must be a whole number, 1 or more"),

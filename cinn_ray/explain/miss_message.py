@@ -107,7 +107,7 @@ def _warm_call(database: Database, host: Host, model: ModelSource, source: Sourc
 def _caveats(database: Database, source: Source) -> list[str]:
     """Return what a user should know before running the suggested call."""
     key, choices = source.graph_key, ("", *PRECISIONS)
-    stored = [each for each in choices if find_plans(database, key_with_precision(key, each), source.digest)]
+    stored = [each for each in choices if find_plans(database, key_with_precision(key, each), source.constant)]
     caveats = []
     if stored and source.precision not in stored:
         caveats.append(

@@ -1,7 +1,7 @@
 """Dim expressions as a flat table of integer operations, which evaluates without sympy."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 # ("dim", i, 0) is the model's i-th dim and ("int", n, 0) a number; any other row combines two earlier rows.
@@ -44,6 +44,15 @@ def relation_holds(relation: str, left: Any, right: Any) -> Any:
     if relation == "at_most":
         return left <= right
     return (left == right) | (left == 1) | (right == 1)
+
+
+def rows_over(formulas: Sequence[Formula], dims: Collection[int]) -> set[int]:
+    """Return the rows that depend on any of these dims."""
+    rows: set[int] = set()
+    for row, (name, left, right) in enumerate(formulas):
+        if left in dims if name == "dim" else name != "int" and (left in rows or right in rows):
+            rows.add(row)
+    return rows
 
 
 def dims_under(formulas: Sequence[Formula], rows: set[int]) -> set[int]:

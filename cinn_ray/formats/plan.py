@@ -1,10 +1,15 @@
 """A plan: all that serving needs to know of a model, as JSON. Each size is the number of a row in `formulas`."""
 
 from collections.abc import Sequence
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypeAlias, TypedDict
 
 from cinn_ray.formats.formulas import Formula
 from cinn_ray.formats.trace import Trace
+
+BufferKind: TypeAlias = Literal[
+    "input", "weight", "literal", "prepared", "output", "arena", "passed", "matrix", "alias"
+]
+CacheSize: TypeAlias = Literal["length", "batch"] | int
 
 
 class InputSpec(TypedDict):
@@ -25,9 +30,11 @@ class BufferSpec(TypedDict):
 
     A "matrix" is a constant right operand of K x N, which `load` packs once in each layout that a kernel asks for. Its
     parts are weights, literals or prepared buffers that lie side by side along N, and are rounded to its dtype.
+
+    An "alias" is a part of an output. That is how a session's cache takes its new rows behind those that it holds.
     """
 
-    kind: Literal["input", "weight", "literal", "prepared", "output", "arena", "passed", "matrix"]
+    kind: BufferKind
     key: str
     dtype: str
     shape: list[int]
@@ -35,6 +42,7 @@ class BufferSpec(TypedDict):
     # Each part is a buffer, its number of columns, and whether it lies column by column.
     parts: NotRequired[list[tuple[int, int, bool]]]
     rounding: NotRequired[Literal["tf32"]]
+    within: NotRequired[tuple[int, int]]  # An alias lies in this buffer, after so many bytes.
     panel: NotRequired[int]  # This is the layout for binaries that name none. No stored plan has it.
 
 
@@ -75,6 +83,20 @@ class PartitionSpec(TypedDict):
     dims: int  # This many of the plan's dims are known after it.
 
 
+class SessionSpec(TypedDict):
+    """What a session needs to know of its plan. The plan's last outputs are the state that it keeps between calls."""
+
+    tokens: str
+    mask: str  # It is empty if the model takes none.
+    positions: list[str]
+    sizes: dict[str, CacheSize]  # Each of these inputs is empty, and only brings the size of its first axis.
+    growing: list[int]  # These dims change from one token to the next.
+    results: int  # This many outputs come first, and are the caller's.
+    caches: int  # This many follow. The rest hold what the context's steps give.
+    context: list[str]  # These inputs are fed once.
+    context_steps: int  # This many steps come first, and read no other input.
+
+
 class Plan(TypedDict):
     """A model's steps in the order in which they run, with their buffers and the formulas of all sizes."""
 
@@ -93,6 +115,8 @@ class Plan(TypedDict):
     # with None is no input, and a call may feed it to no effect.
     optional_inputs: NotRequired[dict[str, tuple[str, int] | None]]
     trace: NotRequired[Trace]  # A row that holds one has no steps, and is never loaded as a model.
+    is_decoder: NotRequired[bool]  # If so, the model has a second plan, for its sessions.
+    session: NotRequired[SessionSpec]
 
 
 def signed_dims(inputs: Sequence[InputSpec]) -> set[str]:

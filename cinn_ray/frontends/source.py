@@ -28,6 +28,7 @@ RunPartition: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]
 # After an input's name, these name the specialized values that say that it replaces a weight, how many axes it has, and
 # how many elements.
 FED, RANK, LENGTH = ".fed", ".rank", ".length"
+SESSION = ".session"  # This constant tells the plan of a decoder's sessions from its plain one.
 
 
 class ModelProto(Protocol):
@@ -49,6 +50,8 @@ class Source(ABC):
     fixed_inputs: Collection[str] = ()  # If one of these decides a shape, its value is asked for and is not a dim.
     precision: str = ""  # The planner rounds the float32 operands of matmuls to this, if it is set.
     is_inside_pytorch = False  # If so, its weights come after `load`, and it runs on PyTorch's threads.
+    hides_cache: bool = False  # If it is a decoder, its only plan is that of its sessions.
+    is_for_session: bool = False  # Its plan is a second one of the model, which keeps the cache in place.
     _shared: SharedWeights | None = None
     _files: Sequence[ModelFile] = ()
 
@@ -92,6 +95,10 @@ class Source(ABC):
         """Return the SHA-256 of a value that shaped the graph, by which a stored plan is matched."""
         return hashlib.sha256(self.value(name).tobytes()).hexdigest()
 
+    def constant(self, name: str) -> str:
+        """Return what a stored plan must have under this name among its constants, to be this source's."""
+        return (SESSION if self.is_for_session else "") if name == SESSION else self.digest(name)
+
     def value(self, name: str) -> Array:
         """Return a specialized value, or else a weight."""
         return self.specialized_values[name] if name in self.specialized_values else self.read(name)
@@ -106,6 +113,11 @@ class Source(ABC):
         """Return a copy that has a plan for each value of these inputs, where one plan could serve them all."""
         source = copy(self)
         source.fixed_inputs = names
+        return source
+
+    def for_session(self) -> Self:
+        source = copy(self)
+        source.is_for_session = True
         return source
 
     def with_precision(self, precision: str) -> Self:

@@ -71,6 +71,8 @@ class _Finder:
         for node in self._order:
             if node.op in OPAQUES:
                 yield node, {node}.union(*map(self._prologue, node.inputs))
+            elif node.op == "append":
+                yield node, {node, *(operand for operand in node.inputs if operand.op == "reshape")}
 
     def _epilogue(self, contraction: Node) -> list[Node]:
         """Return the longest run of ops after a contraction such that nothing outside reads any but the last."""
@@ -107,7 +109,7 @@ class _Finder:
             if _joins_last_axis(chain[-1]) and not _views_a_window(node):
                 break
         # A memory-bound producer can store a rounded copy, which tensor cores then read straight from memory.
-        is_stored_anyway = not node.inputs or node in self._taken or node in self._results
+        is_stored_anyway = not node.inputs or node.op == "append" or node in self._taken or node in self._results
         for link in chain:
             if (is_rounding(link) and not is_stored_anyway) or _is_quantizing(link):
                 return

@@ -14,7 +14,7 @@ from typing import Literal
 from cinn_ray.fusion.contractions import find_contraction_groups
 from cinn_ray.fusion.repeats import pattern_of
 from cinn_ray.fusion.rules import Refusal, find_refusal, window_reductions
-from cinn_ray.graph.node import Node, constants_among, postorder, topological
+from cinn_ray.graph.node import Node, constants_among, postorder, stored_as, topological
 from cinn_ray.graph.ops import OPS, VIEWS, Kind
 from cinn_ray.symbolic import dims
 
@@ -38,11 +38,6 @@ class Group:
     nodes: tuple[Node, ...]
     outputs: tuple[Node, ...]
     borders: tuple[Border, ...]
-
-
-def stored_as(node: Node) -> Node:
-    """Return the node whose memory holds this one: outside a kernel, a reshape moves nothing."""
-    return node.inputs[0] if node.op == "reshape" else node
 
 
 def find_groups(outputs: Sequence[Node]) -> list[Group]:
@@ -120,6 +115,7 @@ class _Fuser:
     def _place_closed(self, output: Node, nodes: set[Node]) -> None:
         """Make the group of a contraction or of an opaque op a unit that nothing else merges with."""
         refusal = Refusal.OPAQUE if OPS[output.op].kind is Kind.OPAQUE else Refusal.PRODUCT
+        refusal = Refusal.CACHE if output.op == "append" else refusal
         unit = self._new_unit(output, refusal)
         unit.nodes.update(nodes)
         self._use((operand for each in self._sorted(nodes) for operand in each.inputs if operand not in nodes), unit)

@@ -22,6 +22,7 @@ class Refusal(Enum):
 
     PRODUCT = "a matrix product takes only views and cheap ops before it, and a chain of ops after it"
     OPAQUE = "a sort or a scatter takes only views and cheap ops before it"
+    CACHE = "the value is stored in a session's cache"
     CYCLE = "a third step lies between the two groups, so one kernel would wait for itself"
     OP_LIMIT = f"one kernel would have more than {MAX_OPS} ops"
     BUFFER_LIMIT = f"one kernel would have more than {MAX_BUFFERS} buffers"

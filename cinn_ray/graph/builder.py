@@ -9,7 +9,7 @@ import numpy as np
 
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import ModelError
-from cinn_ray.graph.node import Check, Graph, Node, Partition
+from cinn_ray.graph.node import Append, Check, Graph, Node, Partition
 from cinn_ray.graph.opaque import Combine
 from cinn_ray.graph.ops import GATHERS, MAX_CONCAT_INPUTS, OPAQUES, OPS
 from cinn_ray.graph.rewrites import NodePool, constant_node, rename_dims
@@ -49,6 +49,7 @@ class GraphBuilder:
         self.constraints = Constraints()
         self.literals: dict[str, Array] = {}
         self.checks: list[Check] = []
+        self.appends: dict[Node, Append] = {}
         self._inputs: dict[str, Node] = {}
         self._pool = NodePool()
 
@@ -63,8 +64,10 @@ class GraphBuilder:
             if node
         ]
         # Nodes made before two dims were unified still spell them apart.
-        flags = [check.failed for check in self.checks]
-        resolved = rename_dims([*outputs.values(), *boundary, *flags], self.constraints.resolve)
+        appends = {node: self.appends[node] for node in outputs.values() if node in self.appends}
+        parts = [node for each in appends.values() for node in (each.past, each.rows)]
+        flags = [check.failed for check in (*self.checks, *(each.check for each in appends.values())) if check]
+        resolved = rename_dims([*outputs.values(), *boundary, *flags, *parts], self.constraints.resolve)
 
         def respell(partition: Partition) -> Partition:
             given = {name: node and resolved[node] for name, node in partition.inputs.items()}
@@ -75,8 +78,18 @@ class GraphBuilder:
         results = {name: resolved[node] for name, node in outputs.items()}
         _check_ranks({*self._inputs.values(), *results.values()}, resolved.values())
         checks = [replace(check, failed=resolved[check.failed]) for check in dict.fromkeys(self.checks)]
+        respelled = {
+            resolved[node]: Append(
+                resolved[it.past],
+                resolved[it.rows],
+                it.axis,
+                it.check and replace(it.check, failed=resolved[it.check.failed]),
+            )
+            for node, it in appends.items()
+        }
+        partitions = list(map(respell, partitions))
         return Graph(
-            self._inputs, results, self.literals, self.constraints, list(map(respell, partitions)), names, checks
+            self._inputs, results, self.literals, self.constraints, partitions, names, checks, appends=respelled
         )
 
     def check(self, failed: Node, message: str = "") -> None:

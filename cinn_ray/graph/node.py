@@ -58,6 +58,16 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Append:
+    """The two parts of a tensor that is a past with new rows after it, as a decoder's cache is."""
+
+    past: Node
+    rows: Node
+    axis: int
+    check: Check | None = None  # The tensor is those two only in the calls that pass this.
+
+
+@dataclass(frozen=True)
 class Graph:
     """A model as our ops, with what it demands of its dims and of its data."""
 
@@ -69,6 +79,12 @@ class Graph:
     output_names: Sequence[str] = ()  # With partitions, this lists all outputs in order.
     checks: Sequence[Check] = ()
     adds_masks: bool = False  # If so, adding -inf to a score of attention does not hide its key: a NaN stays one.
+    appends: Mapping[Node, Append] = field(default_factory=dict)  # These are not spelled as concats.
+
+
+def stored_as(node: Node) -> Node:
+    """Return the node whose memory holds this one: outside a kernel, a reshape moves nothing."""
+    return node.inputs[0] if node.op == "reshape" else node
 
 
 def postorder(roots: Iterable[T], children: Callable[[T], Sequence[T]]) -> list[T]:

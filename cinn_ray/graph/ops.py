@@ -104,6 +104,8 @@ _ROWS = [
     OpSpec("softmax_dot", Kind.CONTRACTION, _dot, attr="modes"),
     # This is a dot of operands that are quantized in blocks along K. `GraphBuilder.scaled_dot` lists them.
     OpSpec("scaled_dot", Kind.CONTRACTION),
+    # This is a concat along the first axis whose operands lie end to end already. No kernel runs it.
+    OpSpec("append", Kind.OPAQUE),
     *(OpSpec(row.name, Kind.OPAQUE, row.reference, attr=row.attr) for row in OPAQUE_ROWS),
 ]
 

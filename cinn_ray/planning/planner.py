@@ -3,28 +3,33 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from cinn_ray.dtypes import Array
 from cinn_ray.errors import ModelError
+from cinn_ray.formats.formulas import rows_over
 from cinn_ray.formats.plan import (
     BoundaryTensor,
+    BufferKind,
     BufferSpec,
     InputSpec,
     KernelCall,
     KernelStep,
     PartitionSpec,
     Plan,
+    SessionSpec,
+    buffers_of,
 )
 from cinn_ray.formats.versions import REVISION
-from cinn_ray.frontends.source import Source
-from cinn_ray.fusion.grouping import Border, Group, find_groups, stored_as
+from cinn_ray.frontends.source import SESSION, Source
+from cinn_ray.fusion.grouping import Border, Group, find_groups
 from cinn_ray.fusion.info import Described
 from cinn_ray.fusion.leaves import Leaf, Splitter
 from cinn_ray.graph.contractions.pipeline import arrange_contractions
-from cinn_ray.graph.node import Check, Graph, Node, Partition
+from cinn_ray.graph.decoding import SessionGraph, find_decoder, keep_cache_in_place
+from cinn_ray.graph.node import Check, Graph, Node, Partition, stored_as, topological
 from cinn_ray.graph.ops import GATHERS, OPS, Kind
 from cinn_ray.planning.arena import assign_arena_slots
+from cinn_ray.planning.context import find_context_steps
 from cinn_ray.planning.partitions import cut_subplans
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.constraints import Constraints
@@ -84,8 +89,19 @@ def _plan_model(source: Source) -> PlannedModel:
         return source.value(name)
 
     graph = source.graph(read_weight)
-    planner = _Planner(graph, source.precision)
-    plan = planner.run_partitioned() if graph.partitions else planner.run()
+    is_decoder = find_decoder(graph) is not None
+    if source.is_for_session:
+        constants[SESSION] = source.constant(SESSION)
+    if source.is_for_session or (is_decoder and source.hides_cache):
+        session = _session_graph(graph, source.label)
+        graph = session.graph
+        planner = _Planner(graph, source.precision)
+        plan = planner.run_for_session(session)
+    else:
+        planner = _Planner(graph, source.precision)
+        plan = planner.run_partitioned() if graph.partitions else planner.run()
+        if is_decoder:
+            plan["is_decoder"] = True
     if source.precision:
         plan["precision"] = source.precision
     if source.optional_inputs:
@@ -105,6 +121,13 @@ def _plan_model(source: Source) -> PlannedModel:
     )
 
 
+def _session_graph(graph: Graph, label: str) -> SessionGraph:
+    try:
+        return keep_cache_in_place(graph)
+    except ModelError as error:
+        raise ModelError(f"A session cannot keep the cache of {label}: {error}.") from None
+
+
 class _Planner:
     """Collects the buffers, formulas and steps of one graph's plan."""
 
@@ -120,14 +143,67 @@ class _Planner:
 
     def run(self) -> Plan:
         """Plan a graph that has no partitions."""
+        outputs, _ = self._add_graph()
+        return self._plan(outputs)
+
+    def run_for_session(self, session: SessionGraph) -> Plan:
+        """Plan a graph with appends. Its caches, and what its context gives, follow its outputs."""
+        outputs, caches = self._add_graph(session.unread)
+        decoder, symbols, inputs = session.decoder, self._graph.constraints.symbols, self._graph.inputs
+        tokens = inputs[decoder.tokens].shape
+        changing = session.growing | dims.free_symbols(tokens[1])
+        context = [
+            name
+            for name, node in inputs.items()
+            if node.rank > 1 and name not in session.sizes and changing.isdisjoint(node.shape) and node.shape != tokens
+        ]
+        fixed = {dim for name in context for dim in inputs[name].shape}
+        changing_rows = rows_over(self._formulas.rows, [at for at, dim in enumerate(symbols) if dim not in fixed])
+        context_steps, kept = self._run_first(find_context_steps(self._steps, self._buffers, context, changing_rows))
+        plan = self._plan([*outputs, *caches, *kept])
+        plan["session"] = SessionSpec(
+            tokens=decoder.tokens,
+            mask=decoder.mask,
+            positions=decoder.positions,
+            sizes=session.sizes,
+            growing=[at for at, dim in enumerate(symbols) if dim in session.growing],
+            results=len(outputs),
+            caches=len(caches),
+            context=context if context_steps else [],
+            context_steps=context_steps,
+        )
+        return plan
+
+    def _add_graph(self, unread: Sequence[Node] = ()) -> tuple[list[int], list[int]]:
+        """Add the steps of all outputs and checks, and return the buffers of the outputs and of the caches."""
         results = self._results()
-        roots = [*results.values(), *(check.failed for check in self._graph.checks)]
+        roots = [*results.values(), *(check.failed for check in self._graph.checks), *unread]
         copies = self._arrange(roots)
         outputs = [self._declare(stored_as(copies[node]), "output", name, node.shape) for name, node in results.items()]
+        caches = [self._declare_cache(node) for node in topological(copies.values()) if node.op == "append"]
         self._add_steps([copies[node] for node in dict.fromkeys(roots)])
         for check in self._graph.checks:
             self._add_check(check, copies[check.failed])
-        return self._plan(outputs)
+        return outputs, caches
+
+    def _declare_cache(self, append: Node) -> int:
+        """Add the buffer of a present, and the past and the new rows as its two parts."""
+        past, rows = append.inputs
+        cache = self._declare(append, "output", past.name, append.shape)
+        first, second = (self._buffers[self._declare(stored_as(it), "alias", "", it.shape)] for it in (past, rows))
+        first["within"], second["within"] = (cache, self._formulas.row(0)), (cache, first["bytes"])
+        return cache
+
+    def _run_first(self, positions: Sequence[int]) -> tuple[int, list[int]]:
+        """Move some steps to the front. Return their count, and the buffers in which they leave their results."""
+        early = [self._steps[position] for position in positions]
+        late = [self._steps[position] for position in sorted(set(range(len(self._steps))) - set(positions))]
+        self._steps = early + late
+        shared = set[int]().union(*map(buffers_of, early)) & set[int]().union(*map(buffers_of, late))
+        kept = [number for number in sorted(shared) if self._buffers[number]["kind"] == "arena"]
+        for number in kept:
+            self._buffers[number].update({"kind": "output", "key": f"context.{number}"})
+        return len(early), kept
 
     def run_partitioned(self) -> Plan:
         """Plan the subplan before each partition and the one after the last, as one list of steps."""
@@ -195,6 +271,8 @@ class _Planner:
     def _add_steps(self, results: Sequence[Node]) -> None:
         """Add a step for each group that the results need, either to those of a call or to those run at load."""
         for group in find_groups(results):
+            if group.outputs[0].op == "append":
+                continue
             is_prepared = self._runs_once(group)
             for node in group.outputs:
                 if node not in self._buffer_numbers:
@@ -261,7 +339,7 @@ class _Planner:
     def _declare(
         self,
         node: Node,
-        kind: Literal["input", "weight", "literal", "prepared", "output", "arena", "passed", "matrix"],
+        kind: BufferKind,
         key: str,
         shape: dims.Shape,
     ) -> int:

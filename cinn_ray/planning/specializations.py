@@ -1,6 +1,7 @@
 """The plans of a model whose graph depends on the values of some inputs, or on conditions on its dims."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -47,7 +48,10 @@ def _explore(
     `branches` holds the conditions that have been decided on the way here.
     """
     try:
-        yield plan_model(source)
+        yield (planned := plan_model(source))
+        if "is_decoder" in planned.plan and not branches:
+            with suppress(ModelError):  # The model serves without sessions, and `session` gives the reason.
+                yield plan_model(source.for_session())
         return
     except ModelError as error:
         yield error

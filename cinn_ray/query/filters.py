@@ -63,7 +63,7 @@ def find_models(database: Database, specs: Sequence["ModelSource"]) -> list[Stor
                 for model in stored
                 if model.key.graph_hash[OPTION_DIGITS:] == source.key[OPTION_DIGITS:]
                 and any(
-                    all(source.digest(name) in (digest, "") for name, digest in entry.constants.items())
+                    all(source.constant(name) in (digest, "") for name, digest in entry.constants.items())
                     for entry in plans_of(database, model.key)
                 )
             ]

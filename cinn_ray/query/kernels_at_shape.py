@@ -73,7 +73,7 @@ def _plans(database: Database, model: ModelSource, dims: Mapping[str, int], prec
             return [entry.plan for entry in entries]
         raise UsageError(f"The plan of {model} in {database} has been altered. Give the model's file.")
     source = open_model(model, precision=precision)
-    if entries := find_plans(database, source.key, source.digest):
+    if entries := find_plans(database, source.key, source.constant):
         right, outdated, _ = split_outdated(entries, source.label, source.corrected_ops)
         return right or outdated
     from cinn_ray.planning.planner import plan_model

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from cinn_ray.dtypes import DType
 from cinn_ray.formats.buckets import GENERIC
-from cinn_ray.formats.plan import BufferSpec, KernelStep, Plan
+from cinn_ray.formats.plan import BufferSpec, KernelCall, KernelStep, Plan
 from cinn_ray.formats.records import StoredKernel
 from cinn_ray.runtime.dispatch import BufferKey, KernelTable, Layouts, choose_kernel
 
@@ -70,17 +70,26 @@ class Binder:
         self._layouts = Layouts(plan)
         self._in_arena = {number: spec for number, spec in enumerate(plan["buffers"]) if spec["kind"] == "arena"}
         self._fixed_places = _place_arrays(plan)
+        self._aliases = {number: spec["within"] for number, spec in enumerate(plan["buffers"]) if "within" in spec}
 
     def place_constants(self, constants: Mapping[BufferKey, T], address: Callable[[T], int]) -> None:
         """Note where the constants lie, and keep them alive. This comes before the first `bind`."""
         self._constants: Mapping[BufferKey, object] = constants
         self._fixed_places |= _absolute({key: address(held) for key, held in constants.items()})
 
-    def bind(self, sizes: Sequence[int]) -> BoundPlan:
-        """Bind the steps of a call. `sizes` has the value of each of the plan's formulas."""
-        plan = self._plan
+    def bind(self, sizes: Sequence[int], room: Sequence[int] = ()) -> BoundPlan:
+        """Bind the steps of a call. `sizes` has the value of each of the plan's formulas.
+
+        The arena is laid out for `room` instead if that is given, so that the program can serve larger sizes too.
+        """
+        plan, places = self._plan, self._fixed_places
         outputs = [OutputType(plan["buffers"][number], sizes) for number in plan["outputs"]]
-        return self._bind(plan["steps"], sizes, self._fixed_places, len(plan["inputs"]), outputs)
+        if self._aliases:
+            places = places | {it: Place(places[home].base, sizes[row]) for it, (home, row) in self._aliases.items()}
+        return self._bind(plan["steps"], sizes, places, len(plan["inputs"]), outputs, room)
+
+    def choose(self, step: KernelStep, sizes: Sequence[int]) -> tuple[KernelCall, StoredKernel]:
+        return choose_kernel(step, sizes, self._kernels)
 
     def bind_preparation(self, step: KernelStep, sizes: Sequence[int], addresses: Mapping[BufferKey, int]) -> BoundPlan:
         """Bind one step of the preparation, which touches only the constants at these addresses."""
@@ -93,8 +102,9 @@ class Binder:
         fixed_places: dict[BufferKey, Place],
         input_count: int,
         outputs: list[OutputType],
+        room: Sequence[int] = (),
     ) -> BoundPlan:
-        arena_places, arena_bytes = self._lay_out_arena(sizes)
+        arena_places, arena_bytes = self._lay_out_arena(room or sizes)
         places = fixed_places | arena_places
         bound = []
         for step in steps:

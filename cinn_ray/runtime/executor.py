@@ -7,9 +7,10 @@ tensor memory, and on a GPU it does not wait.
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Generic, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
+from cinn_ray.errors import UsageError
 from cinn_ray.formats.plan import KernelStep, Plan, fusion_hashes
 from cinn_ray.formats.records import StoredKernel
 from cinn_ray.runtime.binding import Binder, BoundPlan
@@ -19,6 +20,9 @@ from cinn_ray.runtime.model import MAX_BOUND_SHAPES, NativeModel, Program, Shape
 from cinn_ray.runtime.packing import Weights
 from cinn_ray.runtime.preparing import ConstantMemory, prepare
 from cinn_ray.runtime.repacking import Repacked, repack
+
+if TYPE_CHECKING:
+    from cinn_ray.runtime.sessions.session import Stepper
 
 KernelT = TypeVar("KernelT")
 ProgramT = TypeVar("ProgramT", bound=Program)
@@ -52,6 +56,19 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
     def join(self, peers: "Executors") -> None:
         """Join the executors that are refreshed together, as its copies then will."""
         self._peers, peers[id(self)] = peers, self
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
+    @property
+    def binder(self) -> Binder:
+        """The binder for its kernels, which a refresh replaces."""
+        return self._binder
+
+    def stepper(self) -> "Stepper":
+        """Return the state and the programs of a new session, for a plan that has one."""
+        raise UsageError(f"Sessions do not run on {self.target}.")
 
     @property
     def constants(self) -> Mapping[BufferKey, object]:
@@ -114,7 +131,7 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
         if self.is_current(program):
             programs[key] = program
 
-    def _load_once(self, kernel: StoredKernel) -> KernelT:
+    def load_kernel(self, kernel: StoredKernel) -> KernelT:
         """Return the loaded binary. Threads that race here all get the one copy that stays loaded."""
         digest = kernel.binary.hash
         return self._loaded.get(digest) or self._loaded.setdefault(digest, self._load(kernel))

@@ -4,15 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
 
-from cinn_ray.errors import CheckError, OutOfBoundsError
+from cinn_ray.errors import CheckError, OutOfBoundsError, UsageError
 from cinn_ray.formats.plan import KernelStep, Plan
 from cinn_ray.runtime.binding import BoundPlan
 from cinn_ray.runtime.dispatch import KernelTable
 from cinn_ray.runtime.host import describe_tuning
 from cinn_ray.runtime.profile import Measurement, Profile, describe_steps, time_call
 from cinn_ray.runtime.signature import TensorInfo, describe_outputs, describe_specs
+
+if TYPE_CHECKING:
+    from cinn_ray.runtime.sessions.session import Session
 
 MAX_BOUND_SHAPES = 1024
 
@@ -74,6 +77,14 @@ class Model(ABC):
     def profile(self, feeds: Mapping[str, Any]) -> Profile:
         """Return how long a call and each of its steps take for these inputs, and which kernels run and why."""
 
+    def session(self) -> "Session":
+        """Return a new session, which keeps a decoder's key-value cache between calls."""
+        raise UsageError(
+            "This model has no key-value cache that a session could keep. That takes one graph, with an input of "
+            "tokens, and outputs that are each an input with rows added along a dynamic axis. "
+            "A decoder that release 0.1.0 stored must be warmed again."
+        )
+
     def refresh(self) -> int:
         """Take the kernels that were stored since `load` or the last refresh, and return how many those are.
 
@@ -96,6 +107,8 @@ class Model(ABC):
 
 class Program:
     """A bound plan in the form that one target launches. This base holds what a caller of `launch` needs to know."""
+
+    first_step = 0  # A session leaves out the steps of its context once they have run.
 
     def __init__(self, bound: BoundPlan, workspace_bytes: int) -> None:
         self.outputs, self.dims = bound.outputs, bound.dims

@@ -1,13 +1,16 @@
 """A model that takes what a tokenizer or a processor gives, which may lack some of its plan's inputs or have more."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cinn_ray.formats.plan import Plan
 from cinn_ray.runtime.model import Model
 from cinn_ray.runtime.profile import Profile
+
+if TYPE_CHECKING:
+    from cinn_ray.runtime.sessions.session import Session
 
 
 def complete_feeds(plan: Plan, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -46,6 +49,9 @@ class OptionalInputsModel(Model):
 
     def profile(self, feeds: Mapping[str, Any]) -> Profile:
         return self._model.profile(complete_feeds(self._plan, feeds))
+
+    def session(self) -> "Session":
+        return self._model.session()
 
     def flush(self) -> None:
         self._model.flush()

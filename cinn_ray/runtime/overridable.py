@@ -7,6 +7,7 @@ from typing import Any
 from cinn_ray.limits import MAX_KEPT_SPECIALIZATIONS
 from cinn_ray.runtime.model import Model
 from cinn_ray.runtime.profile import Profile
+from cinn_ray.runtime.sessions.session import Session
 from cinn_ray.util.forking import delaying_fork
 
 
@@ -32,6 +33,9 @@ class OverridableModel(Model):
 
     def profile(self, feeds: Mapping[str, Any]) -> Profile:
         return self._choose(feeds).profile(feeds)
+
+    def session(self) -> Session:
+        return self._choose({}).session()
 
     def flush(self) -> None:
         for model in list(self._models.values()):

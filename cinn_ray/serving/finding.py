@@ -16,6 +16,7 @@ from cinn_ray.runtime.feeds import check_feeds, compute_sizes
 from cinn_ray.runtime.host import Host
 from cinn_ray.runtime.optional_inputs import complete_feeds
 from cinn_ray.runtime.scalars import carriers_for, with_carriers
+from cinn_ray.runtime.sessions.feeds import NO_HISTORY, SessionInputs
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.serving import PlanEntry, find_plans, plans_of_graph
 from cinn_ray.storage.signatures import NO_TRUSTED_KEY, SIGN_IT
@@ -49,11 +50,12 @@ class PlanFinder:
     def find(self, source: Source) -> FoundPlan:
         """Return the source's stored plan, or else plan it now. Kernels that it lacks are compiled, or an error."""
         database = self.database
-        entries = find_plans(database, source.key, source.digest)
+        entries = find_plans(database, source.key, source.constant)
         entries = [entry for entry in entries if self.allows_fallback or "pieces" not in entry.plan]
         entries = [entry for entry in entries if entry.constants.keys() >= set(source.fixed_inputs)]
         # A plan that was made for an input's value comes before the one for all its values.
         entries.sort(key=lambda entry: len(source.specialized_values.keys() - entry.constants.keys()))
+        entries = [entry for entry in entries if "session" in entry.plan or not source.is_for_session]
         right, outdated, fault = split_outdated(entries, source.label, source.corrected_ops)
         found = look_up_stored(database, right, self.host, self.may_use_gpu, self.prober)
         old = None if found else look_up_stored(database, outdated, self.host, self.may_use_gpu, self.prober)
@@ -143,8 +145,11 @@ class PlanFinder:
 
 def _check_sample(plan: Plan, sample: Mapping[str, object]) -> None:
     """Raise if the sample inputs do not fit the plan."""
+    sample = complete_feeds(plan, sample)
+    if "session" in plan:
+        sample, _ = SessionInputs(plan).complete(sample, NO_HISTORY)
     own = [spec for spec in plan["inputs"] if spec["name"] != CALL_SEED]
-    shapes = check_feeds(own, complete_feeds(plan, sample))
+    shapes = check_feeds(own, sample)
     if "pieces" not in plan:  # With partitions, some sizes are known only once those have run.
         shapes += (each.shape for each in carriers_for(own, sample).values())
         compute_sizes(plan | {"inputs": with_carriers(own)}, shapes)

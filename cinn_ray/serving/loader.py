@@ -21,6 +21,7 @@ from cinn_ray.formats.records import CALL_SEED
 from cinn_ray.frontends.opening import open_model
 from cinn_ray.frontends.source import ModelSource, NeedsSpecialization, Source, feeding
 from cinn_ray.kernel_lookup.probing import Prober
+from cinn_ray.runtime.executor import Executor
 from cinn_ray.runtime.feeds import check_feeds
 from cinn_ray.runtime.four_bit import FourBitModel, widen_feeds
 from cinn_ray.runtime.host import count_threads, find_host
@@ -30,6 +31,7 @@ from cinn_ray.runtime.overridable import OverridableModel, fed_among
 from cinn_ray.runtime.packing import PackedWeights
 from cinn_ray.runtime.reseeded import ReseededModel
 from cinn_ray.runtime.scalars import ScalarModel
+from cinn_ray.runtime.sessions.models import DecoderModel, SessionModel
 from cinn_ray.serving.assembling import assemble
 from cinn_ray.serving.finding import FoundPlan, PlanFinder
 from cinn_ray.serving.pickling import Origin, Serialized
@@ -142,11 +144,18 @@ class _Loader:
             loaded = assemble(found, source, self.packed, threads, self.stats, executors)
             if self.finder.on_miss == "record":
                 loaded.counter = self._recorder(plan, loaded.target)
-            if signed_dims(found.plan["inputs"]):
-                loaded = ScalarModel(loaded, found.plan["inputs"])
-            if "optional_inputs" in found.plan:
-                loaded = OptionalInputsModel(loaded, found.plan)
-            return ReseededModel(loaded) if CALL_SEED in loaded.input_names else loaded
+        if signed_dims(found.plan["inputs"]):
+            loaded = ScalarModel(loaded, found.plan["inputs"])
+        if "session" in found.plan:
+            assert isinstance(loaded, Executor)
+            loaded = SessionModel(loaded)
+        if "optional_inputs" in found.plan:
+            loaded = OptionalInputsModel(loaded, found.plan)
+        if CALL_SEED in loaded.input_names:
+            loaded = ReseededModel(loaded)
+        if "is_decoder" in found.plan:
+            loaded = DecoderModel(loaded, partial(self.load_later, source.for_session()))
+        return loaded
 
     def load_later(self, source: Source) -> Model:
         """Load a plan for a model that is serving already, and that goes on doing so if its database is lost."""

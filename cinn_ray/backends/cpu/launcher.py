@@ -6,13 +6,13 @@ import platform
 import weakref
 from _ctypes import dlclose
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from cinn_ray.backends.cpu.features import why_unsupported
 from cinn_ray.dtypes import Array
@@ -128,6 +128,23 @@ class Launch:
     buffers: Sequence[Operand]
     dims: Sequence[int]
     scratch: int = -1  # A byte offset into the arena, which is the call's last array.
+
+
+class StepWords(NamedTuple):
+    """The positions of a launch's parts among the words of a program."""
+
+    scratch: int
+    offsets: range  # Each buffer has one.
+    dims: range
+
+
+def locate_steps(words: Sequence[int]) -> Iterator[StepWords]:
+    """Yield where each launch of an encoded program lies, for a caller that changes it in place."""
+    start = 3
+    for _ in range(words[2]):
+        dims = start + 4 + 2 * words[start + 2]
+        yield StepWords(start + 1, range(start + 5, dims, 2), range(dims, dims + words[start + 3]))
+        start = dims + words[start + 3]
 
 
 def encode_program(launches: Sequence[Launch], array_count: int, threads: int) -> bytes:

@@ -1,5 +1,6 @@
 """onnxruntime's ops for decoders: GroupQueryAttention, which also updates a KV cache, and RotaryEmbedding."""
 
+from collections.abc import Sequence
 from functools import partial, reduce
 
 from cinn_ray.dtypes import DType
@@ -20,7 +21,7 @@ from cinn_ray.frontends.onnx.contrib_attention import head_count, is_set, score_
 from cinn_ray.graph import composites
 from cinn_ray.graph.attention import attention, rotate, window_masks
 from cinn_ray.graph.builder import GraphBuilder
-from cinn_ray.graph.node import Node
+from cinn_ray.graph.node import Append, Check, Node
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.dims import Dim
 
@@ -69,6 +70,7 @@ def _group_query_attention(g: GraphBuilder, call: Call) -> list[Node]:
         query, key = (rotate(g, each, cos, sin, is_set(call, "rotary_interleaved")) for each in (query, key))
     present_length = dims.maximum(total, capacity)
     presents = [_appended(g, *pair, starts, present_length) for pair in zip(pasts, (key, value), strict=True)]
+    _note_appends(g, presents, pasts, (key, value), starts)
     key, value = (g.slice(each, 2, 0, total) for each in presents)
     masks = [*score_biases(g, call.optional(_BIAS), length, total), *_masks(g, call, starts, ends, length, total)]
     output = attention(g, query, key, value, masks, call.get("scale") or None, max(call.get("softcap", 0), 0)).output
@@ -147,6 +149,20 @@ def _appended(g: GraphBuilder, past: Node, new: Node, starts: Node, size: Dim) -
     kept = g.slice(g.concat([past, g.const(0, new.dtype, new.shape)], 2), 2, 0, size)
     later = g.apply("select", g.apply("less", offsets, g.dim(length)), moved, 0)
     return g.apply("select", g.apply("less", offsets, 0), kept, later)
+
+
+def _note_appends(
+    g: GraphBuilder, presents: Sequence[Node], pasts: Sequence[Node], rows: Sequence[Node], starts: Node
+) -> None:
+    """Tell a session that each present is its past and its new rows, so long as every sequence starts at one place."""
+    is_elsewhere = g.apply("not", g.apply("equal", starts, g.dim(pasts[0].shape[2])))
+    failed = g.cast(g.reduce("max", is_elsewhere, [0, 1]), DType.I64)
+    message = (
+        f"{g.constraints.origin} puts a padded sequence's new tokens over its padding, which a session cannot do. "
+        "Give each sequence a session of its own."
+    )
+    for present, past, new in zip(presents, pasts, rows, strict=True):
+        g.appends[present] = Append(past, new, 2, Check(failed, g.constraints.origin, message))
 
 
 def _masks(g: GraphBuilder, call: Call, starts: Node, ends: Node, queries: Dim, keys: Dim) -> list[Node]:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from cinn_ray.graph.contractions.attention import find_attention
+from cinn_ray.graph.contractions.caches import apply_before_appending, separate_new_rows
 from cinn_ray.graph.contractions.channels_last import sink_transpositions
 from cinn_ray.graph.contractions.hoisting import hoist_into_epilogues
 from cinn_ray.graph.contractions.matrices import (
@@ -30,7 +31,7 @@ class Arranged(NamedTuple):
 def arrange_contractions(roots: Sequence[Node], precision: str, adds_masks: bool = False) -> Arranged:
     """Run the passes over the nodes under some roots. The result is the same for every target."""
     copies, matrices = {root: root for root in roots}, Matrices()
-    if not any(node.op in (*GEMMS, "window") for node in topological(roots)):
+    if not any(node.op in (*GEMMS, "window", "append") for node in topological(roots)):
         return Arranged(copies, {})
     passes: list[Callable[[Sequence[Node]], dict[Node, Node]]] = [
         sink_transpositions,
@@ -41,6 +42,8 @@ def arrange_contractions(roots: Sequence[Node], precision: str, adds_masks: bool
         partial(merge_siblings, matrices=matrices),  # It needs the matrices, and the scales in the epilogues.
         stack_rows,
         partial(gather_from_matrices, matrices=matrices),
+        apply_before_appending,  # A rounding in one sibling's epilogue would have kept it from merging.
+        separate_new_rows,
     ]
     for run in passes:
         changed = run(list(copies.values()))

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from cinn_ray.runtime.binding import BoundPlan, OutputType
 from cinn_ray.runtime.cpu.allocator import CachingAllocator
 from cinn_ray.runtime.cpu.profile import time_programs
 from cinn_ray.runtime.cpu.programs import CpuProgram
+from cinn_ray.runtime.cpu.stepper import CpuStepper
 from cinn_ray.runtime.dispatch import KernelTable
 from cinn_ray.runtime.executor import Executor
 from cinn_ray.runtime.feeds import compute_sizes, read_feeds, too_large
@@ -43,29 +44,27 @@ class CpuModel(Executor[CpuKernel, CpuProgram]):
         stats: Stats,
     ) -> None:
         super().__init__(plan, kernels, load, ALIGNMENT, target, str(Hardware(threads=threads)), stats)
-        self._execute, self._threads = execute, threads
+        self._execute, self.threads = execute, threads
         self._input_dtypes = [DType(spec["dtype"]).numpy for spec in plan["inputs"]]
         self._memory = CachingAllocator()
         self._prepare(weights, _HostMemory())
 
     def run(self, feeds: Mapping[str, Any], stream: Any = None, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         if stream is not None:
-            raise UsageError(f"This model runs on {self.target}, which has no streams. Load it with target='cuda'.")
+            self.refuse_stream()
         try:  # Feeds whose shapes and dtypes are known need no other check.
             arrays = [feeds[name] for name in self.input_names]
             program = self._programs[len(feeds), *[(array.shape, array.dtype) for array in arrays]]
         except (KeyError, AttributeError, TypeError, IndexError):
             arrays = read_feeds(self._plan, feeds)
             program = self.program_for(tuple([array.shape for array in arrays]))
-        if self._memory.is_watched:
-            self._memory.count_call()
         if out is not None:
             return self._run_into(out, program, arrays, feeds)
         results = {}
         for output in program.outputs:
-            results[output.name] = array = self._allocate(output)
+            results[output.name] = array = self.allocate(output)
             arrays.append(array)
-        self._run_program(program, arrays, feeds)
+        self.run_program(program, arrays, feeds)
         return results
 
     def launch(self, program: CpuProgram, arrays: list[Array], workspace: Array | None) -> int:
@@ -77,9 +76,13 @@ class CpuModel(Executor[CpuKernel, CpuProgram]):
 
     def run_at(self, program: CpuProgram, addresses: Iterable[int]) -> None:
         """Run a program on the inputs and then outputs at these addresses. An input need not be aligned."""
-        if self._memory.is_watched:
-            self._memory.count_call()
-        self._run_program(program, list(map(_buffer_at, addresses)), {})
+        self.run_program(program, list(map(_buffer_at, addresses)), {})
+
+    def stepper(self) -> CpuStepper:
+        return CpuStepper(self)
+
+    def refuse_stream(self) -> NoReturn:
+        raise UsageError(f"This model runs on {self.target}, which has no streams. Load it with target='cuda'.")
 
     def share_memory(self, other: Self) -> None:
         self._memory = other._memory
@@ -90,14 +93,14 @@ class CpuModel(Executor[CpuKernel, CpuProgram]):
         """Run with the caller's output arrays. Kernels cannot write a misaligned one, so it is filled by a copy."""
         given = check_host_outputs(out, program.output_types, feeds)
         in_place = {name: array for name, array in given.items() if array.flags.aligned}
-        outputs = [in_place[each.name] if each.name in in_place else self._allocate(each) for each in program.outputs]
-        self._run_program(program, inputs + outputs, feeds)
+        outputs = [in_place[each.name] if each.name in in_place else self.allocate(each) for each in program.outputs]
+        self.run_program(program, inputs + outputs, feeds)
         results = dict(zip(self.output_names, outputs, strict=True))
         for name in given.keys() - in_place.keys():
             np.copyto(given[name], results[name])
         return {**results, **out}
 
-    def _allocate(self, output: OutputType) -> Array:
+    def allocate(self, output: OutputType) -> Array:
         try:
             if output.bytes < MIN_POOLED_BYTES:
                 return np.empty(output.shape, output.numpy_dtype)
@@ -105,8 +108,10 @@ class CpuModel(Executor[CpuKernel, CpuProgram]):
         except (MemoryError, ValueError):
             raise too_large(f"Output {output.name!r}", output.dtype, output.shape) from None
 
-    def _run_program(self, program: CpuProgram, arrays: list[Array], feeds: Mapping[str, Any]) -> None:
+    def run_program(self, program: CpuProgram, arrays: list[Any], feeds: Mapping[str, Any]) -> None:
         """Launch a call with a workspace of the model's, raise if it fails, and count it if it is untuned."""
+        if self._memory.is_watched:
+            self._memory.count_call()
         arena = self._memory.take_arena(program.workspace_bytes) if program.workspace_bytes else None
         workspace = arena.block.memory if arena else None
         status = self.launch(program, arrays, workspace)
@@ -116,7 +121,7 @@ class CpuModel(Executor[CpuKernel, CpuProgram]):
         if arena:
             self._memory.arenas.append(arena)
         if status:
-            raise index_error(self._plan["steps"][status >> STATUS_BITS])
+            raise index_error(self._plan["steps"][program.first_step + (status >> STATUS_BITS)])
         if not program.is_tuned:
             self._count_untuned_call(program.is_generic, program.dims)
 
@@ -125,7 +130,7 @@ class CpuModel(Executor[CpuKernel, CpuProgram]):
         return len(shapes), *zip(shapes, self._input_dtypes, strict=True)
 
     def _make_program(self, bound: BoundPlan) -> CpuProgram:
-        return CpuProgram(bound, self._load_once, self._threads)
+        return CpuProgram(bound, self.load_kernel, self.threads)
 
     def _run_once(self, step: KernelStep, program: CpuProgram) -> None:
         if self.launch(program, [], aligned_bytes(program.workspace_bytes)):

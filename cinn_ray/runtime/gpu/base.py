@@ -71,4 +71,4 @@ class DeviceModel(Executor[GpuKernel, GpuProgram]):
 
     def _make_program(self, bound: BoundPlan) -> GpuProgram:
         with self._active():
-            return GpuProgram(bound, self._load_once)
+            return GpuProgram(bound, self.load_kernel)

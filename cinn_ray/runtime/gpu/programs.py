@@ -70,7 +70,7 @@ class SizedStep(NamedTuple):
     def addresses(self, arrays: Sequence[int], workspace: Workspace) -> list[int]:
         """Return the address of each of the step's buffers, given those of the call's inputs and outputs."""
         bases = {ABSOLUTE: 0, IN_ARENA: workspace.arena}
-        return [arrays[base] if base >= 0 else bases[base] + offset for base, offset in self.buffers]
+        return [(arrays[base] if base >= 0 else bases[base]) + offset for base, offset in self.buffers]
 
     def launches(self, arrays: Sequence[int], workspace: Workspace) -> list[Launch]:
         scratch, status = workspace.arena + self.scratch_offset, workspace.statuses + STATUS_BYTES * self.number

@@ -1,13 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run quick test floors floors-torch floors-cuda lint digests fuzz conformance opinfo bench gpu-check gpu-rehearsal gpu-pack arm-check conda-check hip-check sycl-check paddle-check pycuda
+.PHONY: run serving-wheel serving-check quick test floors floors-torch floors-cuda lint digests fuzz conformance opinfo bench gpu-check gpu-rehearsal gpu-pack arm-check conda-check hip-check sycl-check paddle-check pycuda
 
 # Warm a small transformer block, serve it, and print its time and error.
 run: .venv/installed
 	$(BIN)/python examples/transformer_block.py build/block.onnx
 	$(BIN)/cinn-ray warm configs/block.toml
 	$(BIN)/python examples/serve_block.py build/block.onnx build/kernels.db
+
+# The same source with numpy and little else, for machines that only serve.
+serving-wheel: .venv/installed
+	$(BIN)/python -m tools.serving_wheel dist/serving
+
+# Install that wheel in a bare environment, and serve a signed bundle there. The defaults are what `make run` leaves.
+MODEL ?= build/block.onnx
+DB ?= build/kernels.db
+serving-check: serving-wheel
+	$(BIN)/python .ci/serving-check.py dist/serving/*.whl $(MODEL) $(DB)
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal --durations=10

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from cinn_ray.errors import CinnRayError
 from cinn_ray.util.forking import delaying_fork
+from cinn_ray.util.installation import can_compile, describe_lack
 
 if TYPE_CHECKING:
     from cinn_ray import onnx_backend
@@ -26,8 +27,13 @@ _HOMES = {
 @delaying_fork()
 def __getattr__(name: str) -> object:
     """Imported on first use, so that a server does not pay for what only warming needs."""
-    if name == "onnx_backend":
-        return import_module("cinn_ray.onnx_backend")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'cinn_ray' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    try:
+        if name == "onnx_backend":
+            return import_module("cinn_ray.onnx_backend")
+        return getattr(import_module(_HOMES[name]), name)
+    except ModuleNotFoundError as error:
+        if can_compile():
+            raise
+        raise ImportError(describe_lack(f"cinn_ray.{name}")) from error

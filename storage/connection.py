@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
 import threading
 import time
@@ -10,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from functools import wraps
-from json import JSONDecodeError
 from pathlib import Path
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
@@ -21,8 +21,9 @@ from cinn_ray.storage.location import Location as Location
 from cinn_ray.storage.location import ServerAddress, resolve
 from cinn_ray.storage.raw_sql import Reader
 from cinn_ray.storage.seals import check_seal
-from cinn_ray.storage.sqlite import SqliteFile, is_bundle, is_sealed, mark_as_bundle
+from cinn_ray.storage.sqlite import EMPTY_SCHEMA, SqliteFile, is_bundle, is_sealed, mark_as_bundle
 from cinn_ray.util.forking import delaying_fork
+from cinn_ray.util.installation import install_command, lacking
 from cinn_ray.util.keys import SigningKey, TrustedKeys, trusted_keys
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ class Database:
         self._version: str | None = None
         self.signer: SigningKey | None = None  # A job signs what it stores with this.
         if isinstance(place, ServerAddress):
+            if lacking("sqlalchemy"):
+                raise DatabaseError(f"PostgreSQL needs its driver: {install_command('postgres')}")
             from cinn_ray.storage.postgres import PostgresServer
 
             self._backend: PostgresServer | SqliteFile = PostgresServer(place)
@@ -173,6 +176,22 @@ class Database:
             self._version = version  # A migration is undone with the rest.
             raise
 
+    @contextmanager
+    def executing(self) -> Iterator[Reader]:
+        """Open a write transaction for plain SQL. The serving wheel can create a file so, and migrates nothing."""
+        if not lacking("alembic", "sqlalchemy") and self._version != SCHEMA_VERSION:
+            with self.writing() as connection:
+                yield Reader.on(connection)
+            return
+        with self._translating_errors("write to"), self._backend.executing() as writer:
+            version = self._read_version(writer)
+            if version is None and not self.is_server:
+                for statement in json.loads(EMPTY_SCHEMA.read_text("utf-8")):
+                    writer.execute(statement, ())
+            elif version != SCHEMA_VERSION:
+                raise ReadOnlyError(f"{self} needs {self.hint('db upgrade')} before the serving wheel can write to it.")
+            yield writer
+
     def read(self, operation: Callable[[sa.Connection], _T]) -> _T:
         """Run the operation in a read-only transaction, and again if the connection is lost."""
         return self.retry(lambda: _run_in(self.reading(), operation))
@@ -255,7 +274,11 @@ class Database:
     def _read_version(self, reader: Reader) -> str | None:
         """Return the stored schema version, or None without tables. Raise for one that this release cannot use."""
         tables = {name for (name,) in reader.rows(self._backend.tables)}
+        if not tables:
+            return None
         if VERSION_TABLE not in tables:
+            if lacking("sqlalchemy"):
+                raise DatabaseError(f"{self} holds another program's tables, and none of ours. Choose another.")
             from cinn_ray.storage.schema import metadata
 
             if taken := sorted(tables & metadata.tables.keys()):
@@ -282,7 +305,7 @@ class Database:
             # A child that was forked inside a transaction would take SQLite's file for locked, for ever.
             with nullcontext() if self.is_server else delaying_fork():
                 yield
-        except JSONDecodeError as error:
+        except json.JSONDecodeError as error:
             raise DatabaseError(
                 f"{problem}: a row has been altered. {self.hint('db verify --repair')} drops it."
             ) from error

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from cinn_ray.errors import DatabaseError
 from cinn_ray.util.files import cause_of, is_file, is_lfs_pointer
+from cinn_ray.util.installation import lacking
 
 Location: TypeAlias = str | os.PathLike[str] | None
 
@@ -78,6 +79,8 @@ def resolve(location: Location) -> Path | ServerAddress:
 
 def _sqlite_path(text: str) -> Path:
     """Return the file that a sqlite:// URL names."""
+    if lacking("sqlalchemy"):
+        raise DatabaseError("The serving wheel takes no sqlite:// URL. Give the file's path.")
     import sqlalchemy as sa
 
     try:

@@ -20,15 +20,7 @@ from cinn_ray.storage import schema
 from cinn_ray.storage.checks import Checks, put_checks, put_probes
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.modules import as_listed
-from cinn_ray.storage.plans import (
-    StoredModel,
-    groups_of,
-    hashes_in,
-    is_intact,
-    list_models,
-    model_columns,
-    read_records,
-)
+from cinn_ray.storage.plans import StoredModel, groups_of, hashes_in, is_intact, list_models, model_columns
 from cinn_ray.storage.raw_sql import Reader, digest, has_checks
 from cinn_ray.storage.rows import (
     Row,
@@ -44,7 +36,7 @@ from cinn_ray.storage.rows import (
     rows_with,
 )
 from cinn_ray.storage.selection import hash_batches, is_for_targets
-from cinn_ray.storage.serving import ModelKey, read_checks, read_probes, stored_targets
+from cinn_ray.storage.serving import ModelKey, read_checks, read_probes, read_records, stored_targets
 from cinn_ray.storage.signatures import Signatures
 from cinn_ray.storage.signing import (
     find_untrusted,

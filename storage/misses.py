@@ -1,46 +1,17 @@
-"""Storing the shapes at which servers ran untuned kernels, and how often."""
+"""Listing and forgetting the shapes at which servers ran untuned kernels. `recording.py` stores them."""
 
 import json
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection
 from functools import partial
 
 import sqlalchemy as sa
 
 from cinn_ray.storage.connection import Database, retried
-from cinn_ray.storage.plans import list_models, model_columns, put_plan
+from cinn_ray.storage.plans import list_models
+from cinn_ray.storage.recording import Miss
 from cinn_ray.storage.rows import Row, as_dicts, delete_rows, in_utc, put, timestamp
-from cinn_ray.storage.schema import misses, plans
-from cinn_ray.storage.serving import ModelKey, PlanEntry
-
-
-@dataclass(frozen=True)
-class Miss:
-    """A shape at which a model ran untuned on a target, with the number of such calls."""
-
-    model: ModelKey
-    target: str
-    dims: Mapping[str, int]
-    calls: int
-    seen_at: str = ""
-
-    @property
-    def key(self) -> Row:
-        return model_columns(self.model) | {"target": self.target, "dims": json.dumps(self.dims)}
-
-
-def add_misses(database: Database, entry: PlanEntry, records: Mapping[str, str], counted: Collection[Miss]) -> None:
-    """Add to the counts of these shapes, and store their plan if it is not there.
-
-    This is never retried: it would count twice, and hold up an exit.
-    """
-    with database.writing() as connection:
-        if connection.scalar(sa.select(plans.c.revision).filter_by(**model_columns(entry.key)).limit(1)) is None:
-            put_plan(connection, entry, records)
-        for miss in counted:
-            more = sa.update(misses).filter_by(**miss.key).values(calls=misses.c.calls + miss.calls)
-            if not connection.execute(more.values(seen_at=sa.func.now())).rowcount:
-                connection.execute(sa.insert(misses).values(**miss.key, calls=miss.calls, seen_at=sa.func.now()))
+from cinn_ray.storage.schema import misses
+from cinn_ray.storage.serving import ModelKey
 
 
 @retried

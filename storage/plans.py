@@ -1,6 +1,5 @@
 """Storing and listing plans, the models that they stand for, and the records of their groups."""
 
-import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from cinn_ray.formats.plan import Plan
 from cinn_ray.formats.precision import name_with_precision
 from cinn_ray.formats.records import UNNAMED, shown_name
 from cinn_ray.formats.statements import plan_statement
@@ -17,8 +15,8 @@ from cinn_ray.formats.versions import REVISION
 from cinn_ray.storage import schema
 from cinn_ray.storage.connection import Database, retried
 from cinn_ray.storage.raw_sql import digest
-from cinn_ray.storage.rows import Row, in_utc, put, put_groups, rows_with
-from cinn_ray.storage.serving import ModelKey, PlanEntry, plans_of
+from cinn_ray.storage.rows import Row, in_utc, put, put_groups
+from cinn_ray.storage.serving import ModelKey, PlanEntry, plans_of, read_records
 from cinn_ray.storage.signing import sign
 
 _MAX_DATE_LAG_SECONDS = 3600
@@ -95,7 +93,7 @@ def is_fresh(database: Database, entry: PlanEntry) -> bool:
     """Return whether saving the plan would change only its date, and that by less than an hour."""
     if not database.exists():
         return False
-    table, text, owner = schema.plans, _serialize(entry.plan), model_columns(entry.key)
+    table, text, owner = schema.plans, entry.text, model_columns(entry.key)
     query = sa.select(table.c.plan, table.c.created_at, database.now.label("now"))
     named = sa.select(schema.aliases.c.model).filter_by(**owner, model=entry.model)
     with database.reading() as connection:
@@ -106,10 +104,6 @@ def is_fresh(database: Database, entry: PlanEntry) -> bool:
             return False
     hashes = hashes_in(text)
     return read_records(database, hashes).keys() == hashes
-
-
-def _serialize(plan: Plan) -> str:
-    return json.dumps(plan, separators=(",", ":"))
 
 
 def save_plan(database: Database, entry: PlanEntry, records: Mapping[str, str]) -> None:
@@ -123,7 +117,7 @@ def sign_plan(database: Database, entry: PlanEntry) -> None:
     A job's plans are its own or were signed already, since it reads no others.
     """
     if database.signer and not any(each.revision == entry.revision for each in plans_of(database, entry.key)):
-        statement = plan_statement(entry.graph_hash, entry.constants, entry.revision, digest(_serialize(entry.plan)))
+        statement = plan_statement(entry.graph_hash, entry.constants, entry.revision, digest(entry.text))
         database.write(lambda connection: sign(connection, database, [(statement,)]))
 
 
@@ -132,7 +126,7 @@ def put_plan(connection: sa.Connection, entry: PlanEntry, records: Mapping[str, 
 
     `records` maps the record of each group and leaf to its summary.
     """
-    table, text, owner = schema.plans, _serialize(entry.plan), model_columns(entry.key)
+    table, text, owner = schema.plans, entry.text, model_columns(entry.key)
     key = owner | {"revision": entry.revision}
     old = connection.execute(sa.select(table.c.model, table.c.format, table.c.checksum).filter_by(**key)).first()
     row = {
@@ -160,17 +154,3 @@ def delete_model(connection: sa.Connection, key: ModelKey) -> None:
 def model_columns(key: ModelKey) -> Row:
     """Return a model's key as the columns that hold it in the plans, aliases and misses tables."""
     return key._asdict()
-
-
-@retried
-def read_records(database: Database, hashes: set[str]) -> dict[str, tuple[str, str]]:
-    """Return the record and the summary of each of these groups that is stored intact."""
-    if not database.exists():
-        return {}
-    with database.reading() as connection:
-        rows = rows_with(connection, sa.select(schema.groups), schema.groups.c.fusion_hash, hashes)
-    return {
-        row["fusion_hash"]: (row["record"], row["summary"])
-        for row in rows
-        if digest(row["record"]) == row["fusion_hash"]
-    }

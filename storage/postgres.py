@@ -14,6 +14,7 @@ from cinn_ray.storage.driver_errors import DriverFault
 from cinn_ray.storage.location import ServerAddress
 from cinn_ray.storage.raw_sql import Reader
 from cinn_ray.storage.schema import metadata
+from cinn_ray.util.installation import install_command
 
 _WRITE_LOCK = int.from_bytes(b"cinn-ray")
 _BEGIN_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
@@ -73,6 +74,11 @@ class PostgresServer:
             connection.exec_driver_sql(_BEGIN_WRITE)
             yield connection
 
+    @contextmanager
+    def executing(self) -> Iterator[Reader]:
+        with self.writing() as connection:
+            yield Reader.on(connection)
+
     def close(self) -> None:
         if "_engine" in vars(self):
             self._engine.dispose()
@@ -109,7 +115,7 @@ class PostgresServer:
             )
         except ImportError as error:
             raise DatabaseError(
-                f"The kernel database {address.url} needs PostgreSQL's driver: pip install 'cinn-ray[postgres]'."
+                f"The kernel database {address.url} needs PostgreSQL's driver: {install_command('postgres')}."
             ) from error
         _engines.add(engine)
         weakref.finalize(self, engine.dispose)

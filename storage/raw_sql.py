@@ -30,11 +30,15 @@ class Reader:
 
     def rows(self, query: str, *values: object) -> list[Sequence[Any]]:
         """Run a query, in which each ? stands for one of the values, or for all the items of a list."""
+        return list(self.run(query, *values))
+
+    def run(self, query: str, *values: object) -> Iterable[Sequence[Any]]:
+        """Do what `rows` does for a statement that may return none."""
         mark = "%s" if self.is_server else "?"
         lists = [value if isinstance(value, list) else [value] for value in values]
         marks = (", ".join([mark] * len(each)) or "NULL" for each in lists)
         text = query.replace("?", "{}").format(*marks)
-        return list(self.execute(text, tuple(value for each in lists for value in each)))
+        return self.execute(text, tuple(value for each in lists for value in each))
 
     def rows_among(self, hashes: Collection[str], query: str, *values: object) -> list[Sequence[Any]]:
         """Run a query whose first ? stands for the hashes, once for each batch of them."""
@@ -48,6 +52,11 @@ def has_checks(reader: Reader) -> bool:
     """
     version: str = reader.rows(f"SELECT version_num FROM {VERSION_TABLE}")[0][0]
     return version != KNOWN_VERSIONS[0]
+
+
+def storable(text: str) -> str:
+    """Escape what cannot be stored. PostgreSQL holds no NUL, and neither database a lone surrogate."""
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
 def digest(text: str) -> str:

@@ -2,18 +2,17 @@
 
 import sqlalchemy as sa
 
+from cinn_ray.storage.raw_sql import storable
+
 
 class _AnyText(sa.TypeDecorator[str]):
-    """A column for text from compilers and file names, which escapes what cannot be stored.
-
-    PostgreSQL holds no NUL, and neither database a lone surrogate.
-    """
+    """A column for text from compilers and file names, which escapes what cannot be stored."""
 
     impl = sa.Text
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
-        return value and value.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+        return value and storable(value)
 
 
 metadata = sa.MetaData()

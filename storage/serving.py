@@ -92,6 +92,11 @@ class PlanEntry:
     def key(self) -> ModelKey:
         return key_of(self.graph_hash, self.constants)
 
+    @property
+    def text(self) -> str:
+        """The plan as it is stored."""
+        return json.dumps(self.plan, separators=(",", ":"))
+
 
 def key_of(graph_hash: str, constants: Mapping[str, str]) -> ModelKey:
     return ModelKey(graph_hash, digest(json.dumps(constants, sort_keys=True)))
@@ -140,6 +145,17 @@ def _read_plans(database: Database, condition: str, *values: str, untrusted: boo
                 if (keys is None or signatures.is_signed(statement, keys)) != untrusted:
                     found.append(PlanEntry(model, graph_hash, constants, json.loads(plan), revision, plan_format))
         return found
+
+
+@retried
+def read_records(database: Database, hashes: set[str]) -> dict[str, tuple[str, str]]:
+    """Return the record and the summary of each of these groups that is stored intact."""
+    if not database.exists():
+        return {}
+    query = "SELECT fusion_hash, record, summary FROM fusion_groups WHERE fusion_hash IN (?)"
+    with database.querying() as reader:
+        rows = reader.rows_among(hashes, query)
+    return {name: (record, summary) for name, record, summary in rows if digest(record) == name}
 
 
 @retried

@@ -17,6 +17,9 @@ from cinn_ray.storage.raw_sql import Reader
 if TYPE_CHECKING:
     import sqlalchemy as sa
 
+# Only the serving wheel has this list of the statements that make an empty database. Its build runs the migrations.
+EMPTY_SCHEMA = Path(__file__).with_name("empty_schema.json")
+
 _BUNDLE_ID = int.from_bytes(b"CINB")  # A bundle has this as the application id in its header.
 # A signed bundle has this as its application id and as its user version, so that one changed byte cannot hide its seal.
 _SEALED_ID = int.from_bytes(b"CINS")
@@ -38,10 +41,12 @@ def mark_as_sealed(connection: sa.Connection) -> None:
         connection.exec_driver_sql(f"PRAGMA {name} = {_SEALED_ID}")
 
 
-def _unseal(reader: Reader) -> None:
-    """Make a signed bundle an unsigned one, since a write would break its seal. Its rows keep their signatures."""
-    for statement in _UNSEAL if is_sealed(reader) else ():
-        reader.execute(statement, ())
+def _begin_writing(writer: Reader) -> None:
+    """Take the write lock. A signed bundle loses its seal, which would break, and its rows keep their signatures."""
+    # A read that later becomes a write fails at once beside another writer, whatever the timeout.
+    writer.run("BEGIN IMMEDIATE")
+    for statement in _UNSEAL if is_sealed(writer) else ():
+        writer.run(statement)
 
 
 def mark_as_bundle(connection: sa.Connection, is_one: bool = True) -> None:
@@ -79,13 +84,16 @@ class SqliteFile:
 
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
-        with suppress(FileExistsError):  # A file in the folder's place shows as a database that cannot be opened.
-            self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._writer.begin() as connection:
-            # A read that later becomes a write fails at once beside another writer, whatever the timeout.
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-            _unseal(Reader.on(connection))
+            _begin_writing(Reader.on(connection))
             yield connection
+
+    @contextmanager
+    def executing(self) -> Iterator[Reader]:
+        with closing(self._connect_to_write()) as connection, connection:
+            writer = Reader(connection.execute, is_server=False)
+            _begin_writing(writer)
+            yield writer
 
     def close(self) -> None:
         """Drop the rolled-back copy, if there is one. No connection stays open between transactions."""
@@ -135,7 +143,12 @@ class SqliteFile:
 
     @cached_property
     def _writer(self) -> sa.Engine:
-        return _engine(lambda: self._connect(self.path, "rwc"))
+        return _engine(self._connect_to_write)
+
+    def _connect_to_write(self) -> sqlite3.Connection:
+        with suppress(FileExistsError):  # A file in the folder's place shows as a database that cannot be opened.
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        return self._connect(self.path, "rwc")
 
     def _connect_to_read(self, *statements: str) -> sqlite3.Connection:
         """Open the file and run the statements, or open a copy if a killed writer's journal cannot be rolled back.

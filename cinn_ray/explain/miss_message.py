@@ -12,6 +12,7 @@ from cinn_ray.frontends.source import LENGTH, ModelSource, Source
 from cinn_ray.runtime.host import Host
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.serving import find_plans
+from cinn_ray.util.installation import can_compile, only_serves
 
 if TYPE_CHECKING:
     from cinn_ray.planning.planner import PlannedModel
@@ -27,14 +28,22 @@ def miss_error(
     model: ModelSource,
     source: Source,
     planned: "PlannedModel | None",
-    missing: Collection[str],
+    missing: Collection[str] | None,
 ) -> MissError:
-    """Return the error for a model that lacks the kernels of the `missing` groups, or with none, its launcher."""
+    """Return the error for a model that lacks the kernels of the `missing` groups, or with none, its launcher.
+
+    `missing` is None if it lacks a plan, and this installation cannot make one.
+    """
     lack = f"{database} has no {host.stored_names[0]} code for"
     if not database.exists():
         sentences = [f"There is no database at {database}."]
-    elif not missing or planned is None:
+    elif missing is None:
+        which = " at this call's values and shapes" if source.specialized_values else ""
+        sentences = [f"{database} has no plan for {source.label}{which}."]
+    elif not missing:
         sentences = [f"{lack} the launcher, or none that loads here."]
+    elif planned is None:
+        sentences = [f"{lack} {len(missing)} of the groups of {source.label}."]
     else:
         from cinn_ray.explain.nearest import (  # It needs sympy, which a warning must not import.
             describe_miss,
@@ -114,6 +123,8 @@ def _caveats(database: Database, source: Source) -> list[str]:
             f"The model was asked for {describe_precision(source.precision)}, "
             f"but is stored only {' and '.join(map(describe_precision, stored))}."
         )
+    if not can_compile():
+        caveats.append(f"Warming needs all of cinn-ray, and {only_serves()}.")
     if database.has_password:
         caveats.append(f"Secrets are left out here, so supply {database.secrets_left_out}.")
     if database.is_bundle:

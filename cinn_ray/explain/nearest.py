@@ -18,8 +18,7 @@ from cinn_ray.fusion.info import Described, FusionInfo
 from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.runtime.host import Host
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.plans import read_records
-from cinn_ray.storage.serving import find_kernels
+from cinn_ray.storage.serving import find_kernels, read_records
 from cinn_ray.storage.similar_groups import Platform, find_platforms, groups_by_summary, groups_of_related_models
 
 _MAX_FINALISTS = 12

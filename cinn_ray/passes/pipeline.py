@@ -36,6 +36,7 @@ from cinn_ray.passes.transpose_in_registers import transpose_in_registers
 from cinn_ray.passes.unroll_loops import unroll_loops
 from cinn_ray.passes.vectorize_loops import vectorize_loops
 from cinn_ray.passes.widen_accesses import widen_accesses
+from cinn_ray.util.units import snake_names
 
 
 class On(Flag):
@@ -106,9 +107,7 @@ def optimize(kernel: Kernel, on: On, disabled: Collection[str] = (), observers: 
 def check_optional(names: Collection[str]) -> tuple[str, ...]:
     """Return the names of passes to disable in one spelling and order, or raise if one is not optional."""
     known = {step.run.__name__: step.is_optional for step in PIPELINE}
-    wanted = sorted(
-        {str(name).strip().lower().replace("-", "_") for name in ([names] if isinstance(names, str) else names)}
-    )
+    wanted = snake_names([names] if isinstance(names, str) else names)
     for name in wanted:
         if not known.get(name):
             fault = f"No kernel can be made without {name}." if name in known else f"There is no pass {name!r}."
@@ -116,4 +115,4 @@ def check_optional(names: Collection[str]) -> tuple[str, ...]:
             raise UsageError(
                 f"{fault}{'' if name in known else suggest(name, known)} The optional ones are {optional}."
             )
-    return tuple(wanted)
+    return wanted

@@ -21,9 +21,9 @@ from cinn_ray.runtime.dispatch import cell_of
 from cinn_ray.runtime.feeds import check_requirements
 from cinn_ray.runtime.host import Host
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.plans import StoredModel, read_records
+from cinn_ray.storage.plans import StoredModel
 from cinn_ray.storage.rows import Row
-from cinn_ray.storage.serving import find_plans, plans_of
+from cinn_ray.storage.serving import find_plans, plans_of, read_records
 
 
 def kernels_at_shape(

@@ -12,11 +12,11 @@ from cinn_ray.reporting.bytes_moved import bytes_moved
 from cinn_ray.reporting.sources import Source, SourceReader
 from cinn_ray.reporting.tallies import hardware_of, precedence
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.plans import read_records
 from cinn_ray.storage.queries import list_kernels
 from cinn_ray.storage.report_queries import read_trial_times
 from cinn_ray.storage.rows import Row
 from cinn_ray.storage.selection import Selection
+from cinn_ray.storage.serving import read_records
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from cinn_ray.errors import BuildError, TrustError
+from cinn_ray.errors import BuildError, MissError, TrustError
 from cinn_ray.errors.quoting import warn
 from cinn_ray.formats.plan import Plan
 from cinn_ray.formats.records import CALL_SEED
@@ -20,6 +20,7 @@ from cinn_ray.runtime.sessions.feeds import NO_HISTORY, SessionInputs
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.serving import PlanEntry, find_plans, plans_of_graph
 from cinn_ray.storage.signatures import NO_TRUSTED_KEY, SIGN_IT
+from cinn_ray.util.installation import can_compile
 
 if TYPE_CHECKING:
     from cinn_ray.planning.planner import PlannedModel
@@ -41,7 +42,7 @@ class PlanFinder:
     database: Database
     host: Host
     may_use_gpu: bool
-    on_miss: str
+    may_compile: bool  # The user allows it, and this installation can.
     allows_fallback: bool
     sample: Mapping[str, object] | None
     prober: Prober
@@ -84,6 +85,8 @@ class PlanFinder:
         database, planned = self.database, None
         if found is None:
             self._report_untrusted_plan(source, entries)
+            if not can_compile():
+                raise self._miss_without_planning(source, entries, host)
             from cinn_ray.planning.planner import plan_model
 
             planned = plan_model(source)
@@ -95,16 +98,25 @@ class PlanFinder:
         found.report_faults(database)
         if self.sample is not None:
             _check_sample(found.plan, self.sample)
-        if self.on_miss == "error" and not found.is_complete:
+        if not (self.may_compile or found.is_complete):
             from cinn_ray.explain.miss_message import miss_error
 
             raise miss_error(database, found.host, self.model, source, planned, found.missing)
         entry = next(each for each in entries if each.plan is found.stored)
-        if self.on_miss != "error" and (planned or not found.is_complete):
+        if self.may_compile and (planned or not found.is_complete):
             from cinn_ray.serving.compile_on_miss import compile_missing
 
             compile_missing(database, found, entry, planned)
         return FoundPlan(found, entry, planned)
+
+    def _miss_without_planning(self, source: Source, entries: Sequence[PlanEntry], host: Host) -> MissError:
+        """Return the error for a model whose stored plans, if it has any, all lack some kernels."""
+        from cinn_ray.explain.miss_message import miss_error
+
+        found = look_up(self.database, entries[0].plan, host, self.prober) if entries else None
+        if found:
+            found.report_faults(self.database)
+        return miss_error(self.database, host, self.model, source, None, found.missing if found else None)
 
     def _report_untrusted_plan(self, source: Source, entries: Sequence[PlanEntry]) -> None:
         """Raise if the model's only plans are untrusted. Where this process may compile, it makes its own and warns.
@@ -113,7 +125,7 @@ class PlanFinder:
         """
         if not entries and find_plans(self.database, source.key, source.digest, untrusted=True):
             problem = f"{NO_TRUSTED_KEY} signed the plan of {source.label}"
-            if self.on_miss == "error":
+            if not self.may_compile:
                 raise TrustError(f"{self.database} is refused, since {problem}. {SIGN_IT}")
             warn(f"In {self.database}, {problem}, so it is planned here. {SIGN_IT}", stacklevel=7)
 
@@ -130,7 +142,7 @@ class PlanFinder:
         self, source: Source, entries: Sequence[PlanEntry], old: LookupResult, fault: str
     ) -> FoundPlan:
         """Replace an outdated plan on the device that it served. It serves on only where nothing may be compiled."""
-        if self.on_miss != "error":
+        if self.may_compile:
             try:
                 return self._ensure_kernels(source, entries, None, old.host)
             except BuildError as error:

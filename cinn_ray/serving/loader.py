@@ -38,8 +38,10 @@ from cinn_ray.serving.pickling import Origin, Serialized
 from cinn_ray.serving.refreshing import Refresher
 from cinn_ray.storage.connection import Database, Location
 from cinn_ray.storage.location import MISSES_VARIABLE
+from cinn_ray.storage.serving import read_records
 from cinn_ray.util.forking import delaying_fork
-from cinn_ray.util.units import listed_names
+from cinn_ray.util.installation import can_compile
+from cinn_ray.util.units import listed_names, snake_names
 
 
 def load(
@@ -66,11 +68,11 @@ def load(
         raise UsageError(f"on_miss must be 'compile', 'error' or 'record', not {on_miss!r}.")
     if misses_file and on_miss != "record":
         raise UsageError("misses_file is only written with on_miss='record'.")
-    disabled: Sequence[str] = ()
-    if disable_passes:
+    disabled = snake_names(listed_names("disable_passes", disable_passes))
+    if disabled and can_compile():  # Without the compiler, a wrong name shows as a miss.
         from cinn_ray.passes.pipeline import check_optional
 
-        disabled = check_optional(listed_names("disable_passes", disable_passes))
+        check_optional(disabled)
     if hasattr(model, "SerializeToString"):
         model = Serialized(model.SerializeToString())
     with delaying_fork():
@@ -79,20 +81,21 @@ def load(
     sample = sample and widen_feeds(sample, source.four_bit_types)
     file = misses_file or os.environ.get(MISSES_VARIABLE)
     misses = Database(file) if file else None
-    prober = Prober(may_compile=on_miss != "error")
+    may_compile = on_miss != "error" and can_compile()
     finder = PlanFinder(
         model,
         Database(db),
         host,
         may_use_gpu=target is None,
-        on_miss=on_miss,
+        may_compile=may_compile,
         allows_fallback=fallback,
         sample=sample,
-        prober=prober,
+        prober=Prober(may_compile),
     )
     packed: PackedWeights = {}
     stats = Stats()
-    loader = _Loader(finder, misses, packed, stats, Refresher(finder.database, on_miss != "error", packed, stats))
+    refresher = Refresher(finder.database, may_compile, packed, stats)
+    loader = _Loader(finder, on_miss == "record", misses, packed, stats, refresher)
     origin = Origin(
         load,
         model,
@@ -127,6 +130,7 @@ class _Loader:
     """Loads each plan of one model. They share their packed weights and their stats."""
 
     finder: PlanFinder
+    records_shapes: bool
     misses_file: Database | None
     packed: PackedWeights
     stats: Stats
@@ -142,7 +146,7 @@ class _Loader:
             self.stats.compiles += len(found.missing)
             threads, executors = self.finder.host.threads, self.refresher.track(found)
             loaded = assemble(found, source, self.packed, threads, self.stats, executors)
-            if self.finder.on_miss == "record":
+            if self.records_shapes:
                 loaded.counter = self._recorder(plan, loaded.target)
         if signed_dims(found.plan["inputs"]):
             loaded = ScalarModel(loaded, found.plan["inputs"])
@@ -162,7 +166,7 @@ class _Loader:
         try:
             return self.load(source)
         except DatabaseError as error:
-            if self.finder.on_miss == "error":
+            if not self.finder.may_compile:
                 raise
             warn(f"{error} The model compiles what it needs, and cannot store it.", stacklevel=6)
         with tempfile.TemporaryDirectory(prefix="cinn-") as folder:
@@ -203,7 +207,6 @@ class _Loader:
     def _recorder(self, plan: FoundPlan, target: str) -> ShapeCounter:
         """Return the counter that records the shapes at which a plan runs untuned."""
         from cinn_ray.serving.shape_recorder import Recorder
-        from cinn_ray.storage.plans import read_records
 
         database = self.finder.database
         if plan.planned:

@@ -17,7 +17,7 @@ from cinn_ray.errors.quoting import warn
 from cinn_ray.formats.versions import SCHEMA_VERSION
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.location import default_misses_file
-from cinn_ray.storage.misses import Miss, add_misses
+from cinn_ray.storage.recording import Miss, add_misses
 from cinn_ray.storage.serving import PlanEntry
 
 FLUSH_SECONDS = 5.0

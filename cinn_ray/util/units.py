@@ -87,6 +87,11 @@ def format_time(seconds: float) -> str:
     return f"{seconds / _SECONDS['h']:.1f} h" if seconds < 2 * _SECONDS["d"] else f"{seconds / _SECONDS['d']:.1f} d"
 
 
+def snake_names(names: Iterable[str]) -> tuple[str, ...]:
+    """Return names in lower case with underscores, sorted and each once."""
+    return tuple(sorted({str(name).strip().lower().replace("-", "_") for name in names}))
+
+
 def counted(count: int, noun: str) -> str:
     """Return a count with its noun, such as "1 kernel" or "3 kernels"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -23,9 +23,10 @@ from cinn_ray.planning.restoring import restore_model
 from cinn_ray.serving.shape_recorder import flush_all
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.location import MISSES_VARIABLE, default_misses_file
-from cinn_ray.storage.misses import Miss, copy_uses, forget_misses, list_misses
-from cinn_ray.storage.plans import model_id, read_records
-from cinn_ray.storage.serving import ModelKey, key_of, plans_of
+from cinn_ray.storage.misses import copy_uses, forget_misses, list_misses
+from cinn_ray.storage.plans import model_id
+from cinn_ray.storage.recording import Miss
+from cinn_ray.storage.serving import ModelKey, key_of, plans_of, read_records
 from cinn_ray.util.units import counted
 from cinn_ray.warming.job import Job
 from cinn_ray.warming.worklist import WorkItem

@@ -9,7 +9,7 @@ from cinn_ray import KernelDatabase
 from cinn_ray.errors import DatabaseError
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.leases import Leases
-from cinn_ray.storage.misses import Miss, add_misses
+from cinn_ray.storage.recording import Miss, add_misses
 from cinn_ray.storage.tuning_results import save_launcher
 from tests.helpers import HOST
 from tests.storage import released

@@ -10,7 +10,7 @@ from cinn_ray.errors import ConnectionLostError, UsageError
 from cinn_ray.storage import merging, pruning
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.leases import Leases
-from cinn_ray.storage.misses import Miss, add_misses
+from cinn_ray.storage.recording import Miss, add_misses
 from cinn_ray.storage.sqlite import SqliteFile
 from tests.storage.samples import TARGET, add, add_model, backdate, contents, execute, hash_of
 

@@ -6,7 +6,7 @@ from cinn_ray import KernelDatabase
 from cinn_ray.errors import UsageError
 from cinn_ray.storage import queries
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.misses import Miss, add_misses
+from cinn_ray.storage.recording import Miss, add_misses
 from tests.storage.samples import TARGET, add, add_model, backdate, execute, hash_of
 
 SMALL, LARGE = "S=5..16,R=1", "S=17..64,R=1"

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from cinn_ray.backends.cpu.features import why_unsupported
 from cinn_ray.dtypes import Array
-from cinn_ray.errors import BuildError
+from cinn_ray.errors import BuildError, MissError
 from cinn_ray.formats.manifest import read_layouts
 
 NEEDS_A_COPY = -1  # What the launcher returns, before running anything, for a strided or misaligned array.
@@ -114,7 +114,9 @@ def dgemm_address() -> int:
     """Return the address of OpenBLAS's float64 GEMM, set to run on the calling thread."""
     # Importing the package would make its symbols global, where they could displace SciPy's own copy.
     package = find_spec("scipy_openblas32")
-    assert package and package.origin, "a dependency of cinn-ray"
+    if not (package and package.origin):
+        problem = "Release 0.1.0 planned this model's float64 matmuls for OpenBLAS, which the serving wheel lacks."
+        raise MissError(problem, "Warm the model again, or run `pip install scipy-openblas32`.")
     library = ctypes.CDLL(str(next(Path(package.origin).parent.glob("lib/libscipy_openblas*.so"))))
     library.scipy_openblas_set_num_threads(1)
     return _address(library.scipy_cblas_dgemm)

@@ -17,6 +17,7 @@ from cinn_ray.backends.gpu.target import Gpu
 from cinn_ray.errors import DeviceError, OutOfDeviceMemoryError
 from cinn_ray.formats.gpu_manifest import Manifest, split_binary
 from cinn_ray.formats.manifest import read_manifest
+from cinn_ray.util.installation import can_compile
 
 LEGACY_STREAM = 1  # The default stream, as the driver, DLPack and __cuda_array_interface__ all spell it.
 _OUT_OF_MEMORY = 2
@@ -29,7 +30,8 @@ _END, _BUFFER, _BUFFER_SIZE = 0, 1, 2  # The marks in a launch's list of extras.
 def bindings() -> Any:
     """Return NVIDIA's module for the driver API, or raise a DeviceError that says how to install it."""
     if not has_bindings():
-        raise DeviceError("Using a GPU needs cuda-bindings, from the nvrtc extra: pip install '.[nvrtc]'.")
+        extra = "nvrtc extra: pip install '.[nvrtc]'" if can_compile() else "serving wheel's cuda or cuda12 extra"
+        raise DeviceError(f"Using a GPU needs cuda-bindings, from the {extra}.")
     from cuda.bindings import driver
 
     return driver

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from cinn_ray.errors import ModelError
 from cinn_ray.frontends.hub.names import HubName, stays_inside
-
-INSTALL = "pip install 'cinn-ray[hub]'"
+from cinn_ray.util.installation import install_command
 
 
 class Folder:
@@ -31,7 +30,7 @@ class Repository:
 
     def __init__(self, name: HubName) -> None:
         if not find_spec("huggingface_hub"):
-            raise ModelError(f"Opening {name} needs huggingface_hub. Install it: {INSTALL}")
+            raise ModelError(f"Opening {name} needs huggingface_hub. Install it: {install_command('hub')}")
         # The client's own look-up would import its HTTP library, which takes longer than finding all the kernels.
         from huggingface_hub.constants import HF_HUB_CACHE
 

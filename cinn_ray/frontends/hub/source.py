@@ -14,7 +14,7 @@ from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import ModelError
 from cinn_ray.frontends.hub import matching
 from cinn_ray.frontends.hub.checkpoint import Checkpoint, StoredTensor, read_json
-from cinn_ray.frontends.hub.repository import INSTALL, Folder, Repository
+from cinn_ray.frontends.hub.repository import Folder, Repository
 from cinn_ray.frontends.model_file import ModelFile, Stamp
 from cinn_ray.frontends.source import ReadWeight, RunPartition, Source
 
@@ -102,7 +102,9 @@ class HubSource(Source):
 
     def _require(self, purpose: str, *packages: str) -> None:
         if lacking := [package for package in packages if not find_spec(package)]:
-            raise ModelError(f"{purpose} {self.label} needs {' and '.join(lacking)}. Install that: {INSTALL}")
+            raise ModelError(
+                f"{purpose} {self.label} needs {' and '.join(lacking)}. Install that: pip install 'cinn-ray[hub]'"
+            )
 
     def _find(self, name: str) -> tuple[StoredTensor, DType]:
         weight = matching.WeightName.parse(name)

@@ -14,6 +14,7 @@ import numpy as np
 from cinn_ray.errors import InputError, ModelError
 from cinn_ray.limits import TRIM_CALLS
 from cinn_ray.util.forking import delaying_fork
+from cinn_ray.util.installation import install_command
 
 _LOG_FATAL_ONLY = 4
 
@@ -40,7 +41,7 @@ def start_session(partition: SessionModel, threads: int = 1, optimizes: bool = T
     try:
         import onnxruntime
     except ImportError as error:
-        raise ModelError(f"onnxruntime is not installed ({error}): pip install 'cinn-ray[fallback]'") from error
+        raise ModelError(f"onnxruntime is not installed ({error}): {install_command('fallback')}") from error
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, _LOG_FATAL_ONLY
     # Its threads would otherwise go on spinning while ours need the cores.

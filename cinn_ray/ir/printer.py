@@ -94,7 +94,9 @@ def _heading(stmt: Stmt) -> str:
             return f"prefetch {buffer.name}[{format_expr(offset)}]"
         case Mma():
             accumulator, *operands = (
-                f"{it.buffer.name}[{format_expr(it.offset)} by {format_expr(it.stride)}]" for it in stmt.tiles
+                f"{it.buffer.name}[{format_expr(it.offset)} by "
+                f"{' and '.join(table.name for table in it.tables) or format_expr(it.stride)}]"
+                for it in stmt.tiles
             )
             return f"{accumulator} = mma({', '.join(operands)}, {listed(stmt.sizes)})"
         case For(variable, start, stop, _, kind, step, unroll, axis):

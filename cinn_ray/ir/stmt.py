@@ -65,6 +65,7 @@ class Tile:
     buffer: Buffer
     offset: Expr
     stride: Expr
+    tables: tuple[Buffer, ...] = ()  # A gathered A has no stride, but the offsets of its rows and of its terms of K.
 
 
 @dataclass(frozen=True)
@@ -233,7 +234,8 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
         case Prefetch():
             return replace(stmt, offset=change(stmt.offset))
         case Mma():
-            accumulator, a, b, *extras = (Tile(it.buffer, change(it.offset), change(it.stride)) for it in stmt.tiles)
+            tiles = (replace(it, offset=change(it.offset), stride=change(it.stride)) for it in stmt.tiles)
+            accumulator, a, b, *extras = tiles
             m, n, k, k_offset = map(change, stmt.sizes)
             return Mma(accumulator, a, b, m, n, k, k_offset, tuple(extras))
         case For():
@@ -273,7 +275,8 @@ def all_expressions(block: Block) -> list[Expr]:
 
 def loaded_buffers(block: Block) -> set[Buffer]:
     found = {buffer for stmt in statements(block) for expr in expressions(stmt) for buffer in expr.buffers}
-    return found | {it.buffer for stmt in statements(block) if isinstance(stmt, Mma) for it in stmt.tiles}
+    tiles = (tile for stmt in statements(block) if isinstance(stmt, Mma) for tile in stmt.tiles)
+    return found | {buffer for tile in tiles for buffer in (tile.buffer, *tile.tables)}
 
 
 def declared_variables(block: Block) -> set[Expr]:

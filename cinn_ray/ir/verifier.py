@@ -129,6 +129,8 @@ def _check_stmt(stmt: Stmt, context: _Context) -> _Context:
             _require(
                 stmt.accumulator.buffer.scope is Scope.LOCAL, f"{stmt.accumulator.buffer} has no room for whole panels"
             )
+            for table in stmt.a.tables:
+                _require(table in context.buffers and table.dtype is DType.I64, f"{table} holds no offsets")
             _require(not context.vector_loop, "an mma is in a vector loop")
         case For(variable, start, stop, body, kind):
             _require(start.lanes == stop.lanes == 1, f"the bounds of {variable} are vectors")

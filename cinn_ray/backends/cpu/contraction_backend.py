@@ -62,7 +62,7 @@ class CpuContractionBackend:
             usual = replace(usual, block_m=264, block_n=128, block_k=256)  # Each block packs its own part of B.
         elif method is Method.WORDS:
             usual = replace(usual, block_m=128, block_k=_WHOLE_K)
-        elif any(node.op == "window" for node in info.body.nodes):
+        elif contraction.has_window:
             usual = replace(usual, block_k=_WINDOW_K)
         self.generic = usual
 

@@ -10,12 +10,13 @@ from cinn_ray.backends.cpu.target import CpuTarget
 from cinn_ray.backends.headers import read_native
 from cinn_ray.backends.target import MmaSpec
 from cinn_ray.dtypes import CACHE_LINE, DType
+from cinn_ray.lowering.contraction.cpu_gather import UNROLLED_TERMS
 
 _REACH = 3  # One pointer and one stride can address this many rows or panels.
-_MAX_ROWS = 3 * _REACH  # tile_x86.h has three pointers for them.
+_MAX_ROWS = 8  # Each row of a gathered A takes one of the registers that x86 has to spare.
 _LINE = CACHE_LINE  # The bytes of a panel at one k.
+_ENTRY = DType.I64.size  # The bytes of an offset in a table.
 _PREFETCH_LINES = 8  # How many lines early a panel's line is fetched from the L2 cache into the L1.
-_UNROLLED = 4
 
 
 def fits_registers(rows: int, panels: int, target: CpuTarget) -> bool:
@@ -55,19 +56,24 @@ def tile_table(stem: str, argument: str, widths: Mapping[int, int]) -> str:
 
 
 @cache
-def float_tiles(tile_rows: int, tile_panels: int, accumulator: DType, stored: DType, target: CpuTarget) -> str:
+def float_tiles(
+    tile_rows: int, tile_panels: int, accumulator: DType, stored: DType, target: CpuTarget, gathered: int = 0
+) -> str:
     """Return the C of `multiply_floats` for a B of the stored type, with a micro-kernel for each height and width.
 
-    Its vectors are the target's, whatever the group's are.
+    Its vectors are the target's, whatever the group's are. If A is read through tables of offsets, `gathered` is the
+    number of terms that share an entry.
     """
     spec, widths = target.instruction(accumulator), tile_widths(tile_rows, tile_panels, target)
     assert spec
     shapes = [(rows, panels + 1) for rows, most in widths.items() for panels in range(most)]
+    is_x86 = target.machine == "x86_64"
     lines = [
         f"typedef {accumulator.name.lower()} real;\ntypedef {stored.name.lower()} stored;",
         f"enum {{ PANEL = {_LINE // accumulator.size}, TILE_ROWS = {tile_rows} }};",
+        f"#define GATHERED {gathered}",
         read_native("cpu/tile.h"),
-        *(_in_x86_assembly(shapes, spec, stored, target) if target.machine == "x86_64" else _in_neon(shapes, spec)),
+        *(_in_x86_assembly(shapes, spec, stored, target, gathered) if is_x86 else _in_neon(shapes, spec)),
         tile_table("tile_", "tile", widths),
         read_native("cpu/multiply.h"),
     ]
@@ -80,16 +86,19 @@ def _in_neon(shapes: Sequence[tuple[int, int]], spec: MmaSpec) -> list[str]:
     return [instruction, read_native("cpu/tile_neon.h"), *(f"TILE({rows}, {panels})" for rows, panels in shapes)]
 
 
-def _in_x86_assembly(shapes: Sequence[tuple[int, int]], spec: MmaSpec, stored: DType, target: CpuTarget) -> list[str]:
+def _in_x86_assembly(
+    shapes: Sequence[tuple[int, int]], spec: MmaSpec, stored: DType, target: CpuTarget, gathered: int
+) -> list[str]:
     clobbered = ", ".join(f'"xmm{number}"' for number in range(target.vector_registers))
     header = f'#define TILE_CLOBBERS "memory", "cc", {clobbered}', read_native("cpu/tile_x86.h")
-    return [*header, *(_Tile(rows, panels, spec, stored, target).source() for rows, panels in shapes)]
+    return [*header, *(_Tile(rows, panels, spec, stored, target, gathered).source() for rows, panels in shapes)]
 
 
 class _Tile:
     """Writes one x86 micro-kernel in AT&T syntax. tile_x86.h names its operands: `left` is A, and `right` is B."""
 
-    def __init__(self, rows: int, panels: int, spec: MmaSpec, stored: DType, target: CpuTarget) -> None:
+    def __init__(self, rows: int, panels: int, spec: MmaSpec, stored: DType, target: CpuTarget, gathered: int) -> None:
+        self._gathered = gathered
         self._stored, self._term_bytes = stored, _LINE * stored.size // spec.operands.size  # These are of one panel.
         self._is_avx512 = target.vector_bytes == _LINE
         self._multiply, self._size = spec.name, spec.operands.size
@@ -102,7 +111,8 @@ class _Tile:
 
     def source(self) -> str:
         body = "".join(f'\n    "{line}\\n"' for line in self._lines())
-        return f"TILE(tile_{self._rows}x{self._panels},{body})\n"
+        rows = "".join(f", ROW({number})" for number in range(self._rows)) if self._gathered else ""
+        return f"TILE(tile_{self._rows}x{self._panels},{body}{rows})\n"
 
     def _lines(self) -> Iterator[str]:
         """Clear the accumulators, loop over K unrolled and then singly, add what memory holds if asked, and store."""
@@ -111,11 +121,14 @@ class _Tile:
         if self._stored is DType.BF16:
             mask, set_all_bits = self._mask, "vpternlogd $255," if self._is_avx512 else "vpcmpeqd"
             yield f"{set_all_bits} {mask}, {mask}, {mask}; vpslld $16, {mask}, {mask}"
-        yield f"sub ${_UNROLLED}, %[count]; jl 2f; .p2align 5; 1:"
-        yield from self._steps(_UNROLLED)
-        yield f"sub ${_UNROLLED}, %[count]; jge 1b; 2: add ${_UNROLLED}, %[count]; jz 4f; 3:"
-        yield from self._steps(2 if self._stored is DType.BF16 else 1, after_each="dec %[count]; jz 4f")
-        yield "jmp 3b; 4: cmpq $0, %[adds]; je 5f; mov %[sums], %[next]"
+        yield f"subq ${UNROLLED_TERMS}, %[count]; jl 2f; .p2align 5; 1:"
+        yield from self._steps(UNROLLED_TERMS)
+        yield f"subq ${UNROLLED_TERMS}, %[count]; jge 1b; 2:"
+        if self._gathered < UNROLLED_TERMS:  # Otherwise no terms are left over.
+            yield f"addq ${UNROLLED_TERMS}, %[count]; jz 4f; 3:"
+            yield from self._steps(2 if self._stored is DType.BF16 else 1, after_each="decq %[count]; jz 4f")
+            yield "jmp 3b"
+        yield "4: cmpq $0, %[adds]; je 5f; mov %[sums], %[next]"
         yield from self._each_accumulator(
             f"vaddp{self._type} {{0}}, {{1}}, {{1}}" if self._has_fma else f"addp{self._type} {{0}}, {{1}}"
         )
@@ -141,9 +154,10 @@ class _Tile:
         yield f".if .Lterm*{self._term_bytes} & {_LINE - 1}; .else; {fetches}; .endif"
         fetches = "; ".join(f"prefetcht1 {_address('next', 'panel_stride', it, '0')}" for it in panels)
         yield f".if .Lterm & 1; {fetches}; add %[pace], %[next]; .endif"
+        if self._gathered:
+            yield f".if .Lterm & {self._gathered - 1}; .else; mov {_ENTRY}*.Lterm(%[terms]), %[term]; .endif"
         for number, row in enumerate(self._accumulators):
-            place = _address(f"left{number // _REACH}", "left_stride", number % _REACH, f"{self._size}*.Lterm")
-            a_register = self._a_register
+            place, a_register = self._a_address(number), self._a_register
             if self._has_fma:
                 steps = (
                     f"{self._multiply} {b_operand}, {a_register}, {it}"
@@ -157,8 +171,17 @@ class _Tile:
                     yield f"movups {self._b_address(column)}, {temporary}; {self._multiply} {a_register}, {temporary}"
                     yield f"addp{self._type} {temporary}, {it}"
         yield f"{after_each}; .set .Lterm, .Lterm + 1; .endr"
-        advance_a = (f"add ${self._size * count}, %[left{first // _REACH}]" for first in range(0, self._rows, _REACH))
-        yield "; ".join([f"add ${self._term_bytes * count}, %[right]", *advance_a])
+        yield f"add ${self._term_bytes * count}, %[right]"
+        if self._gathered:
+            yield f"add ${_ENTRY * count // self._gathered}, %[terms]"
+        else:
+            yield "; ".join(f"add ${self._size * count}, %[left{at // _REACH}]" for at in range(0, self._rows, _REACH))
+
+    def _a_address(self, row: int) -> str:
+        """Spell where the current term of A lies in a row."""
+        if self._gathered:
+            return _address(f"row{row}", "term", self._size, f"{self._size}*(.Lterm&{self._gathered - 1})")
+        return _address(f"left{row // _REACH}", "left_stride", row % _REACH, f"{self._size}*.Lterm")
 
     def _load_b(self, column: int, register: str) -> str:
         """Spell the load of a vector of B, widened. Two terms of bfloat16 share each word."""

@@ -7,6 +7,7 @@ from cinn_ray.backends.cpu.microkernels import fits_registers, float_tiles, tile
 from cinn_ray.backends.cpu.target import CpuTarget
 from cinn_ray.backends.headers import read_native
 from cinn_ray.dtypes import DType
+from cinn_ray.lowering.contraction.cpu_gather import find_gather
 from cinn_ray.lowering.contraction.cpu_methods import Method, method_of
 from cinn_ray.lowering.contraction.description import Contraction
 from cinn_ray.lowering.contraction.quantization import Quantization
@@ -29,6 +30,10 @@ def _pieces(
     method, accumulator = method_of(contraction, schedule), contraction.operands.accumulator
     rows, panels, packed = schedule.tile_m, schedule.tile_panels, contraction.packed
     stored = packed.dtype if packed and method is Method.WIDENING else accumulator
+    if gather := find_gather(contraction, schedule):
+        yield float_tiles(rows, panels, accumulator, stored, target, gather.terms_per_entry)
+        yield "#define multiply multiply_floats"
+        return
     if method is Method.FLOATS or (method is Method.WIDENING and widens_in_registers(stored, target)):
         yield float_tiles(rows, panels, accumulator, stored, target)
         yield "#define multiply(a, b, c, d, e, f, g, h, i, j, ...) multiply_floats(a, b, c, d, e, f, g, h, i, j)"

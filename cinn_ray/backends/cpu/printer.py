@@ -126,7 +126,8 @@ class _CpuPrinter(CPrinter):
             return f"prefetch({stmt.buffer.name} + {self.expr(stmt.offset)})"
         if isinstance(stmt, Mma):
             tiles = [f"{it.buffer.name} + {self.expr(it.offset)}, {self.expr(it.stride)}" for it in stmt.tiles]
-            return f"multiply({', '.join([*tiles[:3], *map(self.expr, stmt.sizes), *tiles[3:]])})"
+            tables = [table.name for table in stmt.a.tables]
+            return f"multiply({', '.join([*tiles[:3], *map(self.expr, stmt.sizes), *tables, *tiles[3:]])})"
         if not isinstance(stmt, Store) or stmt.value.lanes == 1:
             return super().statement(stmt)
         assert stmt.offset.op == "ramp", "stores are affine in their loops"

@@ -1,16 +1,20 @@
 """A GEMM on a CPU. A task multiplies a block into memory of its own, and takes that through the epilogue in cache."""
 
+from functools import partial
+
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import FALSE, TRUE, Expr, cast, load
 from cinn_ray.ir.index import ONE, ZERO
 from cinn_ray.ir.stmt import Block, Let, Stage, Tile
 from cinn_ray.lowering.context import LoweringContext
+from cinn_ray.lowering.contraction.cpu_gather import find_gather
 from cinn_ray.lowering.contraction.cpu_methods import Method
 from cinn_ray.lowering.contraction.cpu_tiles import (
     GRAIN,
     MIN_ROWS,
     CpuTiles,
     Element,
+    Operand,
     offset_in,
     only_if,
     unless,
@@ -55,7 +59,12 @@ def gemm_stages(gemm: Contraction, schedule: CpuContractionSchedule, context: Lo
     if gemm.quantization and gemm.quantization.a_codes and tiles.method is Method.BLOCKS:
         a = gemm.quantization.a_codes
     extras = *tiles.workspace(rows), *scales
-    multiply = tiles.multiply(accumulator, tiles.a_operand(a, rows), b_operand, rows, columns, gemm.k, extras)
+    if gather := find_gather(gemm, schedule):
+        locate_rows, row_table = gather.row_table(rows, context)
+        a_operand: Operand = partial(gather.tile, row_table, context=context)
+    else:
+        locate_rows, a_operand = (), tiles.a_operand(a, rows)
+    multiply = locate_rows + tiles.multiply(accumulator, a_operand, b_operand, rows, columns, gemm.k, extras)
     is_gemv = FALSE if packed else TRUE if gemm.n is ONE else index.less(gemm.m, 2)
     gemv: Block = ()
     if not packed:

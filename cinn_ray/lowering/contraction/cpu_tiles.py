@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from math import gcd
 from typing import TypeAlias
 
 from cinn_ray.dtypes import CACHE_LINE, DType
 from cinn_ray.ir import index
-from cinn_ray.ir.expr import FALSE, TRUE, Buffer, Expr, apply, const, walk
+from cinn_ray.ir.expr import FALSE, TRUE, Buffer, Expr, apply, const
 from cinn_ray.ir.index import ONE, ZERO
 from cinn_ray.ir.stmt import Block, For, If, Let, LoopKind, Mma, Stage, Store, Tile
 from cinn_ray.lowering.context import LoweringContext
+from cinn_ray.lowering.contraction.cpu_gather import in_runs
 from cinn_ray.lowering.contraction.cpu_methods import Method, method_of, packing_of, workspace_bytes
 from cinn_ray.lowering.contraction.description import Contraction
 from cinn_ray.lowering.contraction.schedules import CpuContractionSchedule
@@ -184,25 +184,11 @@ class CpuTiles:
                 if stride is not None and index.stride(offset, k) is ONE:
                     return (), Tile(value.attr, index.substitute(offset, {row: rows.start, k: k_range.start}), stride)
             copy = self.accumulators(rows.max_length, k_range.max_length, value.dtype)
-            along = self._along_k(Store(copy.buffer, offset_in(copy, rows, k_range, row, k), value), k, k_range)
+            store = Store(copy.buffer, offset_in(copy, rows, k_range, row, k), value)
+            along = in_runs(store, k, k_range, LoopKind.VECTOR, self._context)
             return (For(row, rows.start, rows.stop, (along,)),), copy
 
         return block
-
-    def _along_k(self, store: Store, k: Expr, k_range: Range) -> For:
-        """Return the loop of a store over K. Through a window it goes run by run, so that no lane has to divide."""
-        quotients = [it for it in walk([store.value]) if it.op == "floordiv" and it.args[0] is k]
-        divisors = [index.as_int(it.args[1]) or 1 for it in quotients]
-        size, run = gcd(*divisors), self._context.fresh("run")
-        if size < 2:
-            return For(k, k_range.start, k_range.stop, (store,), LoopKind.VECTOR)
-        in_runs = {it: index.floordiv(run, divisor // size) for it, divisor in zip(quotients, divisors, strict=True)}
-        store = replace(store, value=index.rewrite(store.value, in_runs.get, lambda it: k in it.variables))
-        start, stop = index.mul(run, size), index.mul(index.add(run, 1), size)
-        if any(index.modulo_terms(end, size) is not ZERO for end in (k_range.start, k_range.stop)):
-            start, stop = index.maximum(start, k_range.start), index.minimum(stop, k_range.stop)
-        inner = For(k, start, stop, (store,), LoopKind.VECTOR, unroll=4 if size >= 4 * self.panel else 1)
-        return For(run, index.floordiv(k_range.start, size), index.ceildiv(k_range.stop, size), (inner,))
 
     def pack(self, element: Element, k_range: Range, columns: Range) -> tuple[Block, Tile]:
         """Return the statements that copy a block of B into panels, and those panels."""

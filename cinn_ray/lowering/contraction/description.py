@@ -56,6 +56,7 @@ class Contraction:
     operands: Operands
     packed: Buffer | None  # The constant matrix in panels, if b or its codes are one.
     quantization: Quantization | None  # A `scaled_dot` has this. Its a and b come dequantized.
+    has_window: bool  # It is a GEMM that reads through sliding windows, as a convolution does.
     _a: Expr
     _b: Expr
     _epilogue: Expr
@@ -234,6 +235,7 @@ class _Describer:
             _b=b,
             packed=self._packed(right),
             quantization=None,
+            has_window=first is last and any(node.op == "window" for node in self._body.nodes),
             _epilogue=self._chain(last, end.inputs[0] if end.op == "transpose" else end, _COLUMN),
             _offset=self._offset(end, extents_of(last)[-1]),
         )

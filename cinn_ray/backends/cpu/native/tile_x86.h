@@ -1,5 +1,20 @@
 /* The function around a micro-kernel's instructions. */
 
+#if GATHERED
+#define ROW(number) [row##number] "r"((const real *)t->left + t->rows[number])
+#define TILE(name, instructions, ...)                                                                                \
+    static void name(const tile *t) {                                                                                \
+        const char *right = t->right, *next = t->next;                                                               \
+        const i64 *terms = t->terms;                                                                                 \
+        i64 count = t->depth, term;                                                                                  \
+        __asm__ volatile(instructions                                                                                \
+            : [terms] "+&r"(terms), [term] "=&r"(term), [right] "+&r"(right), [next] "+&r"(next),                    \
+              [count] "+&rm"(count)                                                                                  \
+            : __VA_ARGS__, [panel_stride] "r"(t->panel_stride), [pace] "rm"(t->pace), [sums] "m"(t->sums),           \
+              [sums_stride] "m"(t->sums_stride), [adds] "m"(t->adds)                                                 \
+            : TILE_CLOBBERS);                                                                                        \
+    }
+#else
 #define TILE(name, instructions)                                                                                     \
     static void name(const tile *t) {                                                                                \
         const char *left0 = t->left, *left1 = left0 + 3 * t->left_stride, *left2 = left1 + 3 * t->left_stride;       \
@@ -12,3 +27,4 @@
               [sums] "m"(t->sums), [sums_stride] "m"(t->sums_stride), [adds] "m"(t->adds)                            \
             : TILE_CLOBBERS);                                                                                        \
     }
+#endif

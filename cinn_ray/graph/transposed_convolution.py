@@ -13,6 +13,8 @@ from cinn_ray.graph.node import Node
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.dims import Dim
 
+_NOWHERE = -(2**50)  # It leaves a sum of offsets negative, whatever those of the other axes are.
+
 
 def covered_sizes(space: Sequence[Dim], window: Window) -> list[Dim]:
     """Return the sizes that the kernels of all input elements cover together, before the pads are cut off."""
@@ -68,15 +70,15 @@ def _products(g: GraphBuilder, x: Node, weights: Node, groups: int) -> Node:
 def _overlap_add(g: GraphBuilder, products: Node, window: Window, sizes: Sequence[Dim]) -> Node:
     """Sum the products that land on each output. Each output gathers its own, so their order is fixed."""
     count, (batch, *axes, filters) = len(sizes), g.shape(products)
-    found = [_sources(g, window, axis, axes[axis], sizes[axis]) for axis in range(count)]
-    elements, taps, lands = (
-        [g.unsqueeze(it, [at for at in range(2 * count) if at % count != axis]) for axis, it in enumerate(each)]
-        for each in zip(*found, strict=True)
-    )
-    places = [*elements, *taps]
-    steps = [g.apply("mul", it, g.dim(dims.product(axes[at + 1 :]))) for at, it in enumerate(places)]
-    is_landing = reduce(partial(g.apply, "and"), lands)
-    indices = g.apply("select", is_landing, reduce(partial(g.apply, "add"), steps), 0)
+    parts = []
+    for axis in range(count):
+        element, tap, lands = _sources(g, window, axis, axes[axis], sizes[axis])
+        element_step, tap_step = (g.dim(dims.product(axes[at + 1 :])) for at in (axis, count + axis))
+        offset = g.apply("add", g.apply("mul", element, element_step), g.apply("mul", tap, tap_step))
+        part = g.apply("materialize", g.apply("select", lands, offset, _NOWHERE))
+        parts.append(g.unsqueeze(part, [at for at in range(2 * count) if at % count != axis]))
+    offsets = reduce(partial(g.apply, "add"), parts)
+    is_landing, indices = g.apply("less_equal", 0, offsets), g.apply("maximum", offsets, 0)
     terms = g.gather(g.reshape(products, (batch, dims.product(axes), filters)), indices, 1)
     return g.reduce("sum", g.apply("select", g.unsqueeze(is_landing, [-1]), terms, 0), range(count + 1, 2 * count + 1))
 

@@ -42,6 +42,8 @@ def reshaped(position: Position, new: Sequence[Expr], old: Sequence[Expr], exten
 
     Runs of axes with equal products convert one by one, which keeps divisions to the axes that need them.
     """
+    if min(len(new), len(old)) > 1 and new[-1] is old[-1]:  # The axes before it may be equal without showing it.
+        return (*reshaped(position[:-1], new[:-1], old[:-1], extents), ZERO if old[-1] is ONE else position[-1])
     new_prefixes = {index.mul(*new[:end]): end for end in range(len(new) + 1)}
     coordinates: list[Expr] = []
     old_start = new_start = 0

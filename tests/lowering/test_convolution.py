@@ -1,9 +1,17 @@
 """Convolutions as contractions through a window, and the layout of chains of them."""
 
+import platform
+from dataclasses import replace
+
 import numpy as np
 import onnxruntime
 import pytest
 
+from cinn_ray.backends.cpu.target import TARGETS, runnable_targets
+from cinn_ray.backends.registry import backend_of
+from cinn_ray.lowering.contraction.cpu_gather import find_gather
+from cinn_ray.lowering.contraction.description import describe_contraction
+from cinn_ray.lowering.contraction.schedules import CpuContractionSchedule
 from tests.helpers import FAMILIES, GPU_FAMILIES, assert_within_reference, build, parse, planned, random
 
 # The spatial rank, channels, the shape of the weights, and the attributes.
@@ -44,6 +52,37 @@ def test_each_kind_of_convolution(case):
         assert_like_onnxruntime(model, loaded, feeds)
 
 
+def product_of(model):
+    return next(group.unsplit.info for group in planned(model).groups if group.unsplit.info.body.contractions)
+
+
+@pytest.mark.parametrize(("case", "terms_per_entry"), [("3x3", 4), ("long K", 1)])
+def test_windows_that_are_read_in_place_give_the_bits_of_copied_ones(case, terms_per_entry):
+    model, calls = convolution(case)
+    schedule = CpuContractionSchedule(tile_m=3, block_m=7, block_n=16, block_k=320 if terms_per_entry == 1 else 48)
+    copying, gemm = replace(schedule, copy_a=True), describe_contraction(product_of(model))
+    assert (find_gather(gemm, schedule).terms_per_entry, find_gather(gemm, copying)) == (terms_per_entry, None)
+    target = runnable_targets()[0 if terms_per_entry == 1 else -1]
+    got, want = (build(model, each, target).run(calls[1])["y"] for each in (schedule, copying))
+    np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="It compiles for x86.")
+def test_the_tallest_tile_has_a_register_for_each_row_that_it_gathers():
+    info = product_of(convolution("3x3")[0])
+    backend = backend_of(TARGETS["cpu:x86-64-v4"], info)
+    source = backend.generate(info, backend.generic)
+    assert "ROW(7)" in source
+    assert backend.compile(source, may_spill=True)
+
+
+def test_padding_to_the_same_size_never_crops():
+    """onnxruntime takes a negative total of padding for a crop, which ONNX's reference implementation does not."""
+    text = '(float[1, 1, 8, 8] x) => (y) { y = Conv<auto_pad = "SAME_UPPER", strides = [4, 4]>(x, k) }'
+    model = build(parse(text, k=np.ones((1, 1, 1, 1), np.float32)))
+    assert model.run({"x": np.arange(64, dtype=np.float32).reshape(1, 1, 8, 8)})["y"].tolist() == [[[[0, 4], [32, 36]]]]
+
+
 @pytest.mark.parametrize(("case", "family"), [("3x3", "default"), ("3x3", "gpu-grid"), ("groups", "gpu-generic")])
 def test_a_convolution_in_bfloat16(case, family, request):
     if family in GPU_FAMILIES:
@@ -73,3 +112,12 @@ def test_a_network_is_transposed_only_at_its_ends():
     assert sum("transpose" in ops and "window" not in ops for ops in steps) == 2
     assert all("dot" in ops or "sum" in ops for ops in steps if "window" in ops or "maximum" in ops)
     assert_like_onnxruntime(model, build(model), {"x": random(2, 3, 6, 7)})
+
+
+def test_a_norm_over_the_channels_leaves_them_last():
+    text = """(float[b, 8, h, w] x) => (y) {
+        a = Conv(x, k)  last = Transpose<perm = [0, 2, 3, 1]>(a)  n = LayerNormalization(last, scale)
+        first = Transpose<perm = [0, 3, 1, 2]>(n)  r = Relu(first)  c = Conv(r, k)  y = Conv(c, k)
+    }"""
+    groups = planned(parse(text, k=random(8, 8, 1, 1), scale=random(8))).groups
+    assert sum(any(it.op == "transpose" for it in group.unsplit.info.body.nodes) for group in groups) == 2

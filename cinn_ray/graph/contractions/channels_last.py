@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cinn_ray.graph.contractions.editing import Editor, is_elementwise
-from cinn_ray.graph.node import Node
+from cinn_ray.graph.node import Node, topological
 from cinn_ray.graph.op_spec import Ints
 from cinn_ray.graph.ops import OPS, Kind
 from cinn_ray.symbolic import dims
@@ -18,10 +18,13 @@ def sink_transpositions(roots: Sequence[Node]) -> dict[Node, Node]:
     """Move the transpositions that follow windows as far down as they go. Other graphs stay as they are."""
     editor = Editor(roots)
     sinker, after_window = _Sinker(editor), set[Node]()
+    # A model's own transpositions to channels first sink too, as the one behind a norm over the channels does.
+    before_window = set(topological([node for node in topological(roots) if node.op == "window" and node.rank > 4]))
 
     def change(old: Node, node: Node) -> Node:
         follows = not after_window.isdisjoint(old.inputs)
-        if follows and old.op == "transpose" and old.attrs[:2] == (0, old.rank - 1):
+        puts_channels_first = old.op == "transpose" and old.attrs[:2] == (0, old.rank - 1)
+        if puts_channels_first and (follows or (old.rank > 3 and old in before_window)):
             return sinker.start(node)
         if follows or old.op == "window":
             after_window.add(old)
@@ -47,7 +50,8 @@ class _Sinker:
         self._sinking: dict[Node, tuple[Node, Ints]] = {}  # Each is the transposition of this source by these axes.
 
     def start(self, transpose: Node) -> Node:
-        return self._transposed(transpose.inputs[0], transpose.attrs)
+        (source,) = transpose.inputs
+        return self.through(transpose) if source in self._sinking else self._transposed(source, transpose.attrs)
 
     def through(self, node: Node) -> Node:
         """Return the same value, with any sinking transposition of its operands moved behind it."""

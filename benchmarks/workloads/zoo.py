@@ -63,6 +63,21 @@ def pretrained(repo: str, kind: str = "AutoModel"):
     return getattr(transformers, kind).from_pretrained(repo, dtype=torch.float32).eval()
 
 
+def mobilenet():
+    """MobileNetV2 with random weights. Its norms take their statistics from one batch, so that no signal dies out."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    network = transformers.MobileNetV2Model(transformers.MobileNetV2Config(tf_padding=False)).train()
+    for module in network.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        network(torch.randn(2, 3, 224, 224))
+    return network.eval()
+
+
 def tokens(batch: int, length: int) -> Feeds:
     ids = np.random.default_rng(length).integers(1000, 20000, (batch, length))
     return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
@@ -157,6 +172,7 @@ MODELS = {
     "resnet50": signal(
         lambda: pretrained("microsoft/resnet-50"), *PICTURES, [(1, 224, 224), (8, 224, 224), (1, 333, 500)], "bf16"
     ),
+    "mobilenet": signal(mobilenet, *PICTURES, [(1, 224, 224), (8, 224, 224), (1, 333, 500)]),
     "vit": signal(
         lambda: pretrained("google/vit-base-patch16-224"),
         ("batch", 3, 224, 224),

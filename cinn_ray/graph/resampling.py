@@ -47,6 +47,13 @@ class Filter:
         return g.apply("select", g.apply("less_equal", distance, 1), near, far)
 
 
+@dataclass(frozen=True)
+class Nearest:
+    """Each point of a grid takes its nearest element, and at a tie the even one."""
+
+    rounds_first: bool = False  # ONNX breaks a tie before it reflects the point, and PyTorch and Paddle after.
+
+
 def scaled_size(g: GraphBuilder, size: Dim, scale: Dim | float) -> Dim:
     """Return floor(size * scale), where the product is rounded to float32 as onnxruntime and Paddle do."""
     if not isinstance(scale, int | float):
@@ -122,6 +129,8 @@ def interpolate(g: GraphBuilder, x: Node, axis: int, places: Node, kind: Filter)
     if len(kind.taps) > _MAX_TAPS:
         raise UnsupportedError(f"its filter has more than {_MAX_TAPS} taps")
     wide, base = composites.widen(g, x), g.apply("floor", places)
+    if _is_interpolated(wide) and dims.typical(places.shape[0]) >= dims.typical(x.shape[axis]):
+        wide = g.apply("materialize", wide)  # Or each tap along this axis would repeat all those along the last one.
     fraction = g.cast(g.apply("sub", places, base), wide.dtype)
     # The sums are whole already. Saying so keeps the reference's intervals from spanning two indices.
     neighbours = [g.apply("rint", g.apply("add", base, tap)) for tap in kind.taps]
@@ -135,10 +144,17 @@ def interpolate(g: GraphBuilder, x: Node, axis: int, places: Node, kind: Filter)
     return reduce(partial(g.apply, "add"), terms)
 
 
-def grid_sample(g: GraphBuilder, x: Node, grid: Node, kind: Filter | None, padding: str, aligns_corners: bool) -> Node:
+def _is_interpolated(x: Node) -> bool:
+    """Return whether this is a weighted sum of gathers, as `interpolate` gives."""
+    return x.op == "add" and any(it.op == "gather" for term in x.inputs if term.op == "mul" for it in term.inputs)
+
+
+def grid_sample(
+    g: GraphBuilder, x: Node, grid: Node, kind: Filter | Nearest, padding: str, aligns_corners: bool
+) -> Node:
     """Sample [batch, channels, *space] at the points of [batch, *places, axes], which list the last axis first.
 
-    Without a filter, each point takes its nearest element. `padding` is "zeros", "border" or "reflection".
+    `padding` is "zeros", "border" or "reflection".
     """
     if x.rank < 3 or grid.rank != x.rank:
         raise ModelError(f"its input and grid must have one rank of at least 3, but have {x.rank} and {grid.rank}")
@@ -171,7 +187,7 @@ def grid_sample(g: GraphBuilder, x: Node, grid: Node, kind: Filter | None, paddi
 
 
 def _neighbours(
-    g: GraphBuilder, point: Node, size: Dim, kind: Filter | None, padding: str, aligns_corners: bool
+    g: GraphBuilder, point: Node, size: Dim, kind: Filter | Nearest, padding: str, aligns_corners: bool
 ) -> tuple[Node, Node]:
     """Return the coordinates and weights of each point's taps along one axis, as [batch, taps, points]."""
     extent = g.dim(size - 1 if aligns_corners else size, point.dtype)
@@ -185,13 +201,14 @@ def _neighbours(
         return place if padding == "zeros" else composites.clip(g, place, 0, g.dim(size - 1, place.dtype))
 
     place = g.apply("add", g.apply("mul", g.apply("mul", g.apply("add", point, 1), extent), 0.5), edge)
-    if kind is None:
+    if isinstance(kind, Nearest):
+        place = g.apply("rint", place) if kind.rounds_first else place
         return g.apply("rint", padded(place)), g.const(1, place.dtype, place.shape)
     place = padded(place) if kind.cubic is None else place  # A cubic pads each of its taps instead.
     taps = g.apply("add", g.unsqueeze(g.cast(g.iota(len(kind.taps)), place.dtype), [1]), kind.taps.start)
-    neighbours = g.apply("add", g.apply("floor", place), taps)
+    neighbours = g.apply("rint", g.apply("add", g.apply("floor", place), taps))  # The reference then knows it is whole.
     weights = kind.weight(g, g.apply("sub", place, neighbours))
-    return neighbours if kind.cubic is None else padded(neighbours), weights
+    return neighbours if kind.cubic is None else g.apply("rint", padded(neighbours)), weights
 
 
 def _clamped(g: GraphBuilder, places: Node, size: Dim) -> Node:

@@ -35,7 +35,7 @@ _EDGES = [edge + step for edge in UPPER_EDGES[1:7] for step in (-1, 0, 1)]
 _RAGGED = [2, 3, 5, 7, 8, 9, 24, 33, 70, 72, 131]
 # These have no result on an empty axis, so a clear error is right too.
 _NEED_ELEMENTS = {"ArgMax", "ArgMin", "Gather", "GatherElements", "GatherND", "Pad", "ScatterElements", "ScatterND"}
-_NEED_ELEMENTS |= {"AveragePool", "Conv", "ConvInteger", "ConvTranspose", "MaxPool"}
+_NEED_ELEMENTS |= {"AveragePool", "Conv", "ConvInteger", "ConvTranspose", "GridSample", "MaxPool"}
 _ODD_FLOATS = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e-40, 3e38, -1e30, 1e-20, 88.7, -104.0, 2.5, 65504.0]
 
 

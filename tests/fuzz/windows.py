@@ -5,7 +5,7 @@ from onnx import TensorProto as T
 from tests.fuzz.quantized import QuantizedGraph
 
 WINDOW, BETWEEN = 1 << 33, 1 << 34  # A move whose seed has one of these bits is drawn from that table.
-_WINDOWS = {"convolve": 7, "convolve_transposed": 3, "convolve_codes": 1, "pool": 2}
+_WINDOWS = {"convolve": 7, "convolve_transposed": 3, "convolve_codes": 1, "pool": 2, "sample": 1}
 _BETWEEN = {
     "transpose": 4, "reshape": 5, "slice": 3, "concat": 3, "reduce": 3, "binary": 5, "unary": 1, "normalize": 1,
     "expand": 1, "pad": 1, "gather": 1, "position": 1, "select": 1, "stretch": 1, "tile": 1, "output": 1,
@@ -92,3 +92,16 @@ class WindowGraph(QuantizedGraph):
     def pool(self, x):
         attributes, sizes = self.window(x := self.image(x), is_pool=True)
         return self.op(self.rng.choice(["MaxPool", "AveragePool"]), x, shape=(*x.shape[:2], *sizes), **attributes)
+
+    def sample(self, x):
+        """All images of the batch share one grid, so that the batch may have any size."""
+        x, rng = self.image(x), self.rng
+        places, rank = [rng.choice([1, 2, 3]) for _ in x.shape[2:]], len(x.shape) - 2
+        sizes = self.op("Concat", self.sizes(x, 0, 1), self.constant([*places, rank]), shape=[rank + 2], axis=0)
+        grid = self.op("Expand", self.input(x.dtype, [*places, rank]), sizes, shape=[x.shape[0], *places, rank])
+        attributes = {
+            "mode": rng.choice(["nearest", "linear", "cubic"][: 3 if rank == 2 else 2]),
+            "padding_mode": rng.choice(["zeros", "border", "reflection"]),
+            "align_corners": rng.randrange(2),
+        }
+        return self.op("GridSample", x, grid, shape=(*x.shape[:2], *places), **attributes)

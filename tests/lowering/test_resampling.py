@@ -52,6 +52,19 @@ def test_each_way_to_sample(kind, padding):
     np.testing.assert_allclose(loaded.run(feeds)["y"][1], want[1], atol=2e-5)
 
 
+def test_a_tie_between_two_samples_is_broken_before_the_point_is_reflected():
+    node = 'y = GridSample<mode = "nearest", padding_mode = "reflection">(x, grid)'
+    model, places = parse(f"(float[1, 1, 4] x, float[1, p, 1] grid) => (y) {{ {node} }}"), np.arange(-4, 7) + 0.5
+    feeds = {"x": np.float32([[[0, 1, 2, 3]]]), "grid": np.float32((2 * places + 1) / 4 - 1).reshape(1, -1, 1)}
+    assert build(model).run(feeds)["y"].ravel().tolist() == [3, 1, 1, 0, 0, 2, 2, 3, 3, 1, 1]
+
+
+def test_a_scale_that_leaves_the_size_as_it_is_still_moves_the_coordinates():
+    """onnxruntime copies the input here, against ONNX's formula and its reference implementation."""
+    model = parse('(float[4] x) => (y) { y = Resize<mode = "linear">(x, , s) }', s=np.float32([1.2]))
+    np.testing.assert_allclose(build(model).run({"x": np.float32([0, 12, 24, 36])})["y"], [0, 9, 19, 29], atol=1e-5)
+
+
 def test_resizing_between_convolutions_keeps_the_channels_last():
     text = """(float[b, 8, h, w] x) => (y) {
         a = Conv(x, k)  n = Resize(a, , s)  c = Conv(n, k)  r = Resize<mode = "linear">(c, , s)  y = Conv(r, k)
@@ -59,7 +72,7 @@ def test_resizing_between_convolutions_keeps_the_channels_last():
     model, feeds = parse(text, k=random(8, 8, 1, 1), s=scales(2, 2)), {"x": random(2, 8, 3, 5)}
     steps = [{it.op for it in group.unsplit.info.body.nodes} for group in planned(model).groups]
     assert sum("transpose" in ops for ops in steps) == 2
-    assert sum("gather" in ops for ops in steps) == 1  # Repeating each element is a broadcast.
+    assert sum("gather" in ops for ops in steps) == 2  # One for each axis. Repeating each element is a broadcast.
     assert_like_onnxruntime(model, build(model), feeds)
 
 
@@ -87,6 +100,14 @@ def test_a_crop_without_a_region_goes_to_the_fallback(roi):
     node = f'y = Resize<coordinate_transformation_mode = "tf_crop_and_resize">(x, {roi}, s)'
     model = parse(f"(float[b, 2, h, w] x) => (y) {{ {node} }}", s=scales(2, 2), empty=np.zeros(0, np.float32))
     assert planned(model).library_ops == {"Resize": 1}
+
+
+@pytest.mark.parametrize(("mode", "padding"), list(zip(["linear", "nearest", "cubic"], PADDINGS, strict=True)))
+def test_the_reference_bounds_a_sample_tightly(mode, padding):
+    node = f'y = GridSample<mode = "{mode}", padding_mode = "{padding}">(x, grid)'
+    model = parse(f"(float[1, 2, 4, 4] x, float[1, 3, 3, 2] grid) => (y) {{ {node} }}")
+    bounds = expected_bounds(model, {"x": random(1, 2, 4, 4), "grid": random(1, 3, 3, 2) / 4})["y"]
+    assert (bounds.high - bounds.low < 1e-3).all()
 
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])

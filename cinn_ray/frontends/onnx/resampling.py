@@ -9,7 +9,7 @@ from cinn_ray.frontends.onnx.call import Call, Converter
 from cinn_ray.graph import resampling
 from cinn_ray.graph.builder import GraphBuilder, normalize_axis
 from cinn_ray.graph.node import Node
-from cinn_ray.graph.resampling import CUBIC_COEFFICIENT, Filter
+from cinn_ray.graph.resampling import CUBIC_COEFFICIENT, Filter, Nearest
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.dims import Dim
 
@@ -21,6 +21,11 @@ _REPEATING = {("asymmetric", "floor"), ("tf_half_pixel_for_nn", "floor")} | {
     (mode, rounding)
     for mode in ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
     for rounding in ("round_prefer_floor", "round_prefer_ceil")
+}
+_SAMPLERS: dict[str, Filter | Nearest] = {
+    "nearest": Nearest(rounds_first=True),
+    "linear": Filter(),
+    "cubic": Filter(CUBIC_COEFFICIENT),
 }
 
 
@@ -137,13 +142,10 @@ def _upsample(g: GraphBuilder, call: Call) -> Node:
 
 
 def _grid_sample(g: GraphBuilder, call: Call) -> Node:
-    filters, method = (
-        {"nearest": None, "linear": Filter(), "cubic": Filter(CUBIC_COEFFICIENT)},
-        _text(call, "mode", "linear"),
-    )
-    if method.removeprefix("bi") not in filters:
+    method = _text(call, "mode", "linear")
+    if method.removeprefix("bi") not in _SAMPLERS:
         raise ModelError(f"its mode must be nearest, linear or cubic, not {method!r}")
-    kind, padding = filters[method.removeprefix("bi")], _text(call, "padding_mode", "zeros")
+    kind, padding = _SAMPLERS[method.removeprefix("bi")], _text(call, "padding_mode", "zeros")
     return resampling.grid_sample(g, call[0], call[1], kind, padding, bool(call.get("align_corners")))
 
 

@@ -9,7 +9,7 @@ from cinn_ray.frontends.paddle.convolution import in_any_layout
 from cinn_ray.graph import resampling
 from cinn_ray.graph.builder import GraphBuilder
 from cinn_ray.graph.node import Node
-from cinn_ray.graph.resampling import CUBIC_COEFFICIENT, Filter
+from cinn_ray.graph.resampling import CUBIC_COEFFICIENT, Filter, Nearest
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.dims import Dim
 
@@ -61,7 +61,8 @@ def _mode(call: Call, kind: Filter) -> str:
 
 
 def _grid_sample(g: GraphBuilder, call: Call) -> Node:
-    filters, method = {"nearest": None, "bilinear": Filter()}, call.need("mode")
+    filters: dict[str, Filter | Nearest] = {"nearest": Nearest(), "bilinear": Filter()}
+    method = call.need("mode")
     if method not in filters:
         raise ModelError(f"its mode must be nearest or bilinear, not {method!r}")
     padding, aligns_corners = call.need("padding_mode"), call.need("align_corners")

@@ -9,7 +9,7 @@ from cinn_ray.errors import UnsupportedError
 from cinn_ray.frontends.torch.call import Call, Converter
 from cinn_ray.graph import resampling
 from cinn_ray.graph.node import Node
-from cinn_ray.graph.resampling import CUBIC_COEFFICIENT, Filter
+from cinn_ray.graph.resampling import CUBIC_COEFFICIENT, Filter, Nearest
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.dims import Dim
 
@@ -50,7 +50,7 @@ def _surely_changes(size: Dim, length: Dim, scale: float) -> bool:
 def _grid_sample(call: Call, x: Node, grid: Node, method: int, padding: int, aligns_corners: bool) -> Node:
     if not (0 <= method < 3 and 0 <= padding < 3) or (method == 2 and x.rank != 4) or x.dtype is not grid.dtype:
         raise UnsupportedError("its modes or types are out of range")
-    kind, edge = (Filter(), None, _CUBIC)[method], ("zeros", "border", "reflection")[padding]
+    kind, edge = (Filter(), Nearest(), _CUBIC)[method], ("zeros", "border", "reflection")[padding]
     return resampling.grid_sample(call.g, x, grid, kind, edge, aligns_corners)
 
 

@@ -1,7 +1,7 @@
 """A plan: all that serving needs to know of a model, as JSON. Each size is the number of a row in `formulas`."""
 
 from collections.abc import Sequence
-from typing import Literal, NotRequired, TypeAlias, TypedDict
+from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 from cinn_ray.formats.formulas import Formula
 from cinn_ray.formats.trace import Trace
@@ -97,6 +97,13 @@ class SessionSpec(TypedDict):
     context_steps: int  # This many steps come first, and read no other input.
 
 
+class Question(TypedDict):
+    """What a call must tell before a specialized plan can be chosen. It spares a server reading the graph to ask."""
+
+    need: dict[str, Any]  # These are the fields of a `NeedsSpecialization`.
+    is_optional: bool  # It was asked because a job fixed the input's value, so one plan may serve all the others.
+
+
 class Plan(TypedDict):
     """A model's steps in the order in which they run, with their buffers and the formulas of all sizes."""
 
@@ -111,6 +118,7 @@ class Plan(TypedDict):
     pieces: NotRequired[list[PartitionSpec]]  # These are the partitions, under the name that stored plans have.
     results: NotRequired[list[BoundaryTensor]]  # A plan with partitions has these in place of outputs.
     precision: NotRequired[str]
+    questions: NotRequired[list[Question]]
     # An int64 input that a call leaves out has the two first axes of another input, and one value everywhere. A name
     # with None is no input, and a call may feed it to no effect.
     optional_inputs: NotRequired[dict[str, tuple[str, int] | None]]

@@ -48,6 +48,7 @@ class Source(ABC):
     specialized_values: Mapping[str, Array] = {}  # Its graph is made for these inputs, ranks and branches.
     integer_inputs: Collection[str] = ()  # These inputs could decide a shape, as far as their types tell.
     fixed_inputs: Collection[str] = ()  # If one of these decides a shape, its value is asked for and is not a dim.
+    questions: Sequence["NeedsSpecialization"] = ()  # Its specialized values answer these, in this order.
     precision: str = ""  # The planner rounds the float32 operands of matmuls to this, if it is set.
     is_inside_pytorch = False  # If so, its weights come after `load`, and it runs on PyTorch's threads.
     hides_cache: bool = False  # If it is a decoder, its only plan is that of its sessions.
@@ -107,6 +108,12 @@ class Source(ABC):
         """Return a copy whose graph is made for these values, each under the name of a `NeedsSpecialization`."""
         source = copy(self)
         source.specialized_values = values
+        return source
+
+    def answering(self, questions: Sequence["NeedsSpecialization"], values: Mapping[str, Array]) -> Self:
+        """Return a `specialized` copy whose plan also holds the questions that led to these values."""
+        source = self.specialized(values)
+        source.questions = questions
         return source
 
     def fixing(self, names: Collection[str]) -> Self:

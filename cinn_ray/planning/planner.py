@@ -104,6 +104,11 @@ def _plan_model(source: Source) -> PlannedModel:
             plan["is_decoder"] = True
     if source.precision:
         plan["precision"] = source.precision
+    if source.questions:
+        plan["questions"] = [
+            {"need": dict(vars(need)), "is_optional": need.name in source.fixed_inputs and not need.rank_of}
+            for need in source.questions
+        ]
     if source.optional_inputs:
         plan["optional_inputs"] = dict(source.optional_inputs)
     return PlannedModel(

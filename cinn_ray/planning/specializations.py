@@ -74,7 +74,8 @@ def _explore(
             f"its value. Give one, as in {option}, or serve with on_miss='record' and warm --misses."
         )
     for choice in choices:
-        yield from _explore(source.specialized({**source.specialized_values, need.name: choice}), values, branches)
+        answered = source.answering([*source.questions, need], {**source.specialized_values, need.name: choice})
+        yield from _explore(answered, values, branches)
 
 
 def _given_rank(need: NeedsSpecialization, label: str, values: Mapping[str, Any]) -> Array:

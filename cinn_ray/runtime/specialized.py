@@ -32,7 +32,7 @@ class SpecializedModel(Model):
     def __init__(
         self,
         first: NeedsSpecialization,
-        load: Callable[[Mapping[str, Array]], Model],
+        load: Callable[[Sequence[NeedsSpecialization], Mapping[str, Array]], Model],
         target: str,
         hardware: str,
         stats: Stats,
@@ -71,10 +71,12 @@ class SpecializedModel(Model):
         """Return the specialization for these feeds, and those of them that are still its inputs."""
         order_feeds(self.input_names, feeds)
         values = self._fixed_values(feeds)
-        found = self._find(values) if self._fixed else self._first
+        asked: list[NeedsSpecialization] = []
+        found = self._find(asked, values) if self._fixed else self._first
         while isinstance(found, NeedsSpecialization):
             values[found.name] = _specialized_value(found, feeds)
-            found = self._find(values)
+            asked.append(found)
+            found = self._find(asked, values)
         return found, {name: feeds[name] for name in found.input_names}
 
     def _fixed_values(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
@@ -85,16 +87,18 @@ class SpecializedModel(Model):
                 return values
         return {}
 
-    def _find(self, values: Mapping[str, Array]) -> Model | NeedsSpecialization:
+    def _find(self, asked: Sequence[NeedsSpecialization], values: Mapping[str, Array]) -> Model | NeedsSpecialization:
         key = tuple((name, value.tobytes()) for name, value in values.items())
-        return self._known.get(key) or self._load_once(key, dict(values))
+        return self._known.get(key) or self._load_once(key, tuple(asked), dict(values))
 
-    def _load_once(self, key: object, values: Mapping[str, Array]) -> Model | NeedsSpecialization:
+    def _load_once(
+        self, key: object, asked: Sequence[NeedsSpecialization], values: Mapping[str, Array]
+    ) -> Model | NeedsSpecialization:
         """Return and keep the specialization for these values, or the further value that it depends on."""
         with delaying_fork(), self._lock:
             if key not in self._known:
                 try:
-                    self._known[key] = self._load(values)
+                    self._known[key] = self._load(asked, values)
                 except NeedsSpecialization as need:
                     self._known[key] = need.with_traceback(None)
                 if len(self._known) > MAX_KEPT_SPECIALIZATIONS:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cinn_ray.errors import BuildError, MissError, TrustError
 from cinn_ray.errors.quoting import warn
-from cinn_ray.formats.plan import Plan
+from cinn_ray.formats.plan import Plan, Question
 from cinn_ray.formats.records import CALL_SEED
 from cinn_ray.frontends.hub.names import stored_name
-from cinn_ray.frontends.source import ModelSource, Source
+from cinn_ray.frontends.source import ModelSource, NeedsSpecialization, Source
 from cinn_ray.kernel_lookup.lookup import LookupResult, look_up, look_up_stored, split_outdated
 from cinn_ray.kernel_lookup.probing import Prober
 from cinn_ray.runtime.feeds import check_feeds, compute_sizes
@@ -57,6 +57,8 @@ class PlanFinder:
         # A plan that was made for an input's value comes before the one for all its values.
         entries.sort(key=lambda entry: len(source.specialized_values.keys() - entry.constants.keys()))
         entries = [entry for entry in entries if "session" in entry.plan or not source.is_for_session]
+        if not entries and (need := self._stored_question(source)):
+            raise need
         right, outdated, fault = split_outdated(entries, source.label, source.corrected_ops)
         found = look_up_stored(database, right, self.host, self.may_use_gpu, self.prober)
         old = None if found else look_up_stored(database, outdated, self.host, self.may_use_gpu, self.prober)
@@ -67,6 +69,24 @@ class PlanFinder:
         # The model's later plans share packed weights with this one, so they must run on the same device.
         self.host, self.may_use_gpu = replace(result.found.host, threads=self.host.threads), False
         return result
+
+    def _stored_question(self, source: Source) -> NeedsSpecialization | None:
+        """Return the next question on the way to a stored plan that fits all the values that the source has so far."""
+        found: list[Question] = []
+        for entry in plans_of_graph(self.database, source.key):
+            asked = entry.plan.get("questions", ())
+            left = {
+                each["need"]["name"]: each for each in asked if each["need"]["name"] not in source.specialized_values
+            }
+            if not left or ("pieces" in entry.plan and not self.allows_fallback):
+                continue
+            # A value that no stored plan was made for should get the one plan for all values, where that can be made.
+            is_detour = any(each["is_optional"] and name not in source.fixed_inputs for name, each in left.items())
+            if not (is_detour and can_compile()) and all(
+                name in left or source.digest(name) == value for name, value in entry.constants.items()
+            ):
+                found.insert(len(found) if is_detour else 0, next(iter(left.values())))
+        return NeedsSpecialization(**found[0]["need"]) if found else None
 
     def fixed_values(self, source: Source) -> list[dict[str, str]]:
         """Return the digests of the integer inputs' values, for each stored plan that was made for some."""

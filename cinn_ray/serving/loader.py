@@ -197,7 +197,7 @@ class _Loader:
         self.finder.may_use_gpu = False
         return SpecializedModel(
             need.with_traceback(None),
-            lambda values: self.load_later(source.specialized({**feeding(fed), **values})),
+            lambda asked, values: self.load_later(source.answering(asked, {**feeding(fed), **values})),
             self.finder.host.stored_names[0],
             self.finder.host.hardware,
             self.stats,

@@ -11,6 +11,8 @@ import pytest
 
 import cinn_ray
 from cinn_ray import KernelDatabase
+from cinn_ray.frontends.onnx.source import OnnxSource
+from tests.frontends.test_specializing import RESHAPE, SQUEEZE
 from tests.helpers import HOST, save
 from tests.kernel_lookup.test_probing import elsewhere
 from tests.storage import released
@@ -138,6 +140,35 @@ def test_every_miss_is_the_usual_error_with_its_cure(model, db, tmp_path, serve)
         assert "scipy-openblas32" in error_of(MissError, run_released, "float64")
     """
     serve(script)
+
+
+def test_specializations_are_chosen_without_reading_the_graph(db, tmp_path, serve, monkeypatch):
+    key = write_key(tmp_path, "ours")
+    calls = [
+        ("squeeze.onnx", {"x": [[1.0, 1, 1]]}, [5, 5, 5]),
+        ("squeeze.onnx", {"x": [[1.0, 1, 1]] * 2}, [[-1, -1, -1]] * 2),
+        ("reshape.onnx", {"x": [0.0, 1, 2, 3, 4, 5], "shape": [2, 3], "axis": 1}, [3, 12]),
+        ("unranked.onnx", {"x": [[2.0]]}, [[-2]]),
+    ]
+    # Jobs store two of the models, and a load that compiles stores the third.
+    cinn_ray.warm(save(tmp_path, SQUEEZE, "squeeze.onnx"), {"n": (1, 2)}, HOST.name, db, trials=0)
+    values = {"shape": [2, 3], "axis": 1}
+    cinn_ray.warm(save(tmp_path, RESHAPE, "reshape.onnx"), {"n": 6}, HOST.name, db, trials=0, values=values)
+    cinn_ray.load(save(tmp_path, "(float[] x) => (float[] y) { y = Neg(x) }", "unranked.onnx"), db).run(calls[3][1])
+    KernelDatabase(db).export(tmp_path / "release.db", sign=key.private)
+
+    monkeypatch.setattr(OnnxSource, "graph", lambda *_: pytest.fail("The graph was read."))
+    for name, feeds, expected in calls:
+        assert cinn_ray.load(tmp_path / name, db).run(feeds)["y"].tolist() == expected
+    script = f"""
+        for name, feeds, expected in {calls!r}:
+            assert cinn_ray.load(name, "release.db").run(feeds)["y"].tolist() == expected
+        model = cinn_ray.load("reshape.onnx", "release.db")
+        assert "--value axis=0" in error_of(MissError, model.run, {calls[2][1]!r} | {{"axis": 0}})
+        model = cinn_ray.load("unranked.onnx", "release.db")
+        assert "--value x.rank=1" in error_of(MissError, model.run, {{"x": [1.0]}})
+    """
+    serve(script, CINN_RAY_TRUSTED_KEYS=key.public)
 
 
 def test_the_command_says_what_is_missing(serve):

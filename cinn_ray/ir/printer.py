@@ -98,7 +98,8 @@ def _heading(stmt: Stmt) -> str:
                 f"{' and '.join(table.name for table in it.tables) or format_expr(it.stride)}]"
                 for it in stmt.tiles
             )
-            return f"{accumulator} = mma({', '.join(operands)}, {listed(stmt.sizes)})"
+            name = "mma" if stmt.b_layout == "panels" else f"mma_by_{stmt.b_layout}"
+            return f"{accumulator} = {name}({', '.join(operands)}, {listed(stmt.sizes)})"
         case For(variable, start, stop, _, kind, step, unroll, axis):
             options = ("step", step, 1), ("unroll", unroll, 1), ("axis", axis, 0)
             notes = "".join(f" {name} {value}" for name, value, default in options if value > default)

@@ -70,7 +70,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Mma:
-    """Computes accumulator = a @ b in a CPU's micro-kernels. B is in panels, and whole panels are written."""
+    """Computes accumulator = a @ b in a CPU's micro-kernels. Whole panels of it may be written."""
 
     accumulator: Tile
     a: Tile
@@ -80,6 +80,7 @@ class Mma:
     k: Expr
     k_offset: Expr  # Where this block starts along K. If that is past 0, a @ b is added to the accumulator.
     extras: tuple[Tile, ...] = ()  # Narrow operands need a workspace, which any scales and zero points follow.
+    b_layout: Literal["panels", "columns", "rows"] = "panels"  # Each of these is a stride from the next.
 
     @property
     def tiles(self) -> tuple[Tile, ...]:
@@ -237,7 +238,7 @@ def map_expressions(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
             tiles = (replace(it, offset=change(it.offset), stride=change(it.stride)) for it in stmt.tiles)
             accumulator, a, b, *extras = tiles
             m, n, k, k_offset = map(change, stmt.sizes)
-            return Mma(accumulator, a, b, m, n, k, k_offset, tuple(extras))
+            return Mma(accumulator, a, b, m, n, k, k_offset, tuple(extras), stmt.b_layout)
         case For():
             return replace(stmt, start=change(stmt.start), stop=change(stmt.stop))
         case If():

@@ -121,7 +121,7 @@ def _check_stmt(stmt: Stmt, context: _Context) -> _Context:
         case Mma():
             accumulator = stmt.accumulator.buffer.dtype
             for buffer in (tile.buffer for tile in stmt.tiles):
-                is_narrow = bool(stmt.extras) and buffer.dtype.size < accumulator.size
+                is_narrow = (bool(stmt.extras) or stmt.b_layout != "panels") and buffer.dtype.size < accumulator.size
                 has_type = accumulator in (DType.F32, DType.F64, DType.I32) and (
                     buffer.dtype is accumulator or is_narrow
                 )

@@ -7,6 +7,7 @@ from cinn_ray.backends.cpu.launcher import NativeKernel
 from cinn_ray.backends.registry import backend_of
 from cinn_ray.ir import index
 from cinn_ray.ir.expr import const, var
+from cinn_ray.lowering.contraction.cpu_cache import find_cache
 from cinn_ray.lowering.contraction.description import describe_contraction
 from tests.helpers import (
     EXHAUSTIVE,
@@ -21,7 +22,7 @@ from tests.helpers import (
     planned,
     random,
 )
-from tests.lowering.contractions import check
+from tests.lowering.contractions import check, feeds_for
 
 HEADS = """(float[b, m, 36] q, float[b, n, 36] k, float[b, n, 36] v, float[b, 1, 1, n] mask) => (y) {
     shape = Constant<value_ints = [0, 0, 2, 18]>()  scale = Constant<value_float = 3.0>()
@@ -119,6 +120,30 @@ def test_fma_takes_the_weights_of_float16_values_unrounded():
     weights = np.exp(q.astype(float) @ k.swapaxes(2, 3) / np.sqrt(8))
     exact = weights @ v / weights.sum(-1, keepdims=True)
     assert (np.abs(y - exact) <= 0.501 * np.spacing(y).astype(float)).all()
+
+
+DECODING = [  # Each has the type, the heads that share a key, the sizes of a key and a value, a family and the lanes.
+    ("float", 3, 32, 80, "split", 8),
+    ("bfloat16", 7, 16, 64, "default", 16),
+    ("float16", 1, 48, 16, "tiled-rows", 4),
+]
+if EXHAUSTIVE:
+    DECODING += [("float", 4, 64, 144, family, lanes) for family in FAMILIES for lanes in (4, 8, 16)]
+
+
+@pytest.mark.parametrize(("dtype", "group", "size", "width", "family", "lanes"), DECODING)
+def test_a_few_queries_read_a_cache_where_it_lies(dtype, group, size, width, family, lanes, monkeypatch):
+    monkeypatch.setattr("cinn_ray.backends.cpu.contraction_backend.lanes_for", lambda *_: lanes)
+    text = f"""({dtype}[b, {2 * group}, m, {size}] q, {dtype}[n, b, 2, {size}] k, {dtype}[n, b, 2, {width}] v,
+        bool[b, 1, m, n] mask) => (y) {{
+        keys = Transpose<perm = [1, 2, 0, 3]>(k)  values = Transpose<perm = [1, 2, 0, 3]>(v)
+        y = Attention(q, keys, values, mask) }}"""
+    model = parse(text, opset=23)
+    assert find_cache(describe_contraction(only_info(model)))
+    loaded = build(model, FAMILIES[family], has_buckets=False)
+    for m, n in [(1, 0), (1, 1), (1, 66), (1, 603), (2, 7), (4, 131), (5, 19)]:
+        feeds = feeds_for(model, {"b": 2, "m": m, "n": n})
+        assert_within_reference(model, feeds, loaded.run(feeds))
 
 
 def test_a_mask_of_positions_bounds_the_keys_of_a_block():

@@ -7,9 +7,10 @@ from cinn_ray.backends.cpu.microkernels import fits_registers, float_tiles, tile
 from cinn_ray.backends.cpu.target import CpuTarget
 from cinn_ray.backends.headers import read_native
 from cinn_ray.dtypes import DType
+from cinn_ray.lowering.contraction.cpu_cache import find_cache
 from cinn_ray.lowering.contraction.cpu_gather import find_gather
 from cinn_ray.lowering.contraction.cpu_methods import Method, method_of
-from cinn_ray.lowering.contraction.description import Contraction
+from cinn_ray.lowering.contraction.description import Attention, Contraction
 from cinn_ray.lowering.contraction.quantization import Quantization
 from cinn_ray.lowering.contraction.schedules import CpuContractionSchedule
 
@@ -21,7 +22,17 @@ def multiply_source(
     contraction: Contraction, schedule: CpuContractionSchedule, instruction: Instruction | None, target: CpuTarget
 ) -> str:
     """Return the definition of what the kernel's `Mma` statements call."""
-    return "\n".join(_pieces(contraction, schedule, instruction, target))
+    return "\n".join([*_cache_pieces(contraction), *_pieces(contraction, schedule, instruction, target)])
+
+
+def _cache_pieces(contraction: Contraction) -> Iterator[str]:
+    if isinstance(contraction, Attention) and (cache := find_cache(contraction)):
+        for name, rows, size in (("key", cache.keys, contraction.k), ("value", cache.values, contraction.n)):
+            stored, macro = _short(rows.buffer.dtype), name.upper()
+            yield f"typedef {stored} cached_{name};\n#define CACHED_{macro} cached_{stored}"
+            yield f"enum {{ {macro}_SIZE = {size.attr} }};"
+        yield f"enum {{ HEADS_IN_A_GROUP = {contraction.group} }};"
+        yield read_native("cpu/cache_rows.h")
 
 
 def _pieces(

@@ -127,7 +127,8 @@ class _CpuPrinter(CPrinter):
         if isinstance(stmt, Mma):
             tiles = [f"{it.buffer.name} + {self.expr(it.offset)}, {self.expr(it.stride)}" for it in stmt.tiles]
             tables = [table.name for table in stmt.a.tables]
-            return f"multiply({', '.join([*tiles[:3], *map(self.expr, stmt.sizes), *tables, *tiles[3:]])})"
+            name = "multiply" if stmt.b_layout == "panels" else f"multiply_by_{stmt.b_layout}"
+            return f"{name}({', '.join([*tiles[:3], *map(self.expr, stmt.sizes), *tables, *tiles[3:]])})"
         if not isinstance(stmt, Store) or stmt.value.lanes == 1:
             return super().statement(stmt)
         assert stmt.offset.op == "ramp", "stores are affine in their loops"

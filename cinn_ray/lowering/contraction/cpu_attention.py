@@ -13,6 +13,7 @@ from cinn_ray.ir.expr import FALSE, Expr, apply, const, load
 from cinn_ray.ir.index import ONE, ZERO
 from cinn_ray.ir.stmt import Block, For, Let, Mma, Stage, Store, Tile
 from cinn_ray.lowering.context import LoweringContext
+from cinn_ray.lowering.contraction.cpu_cache import find_cache, from_key
 from cinn_ray.lowering.contraction.cpu_tiles import (
     MIN_ROWS,
     CpuTiles,
@@ -35,6 +36,7 @@ from cinn_ray.lowering.values import reshaped
 # With few matrices a higher limit would leave threads idle.
 _ROWS_WORTH_PACKING = 24
 _MAX_GEMV_ROWS = 4
+_MAX_ROWS_IN_PLACE = 16  # These are of a group of heads, with micro-kernels. Four rows of any heads go there too.
 
 
 def attention_stages(attention: Attention, schedule: CpuContractionSchedule, context: LoweringContext) -> list[Stage]:
@@ -53,7 +55,10 @@ class _Lowering:
         self._part = context.fresh("split")
         # One query reads the keys where they lie. With as many keys as queries, that is not worth its code.
         is_square = attention.m is index.mul(attention.keys, attention.group)
-        self._is_gemv = FALSE if is_square else index.less(attention.m, min(attention.group, _MAX_GEMV_ROWS) + 1)
+        self._cache, most = find_cache(attention), min(attention.group, _MAX_GEMV_ROWS)
+        if self._cache:
+            most = max(min(attention.group, _MAX_ROWS_IN_PLACE), _MAX_GEMV_ROWS)
+        self._is_gemv = FALSE if is_square else index.less(attention.m, most + 1)
 
     def attend(self) -> Stage:
         """Return the stage that packs each unit's keys and values, and takes its rows through them."""
@@ -130,7 +135,7 @@ class _Lowering:
         qk_dot = tiles.multiply(scores, queries, key_panels, rows, keys, attention.k, workspace)
         body = (
             *name_keys,
-            *only_if(self._is_gemv, tiles.gemv(scores, attention.a, attention.b, rows, keys, whole(attention.k))),
+            *only_if(self._is_gemv, self._score_in_place(scores, rows, keys)),
             *unless(self._is_gemv, qk_dot),
             *in_blocks(rows, self._schedule.softmax_rows, lambda few: self._softmax(scores, state, few, keys), context),
             *only_if(index.less(0, k_offset), self._change_sums(state, rescaled)),
@@ -206,8 +211,22 @@ class _Lowering:
 
         return self._tiles.store(state.sums.buffer, place, state.rows, state.columns)
 
+    def _score_in_place(self, scores: Tile, rows: Range, keys: Range) -> Block:
+        """Compute the scores of a few rows without packing the keys."""
+        attention, tiles, terms = self._attention, self._tiles, whole(self._attention.k)
+        if not self._cache:
+            return tiles.gemv(scores, attention.a, attention.b, rows, keys, terms)
+        queries, cached = tiles.accumulators(rows.max_length, attention.k), from_key(self._cache.keys, keys.start)
+        copy = tiles.store(
+            queries.buffer, lambda row, k: (offset_in(queries, rows, terms, row, k), attention.a(row, k)), rows, terms
+        )
+        return *copy, Mma(scores, queries, cached, length(rows), length(keys), attention.k, ZERO, b_layout="columns")
+
     def _add_values(self, scores: Tile, state: "_State", keys: Range, k_offset: Expr) -> Block:
         """Add weights @ values to the sums as a GEMV. `k_offset` is the number of keys that they already hold."""
+        if self._cache:
+            values, sizes = from_key(self._cache.values, keys.start), (length(state.rows), self._attention.n)
+            return (Mma(state.sums, scores, values, *sizes, length(keys), k_offset, b_layout="rows"),)
         block = self._tiles.accumulators(state.rows.max_length, state.columns.max_length)
 
         def weight(row: Expr, key: Expr) -> Expr:

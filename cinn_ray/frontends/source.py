@@ -49,6 +49,7 @@ class Source(ABC):
     integer_inputs: Collection[str] = ()  # These inputs could decide a shape, as far as their types tell.
     fixed_inputs: Collection[str] = ()  # If one of these decides a shape, its value is asked for and is not a dim.
     questions: Sequence["NeedsSpecialization"] = ()  # Its specialized values answer these, in this order.
+    onnx_interface = b""  # This is an ONNX model's encoding with only its inputs, outputs and metadata.
     precision: str = ""  # The planner rounds the float32 operands of matmuls to this, if it is set.
     is_inside_pytorch = False  # If so, its weights come after `load`, and it runs on PyTorch's threads.
     hides_cache: bool = False  # If it is a decoder, its only plan is that of its sessions.

@@ -46,6 +46,7 @@ class Model(ABC):
     """A model that is ready to run, as `cinn_ray.load` returns it."""
 
     origin: Callable[[], tuple[Any, ...]]  # This returns the function and the arguments that load the model again.
+    onnx_interface = b""  # `InferenceSession` describes the model by this, which `load` takes from its source.
     refresher: Callable[[], int]  # This refreshes every plan that was loaded for the model.
 
     def __init__(

@@ -122,6 +122,7 @@ def load(
         loaded = FourBitModel(loaded, source.four_bit_types)
     source.check_files()
     loaded.origin, loaded.refresher = origin, loader.refresher
+    loaded.onnx_interface = source.onnx_interface
     return loaded
 
 

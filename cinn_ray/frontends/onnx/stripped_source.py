@@ -45,6 +45,7 @@ class StrippedSource(Source):
         self.defaults, self.inner_bytes = stripped.defaults, stripped.inner_bytes
         self.four_bit_types, self._integers = stripped.four_bit_types, stripped.integer_inputs
         self.integer_inputs = [name for name in self._integers if name not in self.tensors]
+        self.onnx_interface = bytes(stripped.interface)
         self._ops_with_weights = list(dict.fromkeys(stripped.ops_with_weights))
         parts = [part for tensor in self.tensors.values() for part in tensor.sparse or [tensor]]
         if file and (external := [part.external for part in parts if part.external]):

@@ -34,7 +34,11 @@ _SIGN_OF_WEIGHTS = re.compile(re.escape(fields.LOCATION_KEY) + rb"|sparse_value|
 _DOMAINS_WITH_TABLES = ("ai.onnx.ml", "ai.onnx.contrib", "com.microsoft")
 _OPS_WITH_TABLES = ("Constant", "TfIdfVectorizer")
 _TABLES = (fields.ATTRIBUTE_STRING, fields.ATTRIBUTE_FLOATS, fields.ATTRIBUTE_INTS, fields.ATTRIBUTE_STRINGS)
-_FIRST_IR_WITH_DEFAULTS = 4  # Before it, every initializer had to be listed as an input.
+_MODEL_INTERFACE = (
+    fields.MODEL_IR_VERSION, fields.MODEL_PRODUCER, fields.MODEL_DOMAIN, fields.MODEL_VERSION, fields.MODEL_DOC,
+    fields.MODEL_METADATA,
+)  # fmt: skip
+_GRAPH_INTERFACE = (fields.GRAPH_INPUT, fields.GRAPH_OUTPUT, fields.GRAPH_NAME, fields.GRAPH_DOC)
 _HASH_CHUNK_BYTES = 1 << 20
 
 # By field number, each function maps a field's value to the whole encoding that replaces the field.
@@ -75,6 +79,7 @@ class StrippedModel:
         # These ops hold inline inner weights, which release 0.1.0 copied into its plans.
         self.ops_with_weights: list[str] = []
         self.four_bit_types: dict[str, str] = {}  # This has the name of such a type, by input and output.
+        self.interface = bytearray()  # This encodes the model with only its inputs, outputs and metadata.
         self._label = label
         self._inputs: list[str] = []
         self.integer_inputs: list[str] = []  # It leaves out those with several axes and a dynamic one, which are data.
@@ -84,6 +89,8 @@ class StrippedModel:
                 parts.append(encode_field(number, self._main_graph(value)))
                 has_graph = True
                 continue
+            if number in _MODEL_INTERFACE:
+                self.interface += bytes(whole)
             if number == fields.MODEL_IR_VERSION:
                 ir_version = next(read_varints(value), 0)
             parts.append(encode_field(number, self._function(value)) if number == fields.MODEL_FUNCTION else whole)
@@ -91,7 +98,7 @@ class StrippedModel:
         if not has_graph:
             raise ValueError("no graph")
         self.model, self.digest = b"".join(map(bytes, parts)), _digest(self._keyed)
-        has_defaults = ir_version >= _FIRST_IR_WITH_DEFAULTS
+        has_defaults = ir_version >= fields.FIRST_IR_WITH_DEFAULTS
         # An initializer that is also an input is a default, which a call may replace.
         self.defaults = [name for name in self._inputs if has_defaults and name in self.tensors]
 
@@ -102,7 +109,7 @@ class StrippedModel:
         """
         parts: list[memoryview | bytes] = []
         keyed: list[Data | bytes] = []
-        nodes = 0
+        nodes, interface = 0, bytearray()
         for number, value, whole in read_fields(graph):
             stripped: memoryview | bytes | None = None  # It stays None for a field that passes through.
             for_digest: Data | bytes = whole
@@ -124,8 +131,11 @@ class StrippedModel:
                 stripped = encode_field(fields.GRAPH_INITIALIZER, tensor.header)
             elif number in (fields.GRAPH_INPUT, fields.GRAPH_OUTPUT):
                 self._note_value(Message(value), is_input=number == fields.GRAPH_INPUT)
+            if number in _GRAPH_INTERFACE:
+                interface += bytes(whole)
             parts.append(in_memory(whole) if stripped is None else stripped)
             keyed.append(for_digest)
+        self.interface += encode_field(fields.MODEL_GRAPH, bytes(interface))
         self._keyed += field_header(fields.MODEL_GRAPH, sum(map(len, keyed))), *keyed
         return b"".join(parts)
 

@@ -50,6 +50,19 @@ def test_light_ops_between_convolutions_go_with_them(db):
     check(model, db, {"x": random(2, 4, 5, 5)}, {"x": random(1, 4, 9, 9)}, deny_ops="Conv")
 
 
+@pytest.mark.parametrize(
+    ("between", "count"),
+    [
+        ("r = Relu(a)  b = MaxPool<kernel_shape = [2, 2]>(r)", 1),
+        ("c = Conv(a, k)  b = Conv(c, k)", 1),
+        ("c = Conv(a, k)  r = Relu(c)  d = Conv(r, k)  s = Relu(d)  b = Conv(s, k)", 2),
+    ],
+)
+def test_only_a_few_convolutions_and_pools_between_two_partitions_go_with_them(between, count):
+    model = parse(f"(float[n, 4, 9, 9] x) => (y) {{ a = Elu(x)  {between}  y = Elu(b) }}", k=WEIGHTS["k"])
+    assert len(partitions(model, ["Elu"])) == count
+
+
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", id="gpu-cuda")])
 def test_values_cross_several_partitions(db, target, request):
     if target == "cuda":

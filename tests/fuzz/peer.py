@@ -38,9 +38,8 @@ def assert_onnxruntime_agrees(model, feeds):
         return False
     try:
         outputs = session.run(list(expected), feeds)
-    except (
-        state.Fail
-    ) as error:  # It takes no zero point for each row, no block that is a whole vector, and no 1-D grid.
+    except state.Fail as error:
+        # It takes no zero point for each row, no block that is a whole vector, and no grid of one axis.
         if any(it in str(error) for it in ("running MatMulInteger", "uantizeLinear node", "Only 4-D or 5-D")):
             return False
         raise

@@ -23,6 +23,7 @@ class Role(Enum):
 
     SHAPE = auto()  # It folds away.
     LIGHT = auto()  # It is elementwise, or only moves data.
+    IMAGE = auto()  # It convolves or pools. Each side has its own layout for that, so a cut costs two transpositions.
     HEAVY = auto()  # It reduces or multiplies matrices.
     QUANTIZE = auto()  # onnxruntime fuses it into the op before it.
     DEQUANTIZE = auto()  # onnxruntime fuses it into the op after it.
@@ -131,9 +132,10 @@ class _Edges:
         """Return whether an island lies between two partitions and is too small to be worth parting them."""
         working = [self.roles[at] for at in island if self.roles[at] is not Role.SHAPE]
         if Role.QUANTIZE in working or Role.DEQUANTIZE in working:  # There each light op runs on the codes.
-            is_small = Role.KEPT not in working and working.count(Role.HEAVY) <= 1
+            is_small = Role.KEPT not in working and working.count(Role.HEAVY) + working.count(Role.IMAGE) <= 1
         else:
-            is_small = working == [Role.HEAVY] or (len(working) <= _MAX_LIGHT_NODES and set(working) <= {Role.LIGHT})
+            is_light = len(working) <= _MAX_LIGHT_NODES and set(working) <= {Role.LIGHT, Role.IMAGE}
+            is_small = is_light or working == [Role.HEAVY]
         shape_users = {it for at in island if self.roles[at] is Role.SHAPE for it in self.consumers[at]}
         return (
             is_small

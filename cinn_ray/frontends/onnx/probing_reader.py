@@ -25,6 +25,7 @@ _QUANTIZED_ROLES = {
     **dict.fromkeys(("QLinearMatMul", "MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"), Role.HEAVY),
     "QLinearAdd": Role.LIGHT, "QLinearMul": Role.LIGHT, "QLinearGlobalAveragePool": Role.HEAVY,
 }  # fmt: skip
+_IMAGE_OPS = ("Conv", "FusedConv", "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 _COMMON_TYPES = (DType.F32, DType.I64, DType.BOOL)
 
 
@@ -81,6 +82,8 @@ class ProbingReader(Reader):
             return _QUANTIZED_ROLES[node.op_type]
         if any(each.dtype not in _COMMON_TYPES for each in operands + results) or results[0].dtype is not DType.F32:
             return Role.KEPT
+        if node.op_type in _IMAGE_OPS:
+            return Role.IMAGE
         made = set(postorder(results, lambda each: () if each in operands else each.inputs)) - set(operands)
         return Role.HEAVY if any(OPS[each.op].kind >= Kind.REDUCTION for each in made) else Role.LIGHT
 

@@ -44,8 +44,8 @@ def start_session(partition: SessionModel, threads: int = 1, optimizes: bool = T
         raise ModelError(f"onnxruntime is not installed ({error}): {install_command('fallback')}") from error
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, _LOG_FATAL_ONLY
-    # Its threads would otherwise go on spinning while ours need the cores.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Its threads spin between its ops, and would otherwise go on after the last, while ours need the cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if files := partition.files:
         arrays = [np.frombuffer(data, np.uint8) for data in files.values()]
         options.add_external_initializers_from_files_in_memory(list(files), arrays, list(map(len, arrays)))

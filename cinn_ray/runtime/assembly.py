@@ -44,7 +44,7 @@ def _cpu_model(
     execute, threads = launcher.run_with_openmp if host.uses_openmp else launcher.run, host.threads
     if calls_library(plan):
         execute, threads = limit_openblas_callers(execute), min(threads, MAX_OPENBLAS_POOL)
-    return CpuModel(plan, weights, kernels, execute, load, threads, host.stored_names[0], stats)
+    return CpuModel(plan, weights, kernels, execute, launcher.rest, load, threads, host.stored_names[0], stats)
 
 
 def _cuda_model(plan: Plan, weights: Weights, kernels: KernelTable, host: Host, stats: Stats) -> AnyExecutor:

@@ -145,6 +145,9 @@ class NativeModel(Model):
     def _measure(self, feeds: Mapping[str, Any]) -> Measurement:
         """Time each step on these inputs."""
 
+    def leave_cores(self, seconds: float) -> None:
+        """Keep idle threads off the cores, which another library's threads will need for about so long."""
+
     def share_memory(self, other: Self) -> None:
         """Use the other's working memory, where that is possible. The two are subplans of one model, and take turns."""
 

@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from itertools import count
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -51,16 +53,16 @@ def test_light_ops_between_convolutions_go_with_them(db):
 
 
 @pytest.mark.parametrize(
-    ("between", "count"),
+    ("between", "expected"),
     [
         ("r = Relu(a)  b = MaxPool<kernel_shape = [2, 2]>(r)", 1),
         ("c = Conv(a, k)  b = Conv(c, k)", 1),
         ("c = Conv(a, k)  r = Relu(c)  d = Conv(r, k)  s = Relu(d)  b = Conv(s, k)", 2),
     ],
 )
-def test_only_a_few_convolutions_and_pools_between_two_partitions_go_with_them(between, count):
+def test_only_a_few_convolutions_and_pools_between_two_partitions_go_with_them(between, expected):
     model = parse(f"(float[n, 4, 9, 9] x) => (y) {{ a = Elu(x)  {between}  y = Elu(b) }}", k=WEIGHTS["k"])
-    assert len(partitions(model, ["Elu"])) == count
+    assert len(partitions(model, ["Elu"])) == expected
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", id="gpu-cuda")])
@@ -105,6 +107,18 @@ def test_what_only_a_run_can_tell(db, body, ops):
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     assert [op for partition in partitions(model) for op in partition] == ops
     check(model, db, *({"x": np.float32(x)} for x in ([0, 2, -1, 3], [-1, 0], [0])))
+
+
+@pytest.mark.parametrize(("seconds", "rests"), [(1e-5, 0), (1e-2, 2)])
+def test_our_threads_sleep_before_a_partition_that_took_long(db, monkeypatch, seconds, rests):
+    model = parse("(float[n] x) => (y) { a = Neg(x)  b = Abs(a)  y = Neg(b) }")
+    loaded, clock, x = cinn_ray.load(model, db, deny_ops="Abs", threads=2), count(0, seconds), random(1 << 18)
+    monkeypatch.setattr("cinn_ray.runtime.partitioned.model.perf_counter", clock.__next__)
+    first = loaded._subplans[0].model
+    monkeypatch.setattr(first, "_rest", rest := Mock(wraps=first._rest))
+    for _ in range(3):
+        assert_array_equal(loaded.run({"x": x})["y"], -np.abs(x))
+    assert rest.call_count == rests
 
 
 def test_a_demand_on_a_new_dim_is_checked_once_it_is_known(db):

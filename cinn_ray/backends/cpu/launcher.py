@@ -22,6 +22,7 @@ from cinn_ray.formats.manifest import read_layouts
 NEEDS_A_COPY = -1  # What the launcher returns, before running anything, for a strided or misaligned array.
 STATUS_BITS = 8
 ABSOLUTE = -1
+SPIN_SECONDS = 200e-6  # Workers wait so long for the next job before they sleep, as threads.h says.
 # An operand is (position in the call's list of arrays, byte offset), or (ABSOLUTE, address).
 Operand: TypeAlias = tuple[int, int]
 Execute: TypeAlias = Callable[[bytes, list[Array]], int]  # It runs a program on the call's arrays.
@@ -101,6 +102,7 @@ class NativeLauncher:
             entry.argtypes, entry.restype = [ctypes.c_char_p, ctypes.py_object], ctypes.c_int64
         self.run: Execute = entries[0]
         self.run_with_openmp: Execute = entries[1]
+        self.rest: Callable[[], object] = getattr(library, "cinn_rest", lambda: None)  # ABI 1 lacks it.
 
 
 @cache

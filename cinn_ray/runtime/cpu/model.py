@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from cinn_ray.backends.cpu.launcher import NEEDS_A_COPY, STATUS_BITS, CpuKernel, Execute
+from cinn_ray.backends.cpu.launcher import NEEDS_A_COPY, SPIN_SECONDS, STATUS_BITS, CpuKernel, Execute
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import UsageError
 from cinn_ray.formats.plan import KernelStep, Plan
@@ -38,13 +38,14 @@ class CpuModel(Executor[CpuKernel, CpuProgram]):
         weights: Weights,
         kernels: KernelTable,
         execute: Execute,
+        rest: Callable[[], object],
         load: Callable[[StoredKernel], CpuKernel],
         threads: int,
         target: str,
         stats: Stats,
     ) -> None:
         super().__init__(plan, kernels, load, ALIGNMENT, target, str(Hardware(threads=threads)), stats)
-        self._execute, self.threads = execute, threads
+        self._execute, self._rest, self.threads = execute, rest, threads
         self._input_dtypes = [DType(spec["dtype"]).numpy for spec in plan["inputs"]]
         self._memory = CachingAllocator()
         self._prepare(weights, _HostMemory())
@@ -83,6 +84,10 @@ class CpuModel(Executor[CpuKernel, CpuProgram]):
 
     def refuse_stream(self) -> NoReturn:
         raise UsageError(f"This model runs on {self.target}, which has no streams. Load it with target='cuda'.")
+
+    def leave_cores(self, seconds: float) -> None:
+        if seconds > SPIN_SECONDS:  # After a shorter while, the workers would still be awake for the next job.
+            self._rest()
 
     def share_memory(self, other: Self) -> None:
         self._memory = other._memory

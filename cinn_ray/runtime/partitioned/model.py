@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 from itertools import zip_longest
+from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,13 +11,13 @@ import numpy as np
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import InputError, ModelError
 from cinn_ray.formats.formulas import evaluate
-from cinn_ray.formats.plan import BoundaryTensor, PartitionSpec, Plan
+from cinn_ray.formats.plan import PartitionSpec, Plan
 from cinn_ray.frontends.source import RunPartition, Source
 from cinn_ray.runtime.dispatch import KernelTable
 from cinn_ray.runtime.feeds import check_requirements, read_dims, read_feeds
-from cinn_ray.runtime.model import MAX_BOUND_SHAPES, Model, NativeModel, Stats, tuned_elsewhere
+from cinn_ray.runtime.model import MAX_BOUND_SHAPES, Model, NativeModel, Shapes, Stats, tuned_elsewhere
 from cinn_ray.runtime.outputs import check_host_outputs, check_names
-from cinn_ray.runtime.partitioned.subplans import Subplan, split_plan
+from cinn_ray.runtime.partitioned.subplans import Shaped, Subplan, split_plan
 from cinn_ray.runtime.profile import Profile, StepProfile, describe_partition, time_call
 from cinn_ray.runtime.signature import describe_outputs, describe_specs
 
@@ -33,6 +34,14 @@ class _LoadedSubplan(NamedTuple):
 class _LoadedPartition(NamedTuple):
     spec: PartitionSpec
     run: RunPartition
+
+
+class _Turn(NamedTuple):
+    """What a subplan and the partition after it take. After the last subplan, the model's outputs are passed on."""
+
+    reads: list[Shaped]
+    carriers: dict[str, Array]
+    passed: list[Shaped]
 
 
 # It is called with each subplan's model and each partition, and with their inputs, before they run.
@@ -66,11 +75,18 @@ class PartitionedModel(Model):
         self._partitions = [
             _LoadedPartition(spec, source.open_partition(spec["code"], threads)) for spec in plan["pieces"]
         ]
-        self._inputs = {number: spec["key"] for number, spec in enumerate(plan["buffers"]) if spec["kind"] == "input"}
+        self._seconds = [0.0] * len(self._partitions)  # This is what each took the last time.
+        positions, buffers = {spec["name"]: at for at, spec in enumerate(plan["inputs"])}, enumerate(plan["buffers"])
+        self._inputs = {number: positions[spec["key"]] for number, spec in buffers if spec["kind"] == "input"}
         self._constants = _boundary_constants(plan, read)
         self._dead_values = self._find_dead_values()
         self._dims_needed = _dims_needed(plan)
-        self._sizes = lru_cache(MAX_BOUND_SHAPES * len(self._subplans))(self._compute_sizes)
+        # All that follows from shapes is kept, since it takes longer than a small partition does.
+        for_each_turn = lru_cache(MAX_BOUND_SHAPES * len(self._subplans))
+        self._sizes = for_each_turn(self._compute_sizes)
+        self._turn = for_each_turn(self._shape_turn)
+        self._dims_after = for_each_turn(self._check_results)
+        self._input_dims = lru_cache(MAX_BOUND_SHAPES)(self._read_input_dims)
         self._tuning = lru_cache(MAX_BOUND_SHAPES)(self._find_tuning)
 
     def run(self, feeds: Mapping[str, Any], stream: Any = None, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -105,45 +121,66 @@ class PartitionedModel(Model):
         self, feeds: Mapping[str, Any], stream: Any, observe: _Observer | None = None
     ) -> tuple[dict[str, Any], _Dims]:
         """Run the subplans and partitions in turn, and return the model's outputs and all its dims."""
-        plan = self._plan
-        arrays = dict(zip(self.input_names, read_feeds(plan, feeds), strict=True))
-        seen = read_dims(plan["inputs"], [array.shape for array in arrays.values()])
-        dims = tuple(seen[name][0] for name in plan["dims"] if name in seen)
-        values: _Values = {number: arrays[name] for number, name in self._inputs.items()}
-        values.update(self._constants)
-        for loaded, partition, dead in zip_longest(self._subplans, self._partitions, self._dead_values):
-            sizes = self._sizes(dims)
+        arrays = read_feeds(self._plan, feeds)
+        dims = self._input_dims(tuple([array.shape for array in arrays]))
+        values: _Values = self._constants | {number: arrays[at] for number, at in self._inputs.items()}
+        for turn, (loaded, partition) in enumerate(zip_longest(self._subplans, self._partitions)):
+            reads, carriers, passed = self._turn(turn, dims)
             if loaded:
-                inputs = loaded.subplan.feeds(values, sizes, dims)
+                inputs = _by_name(reads, values) | carriers
                 if observe:
                     observe(loaded.model, inputs)
-                values |= {int(name): array for name, array in loaded.model.run(inputs, stream).items()}
+                for name, array in loaded.model.run(inputs, stream).items():
+                    values[int(name)] = array
             if partition:
-                inputs = _boundary_values(partition.spec["inputs"], values, sizes)
+                inputs = _by_name(passed, values)
                 if observe:
                     observe(partition, inputs)
-                dims = self._receive(partition.spec, partition.run(inputs), dims, values)
-                for key in dead:
-                    del values[key]
-        return _boundary_values(plan["results"], values, sizes), dims
+                if loaded:
+                    loaded.model.leave_cores(self._seconds[turn])
+                dims = self._run_partition(turn, inputs, dims, values)
+        return _by_name(passed, values), dims
 
-    def _receive(self, partition: PartitionSpec, results: list[Any], dims: _Dims, values: _Values) -> _Dims:
-        """Check a partition's results and add them to `values`. Return `dims` with those that their shapes reveal."""
-        tensors = []
-        for (name, number, rows), result in zip(partition["outputs"], results, strict=True):
+    def _run_partition(self, turn: int, inputs: dict[str, Any], dims: _Dims, values: _Values) -> _Dims:
+        """Run a partition, and put its results in place of the values that are now dead. Return all known dims."""
+        (spec, run), start = self._partitions[turn], perf_counter()
+        results, types = run(inputs), []
+        self._seconds[turn] = perf_counter() - start
+        for (name, number, _), result in zip(spec["outputs"], results, strict=True):
             values[name] = result
             if number is not None:
                 values[number] = result
-                tensors.append((name, self._plan["buffers"][number]["dtype"], rows, result))
-        found = {row: size for *_, rows, result in tensors for row, size in zip(rows, result.shape, strict=False)}
+                types.append((result.shape, result.dtype))
+        for key in self._dead_values[turn]:
+            del values[key]
+        return self._dims_after(turn, dims, tuple(types))
+
+    def _read_input_dims(self, shapes: Shapes) -> _Dims:
+        seen = read_dims(self._plan["inputs"], shapes)
+        return tuple(seen[name][0] for name in self._plan["dims"] if name in seen)
+
+    def _shape_turn(self, turn: int, dims: _Dims) -> _Turn:
+        sizes, loaded = self._sizes(dims), self._subplans[turn]
+        tensors = self._partitions[turn].spec["inputs"] if turn < len(self._partitions) else self._plan["results"]
+        passed = [Shaped(name, number, tuple(sizes[row] for row in rows)) for name, number, rows in tensors]
+        if not loaded:
+            return _Turn([], {}, passed)
+        return _Turn(loaded.subplan.read_tensors(sizes), loaded.subplan.carriers(dims), passed)
+
+    def _check_results(self, turn: int, dims: _Dims, types: tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]) -> _Dims:
+        """Check the shapes and types of a partition's tensors. Return `dims` with those that the shapes reveal."""
+        partition, buffers = self._partitions[turn].spec, self._plan["buffers"]
+        outputs = [(name, buffers[at]["dtype"], rows) for name, at, rows in partition["outputs"] if at is not None]
+        tensors = [(*output, *own) for output, own in zip(outputs, types, strict=True)]
+        found = {row: size for _, _, rows, shape, _ in tensors for row, size in zip(rows, shape, strict=False)}
         dims += tuple(found.get(row, 0) for row in range(len(dims), partition["dims"]))
         sizes = self._sizes(dims)
-        for name, dtype, rows, result in tensors:
-            expected = tuple([sizes[row] for row in rows])
-            if result.shape != expected or result.dtype != dtype:
+        for name, expected_dtype, rows, shape, dtype in tensors:
+            expected = [sizes[row] for row in rows]
+            if list(shape) != expected or dtype != expected_dtype:
                 raise ModelError(
-                    f"{partition['library']} gave {result.dtype}{list(result.shape)} for {name!r}, where the model's "
-                    f"types imply {dtype}{list(expected)}. The model is not valid for these inputs."
+                    f"{partition['library']} gave {dtype}{list(shape)} for {name!r}, where the model's "
+                    f"types imply {expected_dtype}{expected}. The model is not valid for these inputs."
                 )
         return dims
 
@@ -205,12 +242,9 @@ def _boundary_constants(plan: Plan, read: Callable[[str], Array]) -> _Values:
     return constants
 
 
-def _boundary_values(tensors: list[BoundaryTensor], values: _Values, sizes: list[int]) -> dict[str, Any]:
-    """Return these boundary tensors by name, each in its own shape."""
-    return {
-        name: values[name] if number is None else values[number].reshape([sizes[row] for row in rows])
-        for name, number, rows in tensors
-    }
+def _by_name(tensors: list[Shaped], values: _Values) -> dict[str, Any]:
+    """Return these values by name, each in its own shape."""
+    return {name: values[name] if number is None else values[number].reshape(shape) for name, number, shape in tensors}
 
 
 def _dims_needed(plan: Plan) -> list[int]:

@@ -1,9 +1,9 @@
 """Cutting a plan into subplans: the steps between two partitions, as a plan of their own."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,14 @@ from cinn_ray.formats.plan import BufferSpec, InputSpec, KernelStep, Plan, buffe
 from cinn_ray.runtime.binding import shape_of
 from cinn_ray.runtime.feeds import carrier_shape, carrier_spec
 from cinn_ray.runtime.model import Shapes
+
+
+class Shaped(NamedTuple):
+    """A value that a subplan, a partition or the caller takes, at the sizes of one call."""
+
+    name: str
+    number: int | None  # This is its buffer. Without one, it is passed on as a partition gave it.
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -28,12 +36,14 @@ class Subplan:
         tensors = [shape_of(self.plan["buffers"][number], sizes) for number in self.reads]
         return *tensors, *[carrier_shape(dims[dim]) for dim in self.dims]
 
-    def feeds(self, values: Mapping[int | str, Any], sizes: Sequence[int], dims: Sequence[int]) -> dict[str, Array]:
-        """Return its inputs by name, given the values of the whole plan's buffers."""
-        specs = self.plan["buffers"]
-        tensors = {str(number): values[number].reshape(shape_of(specs[number], sizes)) for number in self.reads}
-        carriers = zip(self.plan["inputs"][len(self.reads) :], self.dims, strict=True)
-        return tensors | {spec["name"]: np.empty(carrier_shape(dims[dim]), np.uint8) for spec, dim in carriers}
+    def read_tensors(self, sizes: Sequence[int]) -> list[Shaped]:
+        """Return the inputs that are buffers of the whole plan."""
+        return [Shaped(str(number), number, shape_of(self.plan["buffers"][number], sizes)) for number in self.reads]
+
+    def carriers(self, dims: Sequence[int]) -> dict[str, Array]:
+        """Return the other inputs by name. They are empty, so calls can share them."""
+        pairs = zip(self.plan["inputs"][len(self.reads) :], self.dims, strict=True)
+        return {spec["name"]: np.empty(carrier_shape(dims[dim]), np.uint8) for spec, dim in pairs}
 
 
 def split_plan(plan: Plan) -> Iterator[Subplan | None]:

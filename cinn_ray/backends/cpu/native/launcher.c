@@ -75,3 +75,6 @@ static i64 run(const program *code, void *list, int may_use_openmp) {
 CINN_EXPORT i64 cinn_run(const program *code, void *list) { return run(code, list, 0); }
 
 CINN_EXPORT i64 cinn_run_with_openmp(const program *code, void *list) { return run(code, list, 1); }
+
+/* Sends the workers to sleep until the next job. */
+CINN_EXPORT void cinn_rest(void) { atomic_store(&pool.resting, atomic_load(&pool.epoch) & ~1u); }

@@ -26,6 +26,7 @@ static struct {
     cinn_tasks tasks;
     void *frame;
     i64 threads, bite;
+    _Atomic u32 resting; /* In this epoch, workers sleep without spinning first. */
     _Alignas(64) _Atomic i32 inside;
     _Alignas(64) _Atomic i32 sleepers;
     _Alignas(64) atomic_flag busy;
@@ -63,7 +64,7 @@ static u32 await_job(u32 done) {
         u32 epoch = atomic_load(&pool.epoch);
         if (epoch & 1 && epoch != done) return epoch;
         relax();
-        if (spins % 64 == 0 && nanoseconds() > give_up) {
+        if (epoch == atomic_load(&pool.resting) || (spins % 64 == 0 && nanoseconds() > give_up)) {
             atomic_fetch_add(&pool.sleepers, 1);
             syscall(SYS_futex, &pool.epoch, FUTEX_WAIT_PRIVATE, epoch, NULL, NULL, 0);
             atomic_fetch_sub(&pool.sleepers, 1);

@@ -10,6 +10,8 @@ from onnx.reference import ReferenceEvaluator
 
 import cinn_ray
 from cinn_ray.errors import InputError, MissError, UsageError
+from cinn_ray.graph.builder import GraphBuilder
+from cinn_ray.graph.numpy_like import instead_of_minus_one
 from cinn_ray.planning.demand import collect_demands
 from cinn_ray.symbolic.dims import evaluate_dims
 from tests.helpers import EXHAUSTIVE, GPU_FAMILY, parse, planned, save
@@ -221,6 +223,15 @@ def test_sizes_that_come_from_a_sliced_tensor_stay_short():
         s = Slice(x, zero, length, one)  rows = Shape<end = 1>(s)  kept = Shape<start = 1, end = 2>(s)
         all = Mul(rows, kept)  shape = Concat<axis = 0>(all, k)  y = Reshape(s, shape) }"""
     assert {relation for relation, *_ in planned(text).plan["requirements"]} <= {"at_most"}
+
+
+def test_paddles_minus_one_stands_for_another_size():
+    g = GraphBuilder()
+    (size,) = g.constraints.declare_elements("size", 1)
+    chosen = instead_of_minus_one(g, size, g.constraints.declare("n"))
+    at = dict(zip(g.constraints.symbols, (np.array([-1, 0, 3, 9]), 5), strict=True))
+    assert evaluate_dims([chosen], at)[0].tolist() == [5, 0, 3, 9]
+    assert [(each.relation, each.left, each.right) for each in g.constraints.requirements] == [("at_most", -1, size)]
 
 
 def test_a_gpu_takes_the_values_from_the_host(gpu, db):

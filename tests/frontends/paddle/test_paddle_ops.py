@@ -108,6 +108,20 @@ def test_an_input_may_decide_a_shape(saved, db):
         model.run({"x": x[:1], "shape": [-1, 8]})
 
 
+@pytest.mark.parametrize(
+    ("op", "expected"),
+    [
+        ("reshape", {(-1, 8): (3, 8), (0, -1): (2, 12), (6, 4): (6, 4)}),
+        ("tile", {(1, 2): (2, 3, 8), (3, 1): (2, 9, 4)}),
+    ],
+)
+def test_one_plan_serves_all_values_of_a_shape(saved, db, tmp_path, op, expected):
+    (tmp_path / "m.json").write_text((saved / "reshaped.json").read_text().replace("1.reshape", f"1.{op}"))
+    model, x = cinn_ray.load(tmp_path / "m.json", db), np.zeros((2, 3, 4), np.float32)
+    assert {shape: model.run({"x": x, "shape": shape})["fetch_name_0"].shape for shape in expected} == expected
+    assert len(cinn_ray.KernelDatabase(db).models()) == 1
+
+
 def test_unsupported_ops_are_named_at_once(saved, tmp_path):
     training = (saved / "unsupported.json").read_text().replace('true},"N":"is_test"', 'false},"N":"is_test"')
     (tmp_path / "training.json").write_text(training)

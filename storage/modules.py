@@ -13,7 +13,7 @@ from cinn_ray.storage.raw_sql import digest
 
 @dataclass(frozen=True)
 class ListedModel:
-    """A model as users know it. That is one stored model, or all those of a compiled module at one precision."""
+    """A model as users know it. That is a stored one with its sessions' plan, or a compiled module at one precision."""
 
     id: str
     names: list[str]
@@ -35,13 +35,15 @@ class ListedModel:
 
 def as_listed(models: Iterable[StoredModel]) -> list[ListedModel]:
     """Return the models that these make up, sorted by name. A part that two modules share is a member of both."""
-    listed = []
+    listed, stored = [], {model.key: model for model in models}
+    sessions = {model.sessions_of: model for model in stored.values() if model.sessions_of in stored}
     modules: dict[tuple[str, str], list[StoredModel]] = defaultdict(list)
-    for model in models:
+    for model in stored.values():
         for name in filter(is_module_name, model.names):
             modules[name, precision_of(model.key.graph_hash)].append(model)
-        if files := [name for name in model.names if not is_module_name(name)]:
-            listed.append(ListedModel(model.id, files, [model]))
+        files = [name for name in model.names if not is_module_name(name)]
+        if files and model.sessions_of not in sessions:
+            listed.append(ListedModel(model.id, files, [model, *filter(None, [sessions.get(model.key)])]))
     for (name, precision), members in modules.items():
         listed.append(ListedModel(digest(f"{name} {precision}")[:12], [shown_name(name)], members, is_module=True))
     return sorted(listed, key=lambda it: (it.names, it.members[0].key))

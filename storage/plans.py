@@ -1,5 +1,6 @@
 """Storing and listing plans, the models that they stand for, and the records of their groups."""
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from cinn_ray.formats.plan import SESSION
 from cinn_ray.formats.precision import name_with_precision
 from cinn_ray.formats.records import UNNAMED, shown_name
 from cinn_ray.formats.statements import plan_statement
@@ -16,7 +18,7 @@ from cinn_ray.storage import schema
 from cinn_ray.storage.connection import Database, retried
 from cinn_ray.storage.raw_sql import digest
 from cinn_ray.storage.rows import Row, in_utc, put, put_groups
-from cinn_ray.storage.serving import ModelKey, PlanEntry, plans_of, read_records
+from cinn_ray.storage.serving import ModelKey, PlanEntry, key_of, plans_of, read_records
 from cinn_ray.storage.signing import sign
 
 _MAX_DATE_LAG_SECONDS = 3600
@@ -29,6 +31,7 @@ class StoredModel:
     key: ModelKey
     names: list[str]
     warmed_at: datetime
+    sessions_of: ModelKey | None = None  # It is the second plan of this decoder.
 
     @property
     def id(self) -> str:
@@ -73,19 +76,22 @@ def groups_of(database: Database, keys: Collection[ModelKey]) -> set[str]:
 def list_models(database: Database) -> list[StoredModel]:
     """Return every model that has a plan, with all the names that it was warmed under, sorted by name."""
     table = schema.plans
+    text = sa.cast(table.c.constants, sa.Text)
     names: dict[ModelKey, set[str]] = {}
     dates: dict[ModelKey, datetime] = {}
-    query = sa.select(table.c.graph_hash, table.c.constants_hash, table.c.model, table.c.created_at)
+    query = sa.select(table.c.graph_hash, table.c.constants_hash, table.c.model, table.c.created_at, text)
+    decoders: dict[ModelKey, ModelKey] = {}
     with database.reading() as connection:
-        for graph, constants, name, date in connection.execute(query.order_by(table.c.created_at)):
+        for graph, constants, name, date, digests in connection.execute(query.order_by(table.c.created_at)):
             key = ModelKey(graph, constants)
             names.setdefault(key, set()).add(name)
             dates[key] = in_utc(date)
+            if f'"{SESSION}"' in digests:
+                decoders[key] = key_of(graph, {it: value for it, value in json.loads(digests).items() if it != SESSION})
         for graph, constants, name in connection.execute(sa.select(schema.aliases)):
             names.get(ModelKey(graph, constants), set()).add(name)
-    return sorted(
-        (StoredModel(key, sorted(names[key]), dates[key]) for key in names), key=lambda it: (it.names, it.key)
-    )
+    models = (StoredModel(key, sorted(names[key]), dates[key], decoders.get(key)) for key in names)
+    return sorted(models, key=lambda it: (it.names, it.key))
 
 
 @retried

@@ -12,6 +12,7 @@ from cinn_ray.explain.cache_status import CacheStatus, Verdict
 from cinn_ray.explain.miss_message import outdated_message, warming_advice
 from cinn_ray.explain.nearest import Nearest, find_nearest
 from cinn_ray.formats.buckets import GENERIC
+from cinn_ray.formats.plan import SESSION
 from cinn_ray.formats.precision import parse_precision
 from cinn_ray.frontends.opening import open_model
 from cinn_ray.frontends.source import ModelSource
@@ -134,7 +135,7 @@ def explain_model(
     remarks = []
     if host.is_imagined:
         remarks.append(f"This machine cannot run {host.targets[0]}, so this is what load would find on one that can.")
-    if other_branches:
+    if any(SESSION not in each.constants for each in other_branches):
         remarks.append("The model branches on its dims. This is its plan for when no condition holds.")
     old = None if plans else look_up_stored(database, outdated, host, may_use_gpu=target is None)
     if old and old.is_complete:

@@ -6,6 +6,8 @@ from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 from cinn_ray.formats.formulas import Formula
 from cinn_ray.formats.trace import Trace
 
+SESSION = ".session"  # This constant tells the plan of a decoder's sessions from its plain one.
+
 BufferKind: TypeAlias = Literal[
     "input", "weight", "literal", "prepared", "output", "arena", "passed", "matrix", "alias"
 ]

@@ -13,6 +13,7 @@ import numpy as np
 from cinn_ray.dtypes import Array
 from cinn_ray.errors import ModelError
 from cinn_ray.formats.formulas import Formula
+from cinn_ray.formats.plan import SESSION
 from cinn_ray.formats.precision import key_with_precision
 from cinn_ray.frontends.model_file import ModelFile, Stamp
 from cinn_ray.frontends.shared_weights import SharedWeights
@@ -28,7 +29,6 @@ RunPartition: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]
 # After an input's name, these name the specialized values that say that it replaces a weight, how many axes it has, and
 # how many elements.
 FED, RANK, LENGTH = ".fed", ".rank", ".length"
-SESSION = ".session"  # This constant tells the plan of a decoder's sessions from its plain one.
 
 
 class ModelProto(Protocol):

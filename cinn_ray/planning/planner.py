@@ -8,6 +8,7 @@ from cinn_ray.dtypes import Array
 from cinn_ray.errors import ModelError
 from cinn_ray.formats.formulas import rows_over
 from cinn_ray.formats.plan import (
+    SESSION,
     BoundaryTensor,
     BufferKind,
     BufferSpec,
@@ -20,7 +21,7 @@ from cinn_ray.formats.plan import (
     buffers_of,
 )
 from cinn_ray.formats.versions import REVISION
-from cinn_ray.frontends.source import SESSION, Source
+from cinn_ray.frontends.source import Source
 from cinn_ray.fusion.grouping import Border, Group, find_groups
 from cinn_ray.fusion.info import Described
 from cinn_ray.fusion.leaves import Leaf, Splitter

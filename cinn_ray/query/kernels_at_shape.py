@@ -95,6 +95,7 @@ def _plans(database: Database, model: ModelSource, dims: Mapping[str, int], prec
 def _named_model(database: Database, name: str, precision: str) -> StoredModel:
     """Return the one stored model that has this id, or this name and precision."""
     named = find_models(database, [name])
+    named = [each for each in named if not each.sessions_of] or named
     fitting = [
         each for each in named if precision_of(each.key.graph_hash) == precision or (each.id == name and not precision)
     ]

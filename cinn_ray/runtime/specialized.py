@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from cinn_ray.dtypes import Array
-from cinn_ray.errors import InputError
+from cinn_ray.errors import InputError, UsageError
 from cinn_ray.formats.plan import InputSpec, Plan
 from cinn_ray.frontends.source import LENGTH, NeedsSpecialization
 from cinn_ray.limits import MAX_KEPT_SPECIALIZATIONS
@@ -20,10 +20,12 @@ from cinn_ray.runtime.model import Model, Stats
 from cinn_ray.runtime.outputs import host_spans, refuse_overlap
 from cinn_ray.runtime.profile import Profile
 from cinn_ray.runtime.scalars import carriers_for, with_carriers
+from cinn_ray.runtime.sessions.session import Session
 from cinn_ray.runtime.signature import describe_specs
 from cinn_ray.util.forking import delaying_fork
 
 _MAX_ELEMENTS = 256
+_CACHE_BRANCH = "use_cache_branch"
 
 
 class SpecializedModel(Model):
@@ -61,6 +63,17 @@ class SpecializedModel(Model):
     def profile(self, feeds: Mapping[str, Any]) -> Profile:
         model, others = self._choose(feeds)
         return model.profile(others)
+
+    def session(self) -> Session:
+        """Start a session of a decoder that Optimum has merged, in the branch that takes a past, even an empty one."""
+        if self._first.name == _CACHE_BRANCH:
+            found = self._find([self._first], {_CACHE_BRANCH: read_input_value(self._first, 1, is_typed=True)})
+            if isinstance(found, Model):
+                return found.session()
+        raise UsageError(
+            f"A session needs one graph for all calls, but this model has several for {self._first.needed_by}. "
+            "Export it without that, or pass its past and present through `run`."
+        )
 
     def flush(self) -> None:
         for model in list(self._known.values()):

@@ -217,9 +217,40 @@ def test_warm_prepares_sessions_and_a_refresh_reaches_an_open_one(without_ray, t
     assert served.stats.generic_calls == 1
     cinn_ray.warm(tmp_path / "decoder.onnx", {"b": (1, 1), "s": (1, 1), "p": (1, 2), "t": (2, 3)}, "cpu", db, trials=0)
     assert served.refresh()
+    stored = cinn_ray.KernelDatabase(db)
+    assert len(stored.models()) == 1
+    assert stored.lookup("decoder.onnx", {"b": 1, "s": 1, "p": 1, "t": 2})
     logits = [session.run({"input_ids": ids[:, at : at + 1]})["logits"] for at in (1, 2)]
     assert served.stats.generic_calls == 1
     assert_close(np.hstack(logits), all_at_once(DECODER, input_ids=ids)[:, 1:])
+
+
+def test_a_merged_decoder_takes_the_branch_with_a_past(db):
+    text = """(float[1, s, 4] x, float[1, p, 4] past, bool[1] use_cache_branch) => (y, present) {
+        y, present = If(use_cache_branch) <
+            then_branch = later () => (a, b) { b = Concat<axis = 1>(past, x)  a = ReduceSum<keepdims = 0>(b) },
+            else_branch = first () => (c, d) { d = Identity(x)  c = ReduceSum<keepdims = 0>(d) }> }"""
+    session, x = cinn_ray.load(parse(text), db, "cpu").session(), np.ones((1, 2, 4), np.float32)
+    assert [session.run({"x": x})["y"] for _ in range(3)] == [8, 16, 24]
+    with pytest.raises(UsageError, match="needs one graph for all calls"):
+        cinn_ray.load(parse(text.replace("use_cache_branch", "flag")), db, "cpu").session()
+
+
+def test_an_exported_program_is_a_decoder_too(tmp_path, db):
+    torch = pytest.importorskip("torch")
+
+    class Decoder(torch.nn.Module):
+        def forward(self, x, attention_mask, past):
+            present = torch.cat([past, 2 * x], 1)
+            return (present * attention_mask[..., None]).sum(1), present
+
+    free = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+    sample = torch.ones(2, 3, 4), torch.ones(2, 8, dtype=torch.int64), torch.ones(2, 5, 4)
+    torch.export.save(torch.export.export(Decoder(), sample, dynamic_shapes=[free] * 3), tmp_path / "decoder.pt2")
+    session, x = cinn_ray.load(tmp_path / "decoder.pt2", db, "cpu").session(), np.float32(tokens(6, 4)).reshape(2, 3, 4)
+    session.run({"x": x[:, :2], "attention_mask": [[0, 1], [1, 1]]})
+    (total,) = session.run({"x": x[:, 2:]}).values()
+    assert_array_equal(total, 2 * np.stack([x[0, 1:].sum(0), x[1].sum(0)]))
 
 
 def test_a_model_without_a_cache_or_with_a_fallback_says_why_it_has_no_session(db):

@@ -17,15 +17,17 @@ from cinn_ray.storage.connection import Database, upgrade_schema
 from cinn_ray.storage.sqlite import EMPTY_SCHEMA
 
 ROOT = Path(__file__).parents[1]
+_SETUP = """from setuptools import find_namespace_packages, setup
+
+setup(packages=find_namespace_packages(include=["cinn_ray*"]), **{!r})
+"""
 
 
 def stage(folder: Path) -> None:
     """Write the wheel's source tree into an empty folder."""
     shutil.copytree(ROOT / "cinn_ray", folder / "cinn_ray", ignore=shutil.ignore_patterns("__pycache__"))
     (folder / "cinn_ray/storage" / EMPTY_SCHEMA.name).write_text(json.dumps(_empty_schema(), indent=0), "utf-8")
-    (folder / "setup.py").write_text(
-        f"from setuptools import find_packages, setup\nsetup(packages=find_packages(), **{_settings()!r})\n", "utf-8"
-    )
+    (folder / "setup.py").write_text(_SETUP.format(_settings()), "utf-8")
 
 
 def _empty_schema() -> list[str]:

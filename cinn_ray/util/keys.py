@@ -62,13 +62,13 @@ def read_signing_key(path: object) -> SigningKey:
     is_openssh = "OPENSSH PRIVATE KEY" in text
     try:
         key = (load_ssh_private_key if is_openssh else load_pem_private_key)(text.encode(), None)
-    except TypeError:  # This is how both loaders ask for a passphrase.
+    except (TypeError, ValueError, UnsupportedAlgorithm) as error:
+        if "password" not in str(error).lower():  # The error's type differs between releases of the library.
+            raise UsageError(f"The signing key {file} is damaged, or is not an Ed25519 key. {_MAKE_ONE}") from None
         cure = "`ssh-keygen -p -N '' -f COPY`" if is_openssh else "`openssl pkey -in KEY -out COPY`"
         raise UsageError(
             f"The signing key {file} is encrypted. Give a copy without a passphrase, which {cure} makes."
         ) from None
-    except (ValueError, UnsupportedAlgorithm):
-        raise UsageError(f"The signing key {file} is damaged, or is not an Ed25519 key. {_MAKE_ONE}") from None
     if not isinstance(key, Ed25519PrivateKey):
         raise UsageError(f"The signing key {file} is not an Ed25519 key. {_MAKE_ONE}")
     return SigningKey(key)

@@ -27,6 +27,7 @@ from cinn_ray.submission.submit import submit_job
 from cinn_ray.warming.job import make_job
 from tests.helpers import parse, random, save
 from tests.scheduler.cluster import free_port, running_cluster
+from tests.storage.keys import write_key
 
 SCALE = "(float[n, 4] x) => (float[n, 4] y) { scaled = Mul(x, w) y = Add(scaled, bias) }"
 NEGATE = "(float[3] x) => (float[3] y) { y = Neg(x) }"
@@ -82,8 +83,8 @@ def command_lines():
     return lines
 
 
-def test_a_job_fills_the_database_for_the_original_models_and_shows_no_password(
-    tmp_path, cluster, start, run, postgres_server, postgres_url
+def test_a_job_fills_the_database_for_the_original_models_and_shows_no_secret(
+    tmp_path, cluster, start, run, postgres_server, postgres_url, monkeypatch
 ):
     for name in "ab":
         (tmp_path / name).mkdir()
@@ -91,7 +92,8 @@ def test_a_job_fills_the_database_for_the_original_models_and_shows_no_password(
     (tmp_path / "broken.onnx").write_text("not a model")
     dims = "dims = { n = 2, of_broken = 3 }\nshapes = [{ dims = { n = 2, of_broken = 3 }, weight = 2 }]"
     file = job_file(tmp_path, "a/model.onnx", "broken.onnx", "b/model.onnx", more=dims)
-    process, seen = start("submit", file, "--wait", "--json", CINN_RAY_DB=postgres_url), set()
+    key = write_key(tmp_path, "head")  # The head node is this machine.
+    process, seen = start("submit", file, "--wait", "--json", "--sign", key.private, CINN_RAY_DB=postgres_url), set()
     while process.poll() is None:
         seen |= command_lines()
         with suppress(subprocess.TimeoutExpired):
@@ -102,6 +104,7 @@ def test_a_job_fills_the_database_for_the_original_models_and_shows_no_password(
     assert (process.returncode, record["status"], record["exit_code"]) == (1, "succeeded", 0), err
     assert (record["models"], record["skipped"]) == (["a/model.onnx", "b/model.onnx"], ["broken.onnx"])
     assert "broken.onnx is left out" in err and "PGPASSWORD" in err and "0 cached, 0 failed" in err
+    monkeypatch.setenv("CINN_RAY_TRUSTED_KEYS", key.public)
     x = random(2, 4)
     y = cinn_ray.load(scale, db=postgres_url, on_miss="error").run({"x": x})["y"]
     np.testing.assert_allclose(y, x * WEIGHTS["w"] + 0.5, atol=1e-6)
@@ -111,8 +114,13 @@ def test_a_job_fills_the_database_for_the_original_models_and_shows_no_password(
     assert log in err and "Building kernels" in log
     ray_logs = [path.read_bytes() for path in (cluster.folder / "session_latest/logs").rglob("*") if path.is_file()]
     assert ray_logs and any(b"warm-archive" in line for line in seen)
-    for text in (out.encode(), err.encode(), ask(cluster), *ray_logs, *seen):
-        assert postgres_server.password.encode() not in text
+    uploaded = [
+        path.read_bytes() for path in cluster.folder.glob("session_latest/runtime_resources/**/*.*") if path.is_file()
+    ]
+    secret = Path(key.private).read_bytes().splitlines()[1]
+    assert uploaded
+    for text in (out.encode(), err.encode(), ask(cluster), *ray_logs, *seen, *uploaded):
+        assert postgres_server.password.encode() not in text and secret not in text
 
 
 def test_wait_ends_with_the_code_of_a_job_that_fails(tmp_path, run):

@@ -26,7 +26,7 @@ from tests.helpers import EXHAUSTIVE, HOST, save
 from tests.kernel_lookup.test_probing import elsewhere
 from tests.storage import released
 from tests.storage.keys import KeyFiles, write_key
-from tests.storage.samples import add, contents, execute
+from tests.storage.samples import add, add_model, contents, execute
 from tests.without_ray import InProcessJob
 
 pytestmark = [pytest.mark.usefixtures("without_ray"), pytest.mark.filterwarnings("error")]
@@ -269,6 +269,14 @@ def test_signatures_stay_through_import_export_pins_and_gc(site, trust, any_db, 
     assert execute(any_db, count) == execute(tmp_path / "again.db", count) < execute(site.bundle, count)
 
 
+def test_an_export_that_leaves_a_model_out_is_signed_too(site, trust, db):
+    add_model(site.unsigned, "elsewhere.onnx", "{}", generic=True)
+    add(site.unsigned, target="cuda:sm_90")
+    assert KernelDatabase(site.unsigned).export(db, target=HOST.name, sign=site.ours.private)["models"] == 2
+    trust(site.ours)
+    assert_serves(site.model, db)
+
+
 def test_a_write_makes_a_signed_bundle_one_with_signed_rows(site, trust):
     trust(site.ours)
     KernelDatabase(site.bundle).pin(model=site.model)
@@ -302,6 +310,18 @@ def test_a_job_builds_again_what_it_found_unsigned_and_signs_only_that(site, tru
     before = contents(any_db)
     assert cinn_ray.warm(site.model, DIMS, HOST.name, any_db, trials=0, sign=site.ours.private).compiled == 0
     assert contents(any_db) == before
+
+
+def test_a_job_signs_a_tuned_database_without_a_search(site, trust, tuned, db):
+    def rows():
+        return [(row["bucket"], row["status"], row["time_us"], row["pinned"]) for row in KernelDatabase(db).ls()]
+
+    KernelDatabase(db).pin(model=tuned, bucket=rows()[-1][0])
+    before = rows()
+    assert cinn_ray.warm(tuned, {"n": (5, 64)}, "cpu", db, sign=site.ours.private).trials == 0
+    assert rows() == before
+    trust(site.ours)
+    assert KernelDatabase(db).verify() == []
 
 
 def test_a_job_builds_on_a_trusted_keys_rows_and_leaves_their_signatures_alone(site, trust, db):

@@ -4,10 +4,9 @@ import sqlalchemy as sa
 
 from cinn_ray.errors import UsageError
 from cinn_ray.storage.connection import Database, retried
-from cinn_ray.storage.raw_sql import Reader
+from cinn_ray.storage.raw_sql import Reader, has_checks
 from cinn_ray.storage.rows import Row, as_dicts, timestamp
 from cinn_ray.storage.schema import jobs
-from cinn_ray.storage.serving import has_checks
 
 HEARTBEAT_SECONDS = 5.0
 LOST_SECONDS = 60.0

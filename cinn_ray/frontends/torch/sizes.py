@@ -21,10 +21,22 @@ def modulo(left: Dim, right: Dim) -> Dim:
     return left - right * dims.floor_divide(left, right)
 
 
+def _floor_divide(left: Dim, right: Dim) -> Dim:
+    """Divide, and take a negative constant out of the dividend.
+
+    PyTorch spells a strided size as (n - 1) // 2 + 1. Kernels would have to allow for a floor below 0 in that.
+    """
+    left = dims.canonical(left)
+    if dims.is_static(left) or not dims.is_static(right) or right < 1:
+        return dims.floor_divide(left, right)
+    whole = min(int(left.as_coeff_Add()[0]) // right, 0)
+    return dims.floor_divide(left - whole * right, right) + whole
+
+
 _FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "Add": lambda left, right: left + right,
     "Mul": lambda left, right: left * right,
-    "FloorDiv": dims.floor_divide,
+    "FloorDiv": _floor_divide,
     "CleanDiv": dims.floor_divide,
     "Mod": modulo,
     "PythonMod": modulo,
@@ -84,7 +96,7 @@ class Sizes:
             return self.meanings[term]
         name = type(term).__name__
         if name in ("Pow", "PowByNatural") and term.args[1].is_Integer and term.args[1] > 0:
-            return self._translate(term.args[0]) ** int(term.args[1])
+            return dims.product([self._translate(term.args[0])] * int(term.args[1]))  # This multiplies a sum out.
         if name not in _FUNCTIONS:
             raise UnsupportedError("one of its sizes does not follow from those of the inputs")
         return reduce(_FUNCTIONS[name], map(self._translate, term.args))

@@ -210,6 +210,8 @@ class _Merger:
             known = _with_stored(connection, signatures, owners)
             rank = self._signed_first(_plan_rank, known, plan_forms)
             for plan in plans:
+                if plan["model"] not in model.names:  # It was first stored for another module, which shares this part.
+                    plan["model"] = model.names[0]
                 rivals = [plan, *(row for row in existing if row["revision"] == plan["revision"] and is_intact(row))]
                 newest = max(rivals, key=lambda row: rank(row, True))
                 chosen = {"model": min(row["model"] for row in rivals), "created_at": in_utc(newest["created_at"])}

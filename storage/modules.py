@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from cinn_ray.formats.precision import name_with_precision, precision_of
@@ -34,13 +34,13 @@ class ListedModel:
 
 
 def as_listed(models: Iterable[StoredModel]) -> list[ListedModel]:
-    """Return the models that these make up, sorted by name. A part that two modules share is a member of both."""
+    """Return the models that these make up, sorted by name. A part that two modules share is in each, by its name."""
     listed, stored = [], {model.key: model for model in models}
     sessions = {model.sessions_of: model for model in stored.values() if model.sessions_of in stored}
     modules: dict[tuple[str, str], list[StoredModel]] = defaultdict(list)
     for model in stored.values():
         for name in filter(is_module_name, model.names):
-            modules[name, precision_of(model.key.graph_hash)].append(model)
+            modules[name, precision_of(model.key.graph_hash)].append(replace(model, names=[name]))
         files = [name for name in model.names if not is_module_name(name)]
         if files and model.sessions_of not in sessions:
             listed.append(ListedModel(model.id, files, [model, *filter(None, [sessions.get(model.key)])]))

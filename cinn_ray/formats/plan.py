@@ -1,6 +1,6 @@
 """A plan: all that serving needs to know of a model, as JSON. Each size is the number of a row in `formulas`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 from cinn_ray.formats.formulas import Formula
@@ -132,6 +132,12 @@ class Plan(TypedDict):
 def signed_dims(inputs: Sequence[InputSpec]) -> set[str]:
     """Return the dims that are the values of scalar inputs."""
     return {dim for spec in inputs for dim in spec.get("elements", ())}
+
+
+def with_dim_names(plan: Plan, names: Mapping[str, str]) -> Plan:
+    """Return the plan with some of its dims renamed."""
+    inputs = [spec | {"shape": [names.get(str(axis), axis) for axis in spec["shape"]]} for spec in plan["inputs"]]
+    return plan | {"dims": [names.get(name, name) for name in plan["dims"]], "inputs": inputs}
 
 
 def kernel_steps(plan: Plan) -> list[KernelStep]:

@@ -19,6 +19,7 @@ class SplitGraph(TypedDict):
 
     graph: StoredGraph
     parts: list[Any]  # Each is a `PartSpec`.
+    symbols: dict[str, str]  # This has PyTorch's symbol for each of the parts' dims.
     compiled: dict[str, int]
     left: dict[str, int]
 

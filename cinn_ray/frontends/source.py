@@ -42,6 +42,7 @@ class Source(ABC):
     location: str | os.PathLike[str] = ""  # If it is set, this opens the same files again, where the label may not.
     ranges: Mapping[str, tuple[int, int]] = {}  # The model declares these for its dims.
     optional_inputs: Mapping[str, tuple[str, int] | None] = {}  # `graph` sets these, as a plan has them.
+    dim_names: Mapping[str, str] = {}  # Its stored plan calls its dims so. The names are no part of its key.
     denied: Sequence[str] = ()  # These ops go to onnxruntime although we could compile them.
     defaults: Sequence[str] = ()  # A call may replace these weights.
     four_bit_types: Mapping[str, str] = {}  # These inputs and outputs are "int4" or "uint4", and its graph has 8 bits.

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -70,7 +71,8 @@ def find_models(database: Database, specs: Sequence["ModelSource"]) -> list[Stor
             problem = f"{database} has no plan for {source.label} as it now is. Warm it first."
         if not matches:
             raise UsageError(f"{problem} {database.hint('db models')} lists the models.")
-        found |= {model.key: model for model in matches}
+        for model in matches:  # A part that two modules share comes under the name of each that is asked for.
+            found[model.key] = replace(model, names=sorted({*model.names, *found.get(model.key, model).names}))
     return list(found.values())
 
 

@@ -60,9 +60,9 @@ def gather(
     targets = target_names(target_specs)
     stored = find_models(database, model_specs) if model_specs else list_models(database)
     chosen = as_listed(stored)
-    if model_specs:  # A module that only shares a part with a chosen one is not chosen.
-        chosen = [each for each in chosen if not each.is_module or {each.id, *each.names} & {*map(str, model_specs)}]
-        chosen.sort(key=lambda each: stored.index(each.members[0]))
+    if model_specs:
+        order = {model.key: at for at, model in enumerate(stored)}
+        chosen.sort(key=lambda each: order[each.members[0].key])
     listed = sorted(heapq.nlargest(max_models, chosen, key=lambda each: each.warmed_at), key=lambda each: each.names)
     needs = {model.id: read_needs(database, model) for model in listed}
     hashes = groups_of(database, [model.key for model in stored]) if model_specs else None

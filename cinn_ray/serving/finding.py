@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cinn_ray.errors import BuildError, MissError, TrustError
 from cinn_ray.errors.quoting import warn
-from cinn_ray.formats.plan import Plan, Question
+from cinn_ray.formats.plan import Plan, Question, with_dim_names
 from cinn_ray.formats.records import CALL_SEED
 from cinn_ray.frontends.hub.names import stored_name
 from cinn_ray.frontends.source import ModelSource, NeedsSpecialization, Source
@@ -123,6 +123,8 @@ class PlanFinder:
 
             raise miss_error(database, found.host, self.model, source, planned, found.missing)
         entry = next(each for each in entries if each.plan is found.stored)
+        if planned and source.dim_names:
+            entry = replace(entry, plan=with_dim_names(entry.plan, source.dim_names))
         if self.may_compile and (planned or not found.is_complete):
             from cinn_ray.serving.compile_on_miss import compile_missing
 

@@ -11,6 +11,9 @@ class BackendStats:
     compiled: Counter[str] = field(default_factory=Counter)  # These ops run in our kernels.
     left: Counter[str] = field(default_factory=Counter)  # PyTorch runs these ops.
     parts: int = 0  # A part is a run of our ops, which takes one call.
+    traced: int = 0  # This many of Dynamo's graphs went through AOTAutograd and were split.
+    restored: int = 0  # This many came from the database instead.
+    unstored: Counter[str] = field(default_factory=Counter)  # So many cannot be stored, for each reason.
     hits: int = 0
     compiles: int = 0
     eager_calls: int = 0  # PyTorch ran this many calls of a graph or a part in our place.

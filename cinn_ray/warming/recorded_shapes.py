@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -139,9 +139,11 @@ class RecordedShapes:
         total, sizes = sum(miss.calls for miss in self.misses), defaultdict(list)
         demands = collect_demands(self.models, job.ranges if has_ranges else None, job.cache, job.shapes)
         for key, model in self._models.items():
-            add_traffic(demands, model, [(miss.dims, miss.calls / total) for miss in self.misses if miss.model == key])
+            add_traffic(
+                demands, model, [(self._dims_of(miss), miss.calls / total) for miss in self.misses if miss.model == key]
+            )
         for miss in self.misses:
-            for name, size in miss.dims.items():
+            for name, size in self._dims_of(miss).items():
                 sizes[name].append(tunable(size))
         ranges = job.ranges if has_ranges else {name: (min(seen), max(seen)) for name, seen in sizes.items()}
         targets = job.targets or tuple(dict.fromkeys(_without_disabled_passes(miss.target) for miss in self.misses))
@@ -165,6 +167,12 @@ class RecordedShapes:
             except ReadOnlyError:  # A later job finds those shapes tuned, and does nothing.
                 kept.update(map(ModelOnTarget.of, tuned))
         self.settled = done - kept
+
+    def _dims_of(self, miss: Miss) -> Mapping[str, int]:
+        """Return a shape by its plan's dims. Modules that share a part may each have their own names for them."""
+        names = self._models[miss.model].plan["dims"]
+        is_renamed = len(names) == len(miss.dims) and miss.dims.keys() != set(names)
+        return dict(zip(names, miss.dims.values(), strict=True)) if is_renamed else miss.dims
 
     def _restore(self, key: ModelKey) -> None:
         """Rebuild a model from its stored plan and records, or add a failure that asks for its file."""

@@ -31,7 +31,7 @@ def as_aten(target: Any) -> Any:
 
     Decompositions leave some primitives behind, which have no rules for `vmap` or tangents.
     """
-    return _IN_ATEN.get(target, target)
+    return IN_ATEN.get(target, target)
 
 
 def _broadcast_in_dim(x: Any, shape: list[int], axes: list[int]) -> Any:
@@ -46,7 +46,7 @@ def _copy_strided(x: Any, strides: list[int]) -> Any:
     return x.new_empty_strided(x.shape, strides).copy_(x)
 
 
-_IN_ATEN = {
+IN_ATEN = {
     prims.broadcast_in_dim.default: _broadcast_in_dim,
     prims.convert_element_type.default: _convert_element_type,
     prims.copy_strided.default: _copy_strided,

@@ -1,6 +1,6 @@
 """Nodes of a graph from `torch.compile` that run in one call, as a model of their own."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any, NamedTuple, Self, TypedDict
@@ -144,6 +144,7 @@ class Part:
     """A run of our ops. Its plan's inputs are its own that are no weights, and then its hidden dims."""
 
     label = "torch.compile"
+    dim_names: Mapping[str, str] = {}
 
     def __init__(self, spec: PartSpec, trace: Callable[[], TracedPart]) -> None:
         """`trace` is called only when the part's nodes are needed."""
@@ -186,7 +187,7 @@ class _PartSource(Source):
     is_inside_pytorch = True
 
     def __init__(self, part: Part, weights: tuple[int, ...]) -> None:
-        self.label, self._part, self._weights = part.label, part, weights
+        self.label, self.dim_names, self._part, self._weights = part.label, part.dim_names, part, weights
 
     @cached_property
     def graph_key(self) -> str:

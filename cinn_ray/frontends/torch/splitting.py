@@ -52,6 +52,11 @@ class Splitter:
         self._copies: dict[FxNode, FxNode] = {}
         self._dims: dict[Dim, FxNode] = {}
 
+    @property
+    def symbols(self) -> dict[str, str]:
+        """The name of PyTorch's symbol for each dim, by the dim's name."""
+        return {dim.name: symbol.name for dim, symbol in zip(self._origins, self._sizes.meanings, strict=True)}
+
     def count(self, role: Role) -> Counter[str]:
         """Count the ops of one role that touch data, by name."""
         nodes = (node for node, own in self._placement.roles.items() if own is role and not is_item(node))

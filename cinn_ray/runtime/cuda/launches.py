@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from typing import NamedTuple
 
 from cinn_ray.formats.gpu_manifest import MAX_ACCESS_BYTES
+from cinn_ray.runtime.binding import Place
 from cinn_ray.runtime.gpu.programs import Segment, SizedStep, Workspace
 
 MAX_SEGMENTS = 2048
@@ -14,7 +15,7 @@ class _PreparedLaunch(NamedTuple):
 
     enqueue: Callable[[int], None]  # It takes a stream.
     words: MutableSequence[int]  # `enqueue` reads its parameters from these.
-    moving: list[tuple[int, int]]  # Each pair is a word, and the position of the call's array whose address it holds.
+    moving: list[tuple[int, Place]]  # Each pair is a word, and the place in a call's array whose address it holds.
 
 
 class LaunchCache:
@@ -34,8 +35,8 @@ class LaunchCache:
             launches = [each for step in segment.steps for each in _prepare(step, addresses, workspace)]
             self._prepared[key] = launches
         for enqueue, words, moving in launches:
-            for word, position in moving:
-                words[word] = addresses[position]
+            for word, (position, offset) in moving:
+                words[word] = addresses[position] + offset
             enqueue(stream)
 
     def clear(self) -> None:
@@ -43,8 +44,7 @@ class LaunchCache:
 
 
 def _prepare(step: SizedStep, addresses: Sequence[int], workspace: Workspace) -> Iterator[_PreparedLaunch]:
-    positions = {slot: place.base for slot, place in enumerate(step.buffers) if place.base >= 0}
     for launch in step.launches(addresses, workspace):
         bound = step.kernel.module.bind(launch)
-        moving = [(word, positions[slot]) for word, slot in launch.buffers if slot in positions]
+        moving = [(word, step.buffers[slot]) for word, slot in launch.buffers if step.buffers[slot].base >= 0]
         yield _PreparedLaunch(bound, bound.words, moving)

@@ -18,6 +18,7 @@ class OnGpu:
 
     def __init__(self, array, view=None, stream=LEGACY_STREAM, spare_bytes=0):
         self.view, self.stream = array if view is None else view(array), stream
+        self.shape = self.view.shape
         with primary_context(0):
             self.memory = Allocation(primary_context(0), array.nbytes + spare_bytes)
             upload(array, self.memory.address, stream)
@@ -31,6 +32,7 @@ class OnGpu:
 class ByDlpack:
     def __init__(self, array, view=None, ordinal=0):
         self.source, self.ordinal, self.streams = OnGpu(array, view), ordinal, []
+        self.shape = self.source.shape
 
     def __dlpack_device__(self):
         return 2, self.ordinal

@@ -10,6 +10,7 @@ from cinn_ray.formats.buckets import GENERIC
 from cinn_ray.formats.records import Binary, StoredKernel
 from cinn_ray.formats.versions import REVISION
 from cinn_ray.frontends.opening import open_model
+from cinn_ray.frontends.source import Source
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.planning.planner import PlannedModel, plan_model
 from cinn_ray.runtime.assembly import native_model
@@ -41,7 +42,7 @@ class _LazyKernels(Mapping[tuple[str, str], StoredKernel]):
 
 
 def uniform_model(
-    model: onnx.ModelProto,
+    model: onnx.ModelProto | Source,
     host: Host,
     build: Callable[[FusionInfo], Binary],
     has_buckets: bool = True,

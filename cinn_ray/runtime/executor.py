@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
-from cinn_ray.errors import UsageError
 from cinn_ray.formats.plan import KernelStep, Plan, fusion_hashes
 from cinn_ray.formats.records import StoredKernel
 from cinn_ray.runtime.binding import Binder, BoundPlan
@@ -66,9 +65,13 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
         """The binder for its kernels, which a refresh replaces."""
         return self._binder
 
+    @abstractmethod
     def stepper(self) -> "Stepper":
         """Return the state and the programs of a new session, for a plan that has one."""
-        raise UsageError(f"Sessions do not run on {self.target}.")
+
+    def to_host(self, name: str, value: object, stream: Any) -> object:
+        """Return an input as numpy can read it. Only an executor that takes arrays on its device has to copy one."""
+        return value
 
     @property
     def constants(self) -> Mapping[BufferKey, object]:

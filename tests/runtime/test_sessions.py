@@ -16,10 +16,11 @@ from cinn_ray.planning.planner import plan_model
 from cinn_ray.runtime.binding import Binder
 from cinn_ray.runtime.cpu.stepper import CpuStepper
 from tests.frontends.contrib import contrib, in_onnxruntime
-from tests.helpers import LAYER_NORM, parse, random
+from tests.helpers import EXHAUSTIVE, LAYER_NORM, parse, random
 from tests.runtime.decoders import all_at_once, causal_decoder, encoder_decoder, tokens
 
-DECODER = causal_decoder()
+DECODER, LOADED = causal_decoder(), {}
+ON_CPU = pytest.mark.parametrize("target", ["cpu"], indirect=True)
 
 
 def assert_close(actual, wanted):
@@ -35,9 +36,22 @@ def shared_db(tmp_path_factory):
     return tmp_path_factory.mktemp("sessions") / "kernels.db"
 
 
-@pytest.fixture(scope="module")
-def model(shared_db):
-    return cinn_ray.load(DECODER, shared_db, "cpu")
+@pytest.fixture(params=["cpu", *(["gpu-cuda", "gpu-any-family"] if EXHAUSTIVE else [])])
+def target(request, monkeypatch):
+    """The last has the executor for other families run on CUDA's launcher."""
+    if request.param == "cpu":
+        return "cpu"
+    request.getfixturevalue("gpu")
+    if request.param == "gpu-any-family":
+        monkeypatch.setattr("cinn_ray.runtime.assembly.CUDA", "")
+    return "cuda"
+
+
+@pytest.fixture
+def model(request, shared_db, target):
+    if (name := request.node.callspec.params["target"]) not in LOADED:
+        LOADED[name] = cinn_ray.load(DECODER, shared_db, target)
+    return LOADED[name]
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
@@ -74,6 +88,7 @@ def test_fed_positions_are_used(model):
     assert_close(logits, all_at_once(DECODER, input_ids=ids, position_ids=positions))
 
 
+@ON_CPU
 def test_a_token_binds_nothing_and_the_cache_survives_its_growth(model, monkeypatch):
     monkeypatch.setattr("cinn_ray.runtime.cpu.stepper._MIN_STATE_BYTES", 4096)
     binds, bind, growths, grow = [], Binder.bind, [], CpuStepper._grow
@@ -94,17 +109,17 @@ def test_no_kernel_of_a_token_writes_more_than_its_new_rows():
     assert not [node for node in written if any("p" in str(dim) for dim in node.shape)]
 
 
-def test_a_precision_makes_the_cache_that_small(db):
+def test_a_precision_makes_the_cache_that_small(db, target):
     plan = session_plan(DECODER, "bfloat16").plan
     assert {plan["buffers"][number]["dtype"] for number in plan["outputs"][1:]} == {"bfloat16"}
-    model, ids = cinn_ray.load(DECODER, db, "cpu", precision="bfloat16"), tokens(2, 6)
+    model, ids = cinn_ray.load(DECODER, db, target, precision="bfloat16"), tokens(2, 6)
     session, wanted = model.session(), all_at_once(DECODER, input_ids=ids)
     logits = np.hstack([session.run({"input_ids": ids[:, a:b]})["logits"] for a, b in pairwise((0, 4, 5, 6))])
     assert np.linalg.norm(logits - wanted) < 0.02 * np.linalg.norm(wanted)
 
 
-def test_caches_whose_lengths_have_names_of_their_own(shared_db):
-    session, ids = cinn_ray.load(causal_decoder("{}_p"), shared_db, "cpu").session(), tokens(2, 5)
+def test_caches_whose_lengths_have_names_of_their_own(shared_db, target):
+    session, ids = cinn_ray.load(causal_decoder("{}_p"), shared_db, target).session(), tokens(2, 5)
     session.run({"input_ids": ids[:, :4]})
     assert_close(session.run({"input_ids": ids[:, 4:]})["logits"], all_at_once(DECODER, input_ids=ids)[:, 4:])
 
@@ -131,6 +146,7 @@ def test_a_call_that_raises_leaves_the_session_as_it_was(model, feeds, error, wo
     assert_close(session.run({"input_ids": ids[:, 3:]})["logits"], all_at_once(DECODER, input_ids=ids)[:, 3:])
 
 
+@ON_CPU
 def test_sessions_are_apart_from_each_other_and_from_a_forked_child(model):
     first, second, ids = model.session(), model.session(), tokens(1, 4)
     first.run({"input_ids": ids[:, :3]})
@@ -147,12 +163,12 @@ def test_sessions_are_apart_from_each_other_and_from_a_forked_child(model):
         pickle.dumps(first)
 
 
-def test_an_encoder_runs_once(shared_db):
+def test_an_encoder_runs_once(shared_db, target):
     seq2seq = encoder_decoder()
     spec = session_plan(seq2seq).plan["session"]
     assert (spec["tokens"], spec["context"], spec["mask"]) == ("decoder_input_ids", ["features", "attention_mask"], "")
     assert spec["context_steps"] >= 2
-    session, ids = cinn_ray.load(seq2seq, shared_db, "cpu").session(), tokens(2, 4)
+    session, ids = cinn_ray.load(seq2seq, shared_db, target).session(), tokens(2, 4)
     for mask in (np.array([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]]), None):
         source = {"features": random(2, 5 if mask is not None else 70, 16)}
         wanted = all_at_once(
@@ -172,7 +188,7 @@ def test_an_encoder_runs_once(shared_db):
         session.run({"decoder_input_ids": ids})
 
 
-def test_group_query_attention_appends_in_place(db):
+def test_group_query_attention_appends_in_place(db, target):
     gqa = contrib("""(float[b, s, 32] q, float[b, s, 16] k, float[b, s, 16] v, float[b, 1, p, 16] pk,
         float[b, 1, p, 16] pv, int64[b, t] mask) => (y, nk, nv) <int64[1] axes = {1}, int64 one = {1}> {
         count = ReduceSum(mask, axes)  last = Sub(count, one)  seqlens = Cast<to = 6>(last)
@@ -183,7 +199,7 @@ def test_group_query_attention_appends_in_place(db):
     }
     empty = dict.fromkeys(("pk", "pv"), random(2, 1, 0, 16))
     wanted = in_onnxruntime(gqa, whole | empty | {"mask": np.ones((2, 5), int)})["y"]
-    session = cinn_ray.load(gqa, db, "cpu").session()
+    session = cinn_ray.load(gqa, db, target).session()
     parts = [session.run({name: it[:, a:b] for name, it in whole.items()})["y"] for a, b in pairwise((0, 3, 4, 5))]
     assert_close(np.hstack(parts), wanted)
     session.reset()
@@ -192,12 +208,12 @@ def test_group_query_attention_appends_in_place(db):
         session.run({name: it[:, 3:4] for name, it in whole.items()})
 
 
-def test_rows_that_have_a_place_already_and_a_past_that_others_read(db):
+def test_rows_that_have_a_place_already_and_a_past_that_others_read(db, target):
     text = """(float[b, s, 4] x, float[b, p, 4] first, float[b, p, 4] second, float[b, p, 4] third)
         => (y, before, both, a, b, c) <int64[1] axes = {1}> {
         y = Neg(x)  a = Concat<axis = 1>(first, x)  b = Concat<axis = 1>(second, y)  c = Concat<axis = 1>(third, y)
         before = ReduceSum(third, axes)  both = Mul(a, b) }"""
-    session, x = cinn_ray.load(parse(text.replace("[b,", "[1,")), db, "cpu").session(), np.float32(tokens(5, 4))[None]
+    session, x = cinn_ray.load(parse(text.replace("[b,", "[1,")), db, target).session(), np.float32(tokens(5, 4))[None]
     for a, b in pairwise((0, 3, 4, 5)):
         outputs = session.run({"x": x[:, a:b]})
         assert_array_equal(outputs["y"], -x[:, a:b])
@@ -205,6 +221,7 @@ def test_rows_that_have_a_place_already_and_a_past_that_others_read(db):
         assert_array_equal(outputs["both"], -(x[:, :b] ** 2))
 
 
+@ON_CPU
 def test_warm_prepares_sessions_and_a_refresh_reaches_an_open_one(without_ray, tmp_path, shared_db, model):
     db, ids = tmp_path / "own.db", tokens(1, 3)
     onnx.save(DECODER, tmp_path / "decoder.onnx")

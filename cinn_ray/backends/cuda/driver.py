@@ -7,6 +7,7 @@ import weakref
 from array import array
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any, NoReturn
 
@@ -41,11 +42,11 @@ def call(function: str, *arguments: object) -> Any:
     """Call a driver function, raise if it fails, and return its result if it has one."""
     status, *results = getattr(bindings(), function)(*arguments)
     if status:
-        _fail(function, status)
+        fail(function, status)
     return results[0] if results else None
 
 
-def _fail(function: str, status: Any) -> NoReturn:
+def fail(function: str, status: Any) -> NoReturn:
     if status == _OUT_OF_MEMORY:
         raise OutOfDeviceMemoryError("The GPU is out of memory. Use smaller batches, or free what else is on it.")
     raise DeviceError(f"The GPU failed in {function}: {status.name}.")
@@ -55,7 +56,7 @@ def is_capturing(stream: int) -> bool:
     """Return whether work on the stream would go into a graph, or spoil one. The question itself spoils none."""
     status, state = bindings().cuStreamIsCapturing(stream)
     if status and status != _WAITS_FOR_A_CAPTURE:
-        _fail("cuStreamIsCapturing", status)
+        fail("cuStreamIsCapturing", status)
     return bool(status or state)
 
 
@@ -125,8 +126,11 @@ class Context:
         """Have `release` called in this context, once the owner is gone and all queued work is done."""
         weakref.finalize(owner, self._discard, release).atexit = False
 
-    def capture(self, stream: int, enqueue: Callable[[], object]) -> "Graph":
-        """Record as a graph the work that `enqueue` puts on a stream, which must not be the default one."""
+    def capture(self, stream: int, enqueue: Callable[[], object], keeps_nodes: bool = False) -> "Graph":
+        """Record as a graph the work that `enqueue` puts on a stream, which must not be the default one.
+
+        The handles of its nodes, which an update needs, stay valid only with `keeps_nodes`.
+        """
         mode = bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         try:
             with self._capturing:
@@ -137,10 +141,12 @@ class Context:
                     captured = call("cuStreamEndCapture", stream)
         finally:
             self._sweep()
-        try:
-            return Graph(self, call("cuGraphInstantiate", captured, 0))
-        finally:
-            call("cuGraphDestroy", captured)
+        with ExitStack() as cleanup:
+            cleanup.callback(call, "cuGraphDestroy", captured)
+            graph = Graph(self, call("cuGraphInstantiate", captured, 0))
+            if keeps_nodes:
+                self.release_with(graph, cleanup.pop_all().close)
+        return graph
 
     def _discard(self, release: Callable[[], object]) -> None:
         self._garbage.append(release)
@@ -175,11 +181,11 @@ class Graph:
     """An instantiated CUDA graph."""
 
     def __init__(self, context: Context, handle: object) -> None:
-        self._handle = handle
+        self.handle = handle
         context.release_with(self, lambda: call("cuGraphExecDestroy", handle))
 
     def launch(self, stream: int) -> None:
-        call("cuGraphLaunch", self._handle, stream)
+        call("cuGraphLaunch", self.handle, stream)
 
 
 class Allocation:
@@ -210,7 +216,7 @@ class Module:
         for file, cubin in split_binary(binary).items():
             handles[file] = call("cuModuleLoadData", cubin)
             context.release_with(self, partial(call, "cuModuleUnload", handles[file]))
-        self._functions = {
+        self.functions = {
             stage["name"]: find_function(handles[stage.get("file", "")], stage["name"], stage.get("shared_bytes", 0))
             for variant in self.manifest["variants"]
             for stage in variant["stages"]
@@ -219,7 +225,7 @@ class Module:
 
     def bind(self, launch: Launch) -> "BoundLaunch | BoundGemm":
         """Turn a launch into an object that enqueues it when it is called with a stream."""
-        return BoundGemm(launch.gemm, launch) if launch.gemm else BoundLaunch(self._functions[launch.name], launch)
+        return BoundGemm(launch.gemm, launch) if launch.gemm else BoundLaunch(self.functions[launch.name], launch)
 
 
 class BoundGemm:
@@ -232,20 +238,25 @@ class BoundGemm:
         self._gemm.enqueue(self.words, stream)
 
 
+def as_extra(words: int, size: int) -> "array[int]":
+    """Return a launch's list of extras, given the addresses of its parameters and of their size in bytes.
+
+    The driver can check one buffer with its size. It would read past a list of parameters that is too short.
+    """
+    return array("q", [_BUFFER, words, _BUFFER_SIZE, size, _END])
+
+
 class BoundLaunch:
     """A launch as the driver takes it. Its `words`, one for each parameter, may be changed between calls."""
 
     def __init__(self, function: object, launch: Launch) -> None:
         self.words = array("q", launch.parameters)
-        # As one buffer with its size, which the driver can check. It would read past a list that is too short.
         self._size = array("q", [len(launch.parameters)])
-        self._extra = array(
-            "q", [_BUFFER, self.words.buffer_info()[0], _BUFFER_SIZE, self._size.buffer_info()[0], _END]
-        )
+        self._extra = as_extra(self.words.buffer_info()[0], self._size.buffer_info()[0])
         shape = *launch.grid, 1, launch.threads, 1, 1
         self._launch = partial(bindings().cuLaunchKernel, function, *shape, launch.shared_bytes)
         self._address = self._extra.buffer_info()[0]
 
     def __call__(self, stream: object) -> None:
         if status := self._launch(stream, 0, self._address)[0]:
-            _fail("cuLaunchKernel", status)
+            fail("cuLaunchKernel", status)

@@ -11,7 +11,7 @@ from cinn_ray.backends.cuda.driver import LEGACY_STREAM, bindings, call
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import InputError, UsageError
 from cinn_ray.formats.gpu_manifest import MAX_ACCESS_BYTES
-from cinn_ray.formats.plan import Plan
+from cinn_ray.formats.plan import InputSpec, Plan
 from cinn_ray.runtime.cuda.arrays import Stream, download, order_streams
 from cinn_ray.runtime.cuda.dlpack import ON_GPU, ON_HOST, View, host_array, read_capsule
 from cinn_ray.runtime.feeds import input_names, order_feeds, typed_array
@@ -42,14 +42,15 @@ def read_device_feeds(plan: Plan, feeds: Mapping[str, object], ordinal: int, str
     values = order_feeds(input_names(plan), feeds)
     labels = [f"Input {spec['name']!r}" for spec in plan["inputs"]]
     inputs: list[Array | View] = []
-    for spec, label, shared in zip(plan["inputs"], labels, share_arrays(labels, values, ordinal, stream), strict=True):
-        if not isinstance(shared, View):
-            inputs.append(typed_array(spec, shared))
-        elif shared.dtype == spec["dtype"]:
-            inputs.append(shared)
-        else:
-            raise InputError(f"{label} must be {spec['dtype']}, but is {shared.dtype}. Convert it first.")
+    for spec, shared in zip(plan["inputs"], share_arrays(labels, values, ordinal, stream), strict=True):
+        inputs.append(check_dtype(spec, shared) if isinstance(shared, View) else typed_array(spec, shared))
     return inputs
+
+
+def check_dtype(spec: InputSpec, view: View) -> View:
+    if view.dtype != spec["dtype"]:
+        raise InputError(f"Input {spec['name']!r} must be {spec['dtype']}, but is {view.dtype}. Convert it first.")
+    return view
 
 
 def share_arrays(labels: Sequence[str], values: Iterable[object], ordinal: int, stream: int) -> list[object]:
@@ -116,6 +117,8 @@ def _tensor_view(tensor: Any) -> View:
 
 def _share(value: Any, stream: int) -> object:
     """Return a view of what is on a GPU, and else something for numpy to read."""
+    if type(value) is np.ndarray:
+        return value
     if hasattr(value, "is_neg") and value.is_neg():  # PyTorch would export the tensor's memory without its sign.
         raise ValueError("it is a negated view. Give tensor.resolve_neg().")
     if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
@@ -173,7 +176,9 @@ def address_range(view: View) -> tuple[int, int]:
 
 
 def gather_on_host(view: View, stream: int) -> Array:
-    """Return a contiguous copy on the host of a strided or misaligned view."""
+    """Return a contiguous copy on the host of a view, which may be strided or misaligned."""
+    if not all(view.shape):
+        return np.empty(view.shape, DType(view.dtype).numpy)
     start, end = address_range(view)
     raw = np.empty(end - start, np.uint8)
     download(start, raw, stream)

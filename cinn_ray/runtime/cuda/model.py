@@ -17,21 +17,25 @@ from cinn_ray.runtime.cuda.arrays import DeviceArray, Stream, copy_on_device, do
 from cinn_ray.runtime.cuda.dlpack import View
 from cinn_ray.runtime.cuda.feeds import (
     address_range,
+    check_dtype,
     follow_pytorch,
     gather_on_host,
     is_dense,
     peek_at_tensors,
     read_device_feeds,
     read_stream,
+    share_arrays,
 )
 from cinn_ray.runtime.cuda.launches import LaunchCache
 from cinn_ray.runtime.cuda.outputs import check_device_outputs
 from cinn_ray.runtime.cuda.profile import TimingQueue
 from cinn_ray.runtime.cuda.queue import Queue
+from cinn_ray.runtime.cuda.stepper import CudaStepper
 from cinn_ray.runtime.dispatch import BufferKey, KernelTable
 from cinn_ray.runtime.feeds import dense_array
 from cinn_ray.runtime.gpu.base import DeviceMemory, DeviceModel
 from cinn_ray.runtime.gpu.programs import GpuKernel, GpuProgram, Workspace
+from cinn_ray.runtime.memory import BlockPool
 from cinn_ray.runtime.model import Stats, index_error
 from cinn_ray.runtime.packing import Weights
 from cinn_ray.runtime.profile import Measurement
@@ -80,22 +84,45 @@ class CudaModel(DeviceModel):
                 except OutOfDeviceMemoryError:
                     pass
                 if results is None:  # Try once more, without the memory that is only kept for reuse.
-                    for each in list(self._queues.values()):
-                        each.pool.clear()
+                    self.clear_pools()
                     results = self._execute(queue, program, inputs, given, stream)
             if out:
                 results.update(out)
                 for array in out.values():
                     if isinstance(array, DeviceArray):
                         array.follow(stream.handle)
-        if not program.is_tuned:
-            self._count_untuned_call(program.is_generic, program.dims)
+        self.count_call(program, program.dims)
         return results
 
     def launch(self, program: GpuProgram, addresses: Sequence[int], workspace: Workspace, stream: int) -> None:
         """Enqueue a program on the addresses of its dense inputs and then outputs. The stream may be capturing."""
         with self._context, self._launches_lock:
             self._launches.launch(program.whole, addresses, workspace, stream)
+
+    def stepper(self) -> CudaStepper:
+        return CudaStepper(self, self._context)
+
+    def to_host(self, name: str, value: object, stream: Any) -> object:
+        if isinstance(value, np.ndarray):
+            return value
+        handle = read_stream(stream).handle
+        with self._context:
+            refuse_capture(handle)
+            (shared,) = share_arrays([f"Input {name!r}"], [value], self._context.ordinal, handle)
+            if not isinstance(shared, View):
+                return shared
+            check_dtype(self._plan["inputs"][self.input_names.index(name)], shared)
+            return gather_on_host(shared, handle)
+
+    def pool_for(self, stream: int) -> BlockPool[Allocation]:
+        """Return the memory for the outputs of a session's call on a stream."""
+        self._trim_if_due()
+        return self._queue(stream).pool
+
+    def clear_pools(self) -> None:
+        """Free the dropped outputs that are kept for reuse."""
+        for queue in list(self._queues.values()):
+            queue.pool.clear()
 
     def _active(self) -> AbstractContextManager[None]:
         return self._context
@@ -180,7 +207,7 @@ class CudaModel(DeviceModel):
                 start, end = address_range(given)
                 copy_on_device(results[name].address, start, end - start, stream.handle)
         if not is_from_gpu:
-            results |= {name: array.numpy() for name, array in results.items() if name not in out}
+            results |= {name: results[name].numpy() for name in self._returned if name not in out}
         failed_step = queue.wait() if waits else None
         if failed_step is not None:
             raise index_error(self._plan["steps"][failed_step])

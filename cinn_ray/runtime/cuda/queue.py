@@ -1,6 +1,5 @@
 """A model's working memory and graphs for one stream. The stream's order is what makes reusing them safe."""
 
-import ctypes
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Sequence
@@ -8,12 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
-
-from cinn_ray.backends.cuda.driver import Allocation, Context, Graph, bindings, call
+from cinn_ray.backends.cuda.driver import Allocation, Context, Graph, call
 from cinn_ray.errors import DeviceError
 from cinn_ray.runtime.cuda.launches import MAX_SEGMENTS, LaunchCache
-from cinn_ray.runtime.gpu.programs import STATUS_BYTES, GpuProgram, Segment, Workspace
+from cinn_ray.runtime.cuda.statuses import Statuses
+from cinn_ray.runtime.gpu.programs import GpuProgram, Segment, Workspace
 from cinn_ray.runtime.memory import SPARE_BYTES, BlockPool, is_oversized, with_headroom
 
 _MAX_IDLE_BLOCKS = 256
@@ -44,12 +42,8 @@ class Queue:
         self._peak = 0  # No call since the last trim has needed more of the arena than this.
         self._histories: OrderedDict[Segment, _History] = OrderedDict()
         self._launches = LaunchCache()
-        # Kernels write their status straight to the host, so reading it needs no copy.
-        host = call("cuMemHostAlloc", STATUS_BYTES * (step_count + 1), bindings().CU_MEMHOSTALLOC_DEVICEMAP)
-        context.release_with(self, lambda: call("cuMemFreeHost", host))
-        self._workspace = Workspace(arena=0, counters=0, statuses=int(call("cuMemHostGetDevicePointer", host, 0)))
-        self._statuses = np.ctypeslib.as_array((ctypes.c_int32 * (step_count + 1)).from_address(host))
-        self._statuses.fill(0)
+        self._statuses = Statuses(context, step_count)
+        self._workspace = Workspace(arena=0, counters=0, statuses=self._statuses.address)
 
     def enqueue(self, program: GpuProgram, addresses: Sequence[int]) -> None:
         """Enqueue a program as one graph if it has run at these addresses before, and else segment by segment."""
@@ -64,11 +58,7 @@ class Queue:
     def wait(self) -> int | None:
         """Finish what is enqueued, and return the number of the first step that met a bad index, if any."""
         call("cuStreamSynchronize", self._stream)
-        if not self._statuses.any():
-            return None
-        failed = int(self._statuses.argmax())
-        self._statuses.fill(0)
-        return failed
+        return self._statuses.take_failure()
 
     def trim(self) -> None:
         """Give back what has not been needed since the last time. An arena in use is left for the next."""

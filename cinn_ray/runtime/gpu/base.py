@@ -49,6 +49,12 @@ class DeviceModel(Executor[GpuKernel, GpuProgram]):
     ) -> None:
         super().__init__(plan, kernels, load, _ALIGNMENT, target, hardware, stats)
         self._calls_until_trim = TRIM_CALLS
+        # Nobody reads the state that a plan for sessions leaves after a plain call, so it is not downloaded.
+        self._returned = self.output_names[: plan["session"]["results"]] if "session" in plan else self.output_names
+
+    def count_call(self, program: GpuProgram, dims: tuple[int, ...]) -> None:
+        if not program.is_tuned:
+            self._count_untuned_call(program.is_generic, dims)
 
     @abstractmethod
     def _active(self) -> AbstractContextManager[None]:

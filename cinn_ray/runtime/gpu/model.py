@@ -17,6 +17,7 @@ from cinn_ray.runtime.dispatch import KernelTable
 from cinn_ray.runtime.feeds import read_feeds
 from cinn_ray.runtime.gpu.base import DeviceMemory, DeviceModel
 from cinn_ray.runtime.gpu.programs import GpuKernel, GpuProgram, SizedStep, Workspace
+from cinn_ray.runtime.gpu.stepper import GpuStepper
 from cinn_ray.runtime.memory import BlockPool
 from cinn_ray.runtime.model import Stats, index_error
 from cinn_ray.runtime.outputs import check_host_outputs
@@ -52,16 +53,14 @@ class GpuModel(DeviceModel):
         self._pool = make(self._gpu)
 
     def run(self, feeds: Mapping[str, Any], stream: Any = None, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        if stream is not None:
-            raise UsageError(f"This model runs on {self.target}, where run takes no stream.")
+        self.refuse_stream(stream)
         inputs = read_feeds(self._plan, feeds)
         with self._gpu.active():
             self._trim_if_due()
             program = self.program_for(tuple(array.shape for array in inputs))
             given = {} if out is None else check_host_outputs(out, program.output_types, feeds)
             results = self._execute(self._plan["steps"], program, inputs, given)
-        if not program.is_tuned:
-            self._count_untuned_call(program.is_generic, program.dims)
+        self.count_call(program, program.dims)
         return {**results, **out} if out else results
 
     def launch(self, program: GpuProgram, addresses: Sequence[int], workspace: Workspace) -> None:
@@ -69,6 +68,13 @@ class GpuModel(DeviceModel):
         with self._gpu.active():
             for step in program.whole.steps:
                 self._gpu.launch(step.kernel.module, step.launches(addresses, workspace))
+
+    def stepper(self) -> GpuStepper:
+        return GpuStepper(self, self._gpu)
+
+    def refuse_stream(self, stream: Any) -> None:
+        if stream is not None:
+            raise UsageError(f"This model runs on {self.target}, where run takes no stream.")
 
     def _active(self) -> AbstractContextManager[None]:
         return self._gpu.active()
@@ -86,7 +92,7 @@ class GpuModel(DeviceModel):
             if statuses.any():
                 raise index_error(steps[int(statuses.argmax())])
             results = {}
-            for output, address in zip(program.outputs, addresses[len(inputs) :], strict=True):
+            for output, address in zip(program.outputs[: len(self._returned)], addresses[len(inputs) :], strict=False):
                 array = out[output.name] if output.name in out else np.empty(output.shape, output.numpy_dtype)
                 results[output.name] = self._gpu.download(address, array)
             return results

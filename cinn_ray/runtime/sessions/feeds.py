@@ -1,7 +1,7 @@
 """The inputs of a session's plan that its caller may leave out: masks, positions and the cache's sizes."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from cinn_ray.dtypes import Array, DType
 from cinn_ray.errors import InputError
 from cinn_ray.formats.plan import InputSpec, Plan
 from cinn_ray.runtime.feeds import order_feeds, read_dims, typed_array
+
+ToHost: TypeAlias = Callable[[str, object, Any], object]  # It takes an input's name, its value and the call's stream.
 
 
 class History(NamedTuple):
@@ -31,6 +33,13 @@ class SessionInputs:
         self._session = session = plan["session"]
         self.specs = {spec["name"]: spec for spec in plan["inputs"] if spec["name"] not in session["sizes"]}
         self._context_masks = [name for name in session["context"] if "mask" in name.lower()]
+        self._remembered = {session["mask"], *session["context"]} - {""}
+
+    def fetch(self, feeds: Mapping[str, Any], to_host: ToHost, stream: Any) -> Mapping[str, Any]:
+        """Return the feeds with the mask and an encoder's inputs on the host, where a session reads and keeps them."""
+        if not isinstance(feeds, Mapping) or self._remembered.isdisjoint(feeds):
+            return feeds
+        return {name: to_host(name, it, stream) if name in self._remembered else it for name, it in feeds.items()}
 
     def complete(self, feeds: Mapping[str, Any], history: History) -> tuple[dict[str, Any], History]:
         """Return a value for each of the plan's inputs, and the history once they have run."""

@@ -31,17 +31,20 @@ class SessionModel(Model):
             if name not in self.output_names:
                 listing = f"The model's outputs are {', '.join(map(repr, self.output_names))}."
                 raise InputError(f"The model has no output {name!r}.{suggest(str(name), self.output_names)} {listing}")
-        results = self._executor.run(self._inputs.complete(feeds, NO_HISTORY)[0], stream, out)
+        results = self._executor.run(self._complete(feeds, stream), stream, out)
         return {name: results[name] for name in self.output_names}
 
     def profile(self, feeds: Mapping[str, Any]) -> Profile:
-        return self._executor.profile(self._inputs.complete(feeds, NO_HISTORY)[0])
+        return self._executor.profile(self._complete(feeds, None))
 
     def session(self) -> Session:
-        return Session(self._executor.plan, self._executor.stepper())
+        return Session(self._executor.plan, self._executor.stepper(), self._executor.to_host)
 
     def flush(self) -> None:
         self._executor.flush()
+
+    def _complete(self, feeds: Mapping[str, Any], stream: Any) -> dict[str, Any]:
+        return self._inputs.complete(self._inputs.fetch(feeds, self._executor.to_host, stream), NO_HISTORY)[0]
 
 
 class DecoderModel(Model):

@@ -4,13 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from cinn_ray.formats.buckets import GENERIC
 from cinn_ray.formats.formulas import rows_over
-from cinn_ray.formats.plan import KernelStep, Plan, kernel_calls
+from cinn_ray.formats.plan import KernelCall, KernelStep, Plan, kernel_calls
+from cinn_ray.formats.records import StoredKernel
 from cinn_ray.runtime.binding import Binder, BoundPlan
 from cinn_ray.runtime.feeds import compute_sizes
 
 _MAX_PROGRAMS = 16
 _HEADROOM = 4  # A bucket's edges are so far apart.
+_MIN_ROOM_BYTES = 1 << 16  # A mask then outgrows no program, which on a GPU would cost a graph.
 _MAX_BYTES_WITH_HEADROOM = 1 << 24  # A tensor as large as a long prompt's is not worth the room.
 
 
@@ -54,12 +57,13 @@ class SessionPrograms(Generic[ProgramT]):
         if binder is not self._binder:  # The model has taken new kernels.
             self._binder, self._programs = binder, {}
         chosen = [binder.choose(steps[positions[0]], sizes) for positions in self._alike]
-        key = first_step, *[sizes[at] for at in self._fixed_dims], *[(id(call), id(kernel)) for call, kernel in chosen]
+        key = first_step, *[sizes[at] for at in self._fixed_dims], *[_identity(*each) for each in chosen]
         program, room = self._programs.pop(key, (None, []))
         if program is None or any(sizes[row] > room[row] for row in self._arena_rows):
             room = list(sizes)
             for row in self._arena_rows:
-                room[row] = max(min(_HEADROOM * sizes[row], _MAX_BYTES_WITH_HEADROOM), sizes[row] + sizes[row] // 8)
+                roomy = min(max(_HEADROOM * sizes[row], _MIN_ROOM_BYTES), _MAX_BYTES_WITH_HEADROOM)
+                room[row] = max(roomy, sizes[row] + sizes[row] // 8)
             motions = [
                 Motion([at - first_step for at in positions], call["dims"], self._moving_slots(call["buffers"]))
                 for positions, (call, _) in zip(self._alike, chosen, strict=True)
@@ -86,3 +90,8 @@ class SessionPrograms(Generic[ProgramT]):
 
     def _moving_slots(self, buffers: Sequence[int]) -> list[tuple[int, int]]:
         return [(slot, self._offsets[number]) for slot, number in enumerate(buffers) if number in self._offsets]
+
+
+def _identity(call: KernelCall, kernel: StoredKernel) -> Hashable:
+    """Return all that a program takes from a choice, so that buckets with the same binary share a program."""
+    return id(call), kernel.binary.hash, kernel.status == "untuned", kernel.bucket == GENERIC

@@ -12,7 +12,7 @@ from cinn_ray.errors import InputError, UsageError
 from cinn_ray.formats.plan import Plan
 from cinn_ray.runtime.feeds import typed_array
 from cinn_ray.runtime.optional_inputs import complete_feeds
-from cinn_ray.runtime.sessions.feeds import NO_HISTORY, History, SessionInputs
+from cinn_ray.runtime.sessions.feeds import NO_HISTORY, History, SessionInputs, ToHost
 
 
 class Stepper(Protocol):
@@ -25,9 +25,9 @@ class Stepper(Protocol):
 class Session:
     """Owns a decoder's key-value cache. A call that raises leaves it as it was."""
 
-    def __init__(self, plan: Plan, stepper: Stepper) -> None:
+    def __init__(self, plan: Plan, stepper: Stepper, to_host: ToHost) -> None:
         self._spec, self._inputs, self._stepper = plan["session"], SessionInputs(plan), stepper
-        self._plan, self._history = plan, NO_HISTORY
+        self._plan, self._to_host, self._history = plan, to_host, NO_HISTORY
         self._context: dict[str, Array] = {}
         self._lock = threading.Lock()
 
@@ -44,7 +44,7 @@ class Session:
 
         Masks and positions follow from what the session holds, unless they are fed. An encoder's inputs are fed once.
         """
-        feeds = complete_feeds(self._plan, feeds)
+        feeds = self._inputs.fetch(complete_feeds(self._plan, feeds), self._to_host, stream)
         with self._lock:
             keeps_context = self._keeps_context(feeds)
             whole, history = self._inputs.complete(

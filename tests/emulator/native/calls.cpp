@@ -35,7 +35,8 @@ using namespace driver;
 CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t,
                           CUdriverProcAddressQueryResult* status) {
     static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-    *function = dlsym(self, (std::string(name) + "_v2").c_str());
+    *function = version >= 12030 ? dlsym(self, (std::string(name) + "_v3").c_str()) : nullptr;
+    if (!*function) *function = dlsym(self, (std::string(name) + "_v2").c_str());
     if (!*function) *function = dlsym(self, name);
     if (version >= 13000) *function = nullptr;  // CUDA 13 gave some names second signatures, which we lack.
     if (status) *status = *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;

@@ -94,8 +94,14 @@ void free_all_memory(CUdevice device);
 
 using Work = std::function<void()>;
 
+struct Node {
+    Work work;
+    bool is_kernel;
+    CUgraphNode handle = (CUgraphNode)next_handle();
+};
+
 struct Graph : Resource {
-    std::vector<Work> nodes;
+    std::vector<Node> nodes;
 };
 
 struct Capture {
@@ -103,6 +109,7 @@ struct Capture {
     CUstreamCaptureMode mode;
     pthread_t thread;
     bool invalidated = false;
+    CUgraphNode reported = nullptr;  // What cuStreamGetCaptureInfo points at, until the stream's next work.
 };
 
 struct Stream : Resource {
@@ -127,7 +134,7 @@ inline std::vector<std::shared_ptr<Stream>> streams;  // A destroyed stream stay
 
 std::shared_ptr<Stream> stream_at(CUstream handle);
 Milestone end_of(const std::shared_ptr<Stream>& stream);
-void enqueue(CUstream handle, Work work);
+void enqueue(CUstream handle, Work work, bool is_kernel = false);
 void synchronize(CUstream handle);
 void drain(CUdevice device);
 // Wait for the whole of the current context.
@@ -155,5 +162,9 @@ void interpret(const TritonKernel& kernel, CUdevice device, simt::Index grid, co
 // modules.cpp
 
 inline std::deque<std::string> launch_log;
+
+// Check a launch, copy its arguments, and return what runs it.
+Work kernel_work(CUfunction handle, simt::Index grid, simt::Index block, unsigned shared_bytes, void** pointers,
+                 void** extra);
 
 }  // namespace driver

@@ -1,10 +1,12 @@
-// Capture of one stream into a graph, and its replay.
+// Capture of one stream into a graph, its replay, and updates of its kernel nodes.
 #include "driver.h"
 
 namespace driver {
 
 struct ExecutableGraph : Resource {
-    std::vector<Work> nodes;
+    std::vector<std::shared_ptr<Work>> nodes;
+    std::map<CUgraphNode, size_t> kernels;  // The position of each kernel node.
+    std::weak_ptr<Graph> source;
 };
 
 void forbid_capture_of(Stream& stream, CUresult error) {
@@ -49,6 +51,29 @@ CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
     });
 }
 
+// Only the status is valid unless the capture is active.
+CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t*, CUgraph*,
+                                const CUgraphNode** dependencies, const CUgraphEdgeData** edges, size_t* count) {
+    if (CUresult error = cuStreamIsCapturing(handle, status)) return error;
+    return call(__func__, [&] {
+        static const CUgraphEdgeData plain = {};
+        require(dependencies || !edges);
+        if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
+        auto& capture = *stream_at(handle)->capture;
+        auto& nodes = capture.graph->nodes;
+        capture.reported = nodes.empty() ? nullptr : nodes.back().handle;
+        if (dependencies) *dependencies = &capture.reported;
+        if (edges) *edges = &plain;
+        if (count) *count = !nodes.empty();
+    });
+}
+
+// The bindings for CUDA 12 call this one.
+extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                              CUgraph* graph, const CUgraphNode** dependencies, size_t* count) {
+    return cuStreamGetCaptureInfo(handle, status, id, graph, dependencies, nullptr, count);
+}
+
 CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
     return call(__func__, [&] {
         *graph = nullptr;
@@ -64,7 +89,12 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* handle, CUgraph graph, unsigned long long) {
     return call(__func__, [&] {
         auto executable = std::make_shared<ExecutableGraph>();
-        executable->nodes = resolve_in_context<Graph>(graph)->nodes;
+        auto source = resolve_in_context<Graph>(graph);
+        for (auto& node : source->nodes) {
+            if (node.is_kernel) executable->kernels[node.handle] = executable->nodes.size();
+            executable->nodes.push_back(std::make_shared<Work>(node.work));
+        }
+        executable->source = source;
         publish(handle, executable);
     });
 }
@@ -72,9 +102,21 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* handle, CUgraph graph, unsigne
 CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream) {
     return call(__func__, [&] {
         forbid_capture_of(*stream_at(stream));
-        enqueue(stream, [executable = resolve_in_context<ExecutableGraph>(handle)] {
-            for (auto& node : executable->nodes) node();
+        enqueue(stream, [nodes = resolve_in_context<ExecutableGraph>(handle)->nodes] {
+            for (auto& node : nodes) (*node)();
         });
+    });
+}
+
+// Launches that are already queued keep the old node. A node's handle dies with the graph that was captured.
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec handle, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* given) {
+    return call(__func__, [&] {
+        auto executable = resolve_in_context<ExecutableGraph>(handle);
+        require(given && !executable->source.expired() && executable->kernels.count(node));
+        simt::Index grid = {given->gridDimX, given->gridDimY, given->gridDimZ};
+        simt::Index block = {given->blockDimX, given->blockDimY, given->blockDimZ};
+        Work work = kernel_work(given->func, grid, block, given->sharedMemBytes, given->kernelParams, given->extra);
+        executable->nodes[executable->kernels[node]] = std::make_shared<Work>(std::move(work));
     });
 }
 

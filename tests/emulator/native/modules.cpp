@@ -168,6 +168,19 @@ static bool fits(simt::Index size, simt::Index limit) {
     return size.x && size.y && size.z && size.x <= limit.x && size.y <= limit.y && size.z <= limit.z;
 }
 
+Work kernel_work(CUfunction handle, simt::Index grid, simt::Index block, unsigned shared_bytes, void** pointers,
+                 void** extra) {
+    auto function = resolve_in_context<Function>(handle);
+    auto triton = resolve<Module>(function->module)->triton;
+    auto& kernel = *function->kernel;
+    require(fits(grid, {0x7fffffff, 65535, 65535}) && fits(block, {1024, 1024, 64}));
+    if (triton) check_launch(*triton, block, shared_bytes);
+    require(volume(block) <= std::min(kernel.max_threads, simt::MAX_THREADS));
+    require(shared_bytes <= function->most_shared_bytes);
+    auto arguments = read_arguments(strlen(kernel.parameters), pointers, extra);
+    return [=] { run_kernel(*function, grid, block, arguments); };
+}
+
 }  // namespace driver
 
 using namespace driver;
@@ -222,17 +235,10 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
                         unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** pointers,
                         void** extra) {
     return call(__func__, [&] {
-        auto function = resolve_in_context<Function>(handle);
-        auto triton = resolve<Module>(function->module)->triton;
-        auto& kernel = *function->kernel;
         simt::Index grid = {grid_x, grid_y, grid_z}, block = {block_x, block_y, block_z};
-        require(fits(grid, {0x7fffffff, 65535, 65535}) && fits(block, {1024, 1024, 64}));
-        if (triton) check_launch(*triton, block, shared_bytes);
-        require(volume(block) <= std::min(kernel.max_threads, simt::MAX_THREADS));
-        require(shared_bytes <= function->most_shared_bytes);
-        auto arguments = read_arguments(strlen(kernel.parameters), pointers, extra);
-        enqueue(stream, [=] { run_kernel(*function, grid, block, arguments); });
+        enqueue(stream, kernel_work(handle, grid, block, shared_bytes, pointers, extra), true);
 
+        auto& kernel = *resolve<Function>(handle)->kernel;
         std::string shape = spell(grid) + " " + spell(block);
         launch_log.push_back(kernel.name + (" " + shape + " " + std::to_string((size_t)stream)));
         if (launch_log.size() > MAX_LOGGED_LAUNCHES) launch_log.pop_front();

@@ -48,11 +48,12 @@ static void add_implicit_waits(Stream& stream) {
     }
 }
 
-void enqueue(CUstream handle, Work work) {
+void enqueue(CUstream handle, Work work, bool is_kernel) {
     auto stream = stream_at(handle);
     if (stream->capture) {
         require(!stream->capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-        stream->capture->graph->nodes.push_back(std::move(work));
+        stream->capture->graph->nodes.push_back({std::move(work), is_kernel});
+        stream->capture->reported = nullptr;
         return;
     }
     add_implicit_waits(*stream);

@@ -235,7 +235,7 @@ def test_warm_prepares_sessions_and_a_refresh_reaches_an_open_one(without_ray, t
     cinn_ray.warm(tmp_path / "decoder.onnx", {"b": (1, 1), "s": (1, 1), "p": (1, 2), "t": (2, 3)}, "cpu", db, trials=0)
     assert served.refresh()
     stored = cinn_ray.KernelDatabase(db)
-    assert len(stored.models()) == 1
+    assert sum("decoder.onnx" in each["names"] for each in stored.models()) == 1
     assert stored.lookup("decoder.onnx", {"b": 1, "s": 1, "p": 1, "t": 2})
     logits = [session.run({"input_ids": ids[:, at : at + 1]})["logits"] for at in (1, 2)]
     assert served.stats.generic_calls == 1

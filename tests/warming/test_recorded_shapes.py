@@ -47,6 +47,14 @@ def test_untuned_shapes_are_counted_and_tuned_without_the_model(without_ray, tun
     assert serve(cinn_ray.load(tuned, any_db, on_miss="error"), 100, 200, 3).stats.untuned_calls == 0
 
 
+def test_a_database_that_lacks_the_plan_gets_it_with_the_counts(tuned, db, tmp_path, postgres_url):
+    for place in (tmp_path / "misses.db", postgres_url):
+        serve(cinn_ray.load(tuned, db, on_miss="record", misses_file=place), 100).flush()
+        assert counts(place) == [(100, 1)]
+        assert KernelDatabase(place).verify() == []
+        assert cinn_ray.warm(db=place, misses=True, dry_run=True).left == 2
+
+
 def test_the_most_used_goes_first_and_only_its_leaf_is_built(db, monkeypatch):
     tasks, honest = [], InProcessJob.send
     monkeypatch.setattr("cinn_ray.warming.run.RayJob", InProcessJob)

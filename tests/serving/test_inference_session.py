@@ -214,3 +214,20 @@ def test_a_warm_session_imports_nothing_heavy(both, path, db):
         assert not {{"onnx", "onnxruntime", "ray", "sqlalchemy", "sympy"}} & sys.modules.keys()
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_options_that_replace_a_weight_are_refused_and_those_that_share_it_are_not(path, db):
+    def options_with(method, *values):
+        options, weight = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.float32(values))
+        kept.append(weight)
+        options.intra_op_num_threads = 2
+        getattr(options, method)(*(("w", weight) if method == "add_initializer" else (["w"], [weight])))
+        return options
+
+    kept = []
+    for method in ("add_initializer", "add_external_initializers"):
+        with pytest.raises(UsageError, match="replaces a weight"):
+            cinn_ray.InferenceSession(path, options_with(method, 3, 2, 1), db=db)
+    session = cinn_ray.InferenceSession(path, options := options_with("add_initializer", 1, 2, 3), db=db)
+    assert_array_equal(session.run(["y"], FEEDS)[0], FEEDS["x"] * np.float32([1, 2, 3]))
+    assert options.intra_op_num_threads == 2

@@ -40,4 +40,5 @@ def _as_rows(element: Expr) -> Tile | None:
     if element.op != "load" or element.args[1] is not TRUE or index.stride(element.args[0], _TERM) is not ONE:
         return None
     stride = index.stride(element.args[0], _KEY)
-    return stride and Tile(element.attr, index.substitute(element.args[0], {_KEY: ZERO, _TERM: ZERO}), stride)
+    first = index.substitute(element.args[0], {_KEY: ZERO, _TERM: ZERO})
+    return Tile(element.attr, first, stride) if stride else None

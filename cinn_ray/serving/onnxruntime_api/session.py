@@ -9,6 +9,7 @@ from cinn_ray.errors import InputError, UsageError, suggest
 from cinn_ray.errors.quoting import warn
 from cinn_ray.frontends.source import ModelSource
 from cinn_ray.serving.loader import load
+from cinn_ray.serving.onnxruntime_api.added_weights import refuse_added_weights
 from cinn_ray.serving.onnxruntime_api.io_binding import IOBinding, as_ort_values, is_ort_value
 from cinn_ray.serving.onnxruntime_api.metadata import ModelMetadata, NodeArg, describe
 from cinn_ray.serving.onnxruntime_api.providers import ProviderOptions, Providers, choose_target, providers_of
@@ -59,6 +60,7 @@ class InferenceSession:
         for option, file in _FILES_NOT_WRITTEN.items():
             if getattr(sess_options, option, None):
                 warn(f"sess_options.{option} is set, but cinn-ray writes no {file}.", stacklevel=2)
+        refuse_added_weights(self._source, sess_options)
         self.set_providers(providers, provider_options)
 
     def __getattr__(self, name: str) -> Any:

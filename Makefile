@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run serving-wheel serving-check quick test floors floors-torch floors-cuda lint digests fuzz conformance opinfo bench gpu-check gpu-rehearsal gpu-pack arm-check conda-check hip-check sycl-check paddle-check pycuda
+.PHONY: run serving-wheel serving-check quick test floors floors-torch floors-cuda lint digests fuzz conformance opinfo bench closed-loop gpu-check gpu-rehearsal gpu-pack arm-check conda-check hip-check sycl-check paddle-check pycuda
 
 # Warm a small transformer block, serve it, and print its time and error.
 run: .venv/installed
@@ -117,6 +117,10 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.scheduler builders --rounds 2
 	$(BIN)/python -m benchmarks.scheduler driver
 	$(BIN)/python -m benchmarks.database
+
+# Serve a small model beside a watcher, until it runs tuned. See docs/guide/service.md.
+closed-loop: .venv/installed
+	$(BIN)/python -m benchmarks.closed_loop
 
 # The stages of docs/internals/gpu-pack.md: on this machine's GPU, on an emulated one, and packed for a host without a network.
 GPU_STAGES := correctness models tuning groups

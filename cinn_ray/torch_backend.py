@@ -5,9 +5,10 @@ from typing import Any
 
 from cinn_ray.errors import UsageError, suggest
 from cinn_ray.torch_compile.graph_compiler import GraphCompiler
+from cinn_ray.torch_compile.running import refresh
 from cinn_ray.torch_compile.stats import stats
 
-__all__ = ["compile_graph", "stats"]
+__all__ = ["compile_graph", "refresh", "stats"]
 
 _OPTIONS = ("db", "precision", "on_miss", "threads", "disable_passes", "misses_file", "name")
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 
 from cinn_ray.backends.targets import is_gpu_target
-from cinn_ray.formats.records import Hardware, System
+from cinn_ray.formats.records import REPORT_SECONDS, Hardware, System
 from cinn_ray.formats.trace import part_keys_in
 from cinn_ray.formats.versions import DROPPED_ABI
 from cinn_ray.storage.connection import Database
@@ -54,7 +54,7 @@ class PlanUse:
         return is_newer and self.format == other.format and self.hashes >= other.hashes
 
     def is_protected(self, protected: set[str]) -> bool:
-        """Return whether the plan's graph or any of its groups is leased or pinned."""
+        """Return whether the plan's graph or any of its groups is leased, pinned or served."""
         return self.model.graph_hash in protected or not protected.isdisjoint(self.hashes)
 
 
@@ -75,7 +75,7 @@ class Scan:
     plans: set[PlanUse]
     models: dict[ModelKey, list[PlanUse]]
     used_at: dict[ModelKey, datetime]  # When each model was last warmed, or had a miss counted.
-    protected: set[str]  # The hashes of the graphs and groups that are leased or pinned.
+    protected: set[str]  # The hashes of the graphs and groups that are leased, pinned or served.
     live_bytes: float  # The database's size without superseded rows and unused binaries.
 
 
@@ -160,11 +160,20 @@ class Scanner:
         return found
 
     def protected(self, connection: sa.Connection, among: Collection[str] | None = None) -> set[str]:
-        """Return the hashes of the leased graphs and groups, and of the groups, or those `among` some, with a pin."""
+        """Return the hashes of the graphs that servers have loaded, and of the leased graphs and groups.
+
+        Those of the groups with a pin come too: all, or those `among` some.
+        """
         pinned = self._for_targets(sa.select(kernels.c.fusion_hash).distinct(), kernels)
         pinned = pinned if among is None else pinned.where(kernels.c.fusion_hash.in_(among))
         leased = sa.select(leases.c.fusion_hash).where(leases.c.expires_at > self._database.now)
-        return {*connection.scalars(pinned.where(kernels.c.pinned)), *connection.scalars(leased)}
+        reports = sa.select(misses.c.graph_hash, misses.c.seen_at, self._database.now).filter_by(dims="{}")
+        loaded = (
+            graph
+            for graph, seen_at, now in connection.execute(self._for_targets(reports, misses)).all()
+            if now - in_utc(seen_at).timestamp() < 2 * REPORT_SECONDS
+        )
+        return {*connection.scalars(pinned.where(kernels.c.pinned)), *connection.scalars(leased), *loaded}
 
     def kernels(self, connection: sa.Connection, hashes: Collection[str]) -> list[Row]:
         """Return these groups' kernel rows, each with its `bytes` and whether an intact row supersedes it."""

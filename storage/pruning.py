@@ -44,7 +44,7 @@ class Pruned:
     trials: int = 0
     binaries: int = 0
     bytes: int = 0  # This is the size of the binaries and their sources.
-    is_over_size: bool = False  # What is left is pinned, in use by a job, or for other targets.
+    is_over_size: bool = False  # What is left is pinned, in use by a job or a server, or for other targets.
     met_an_import: bool = False  # While one runs, only what is superseded goes.
 
 

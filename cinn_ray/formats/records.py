@@ -9,6 +9,7 @@ from operator import eq
 from typing import Any, Final, Literal, NamedTuple, Self, TypeAlias
 
 DEFAULT_TRIALS = 24
+REPORT_SECONDS = 3600.0  # A server that records says this often that it has its model loaded.
 # Denied ops and a precision change only these first digits of a model's key, so that its file finds all its plans.
 OPTION_DIGITS = 16
 UNNAMED = "the ModelProto"  # A model without a file goes by this name.

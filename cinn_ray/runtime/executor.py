@@ -41,7 +41,7 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
         stats: Stats,
     ) -> None:
         super().__init__(plan, kernels, target, hardware, stats)
-        self._binder, self._load, self._alignment = Binder(plan, kernels, alignment), load, alignment
+        self._binder, self._load, self._alignment = Binder(plan, kernels, alignment), _sharing(load), alignment
         self._loaded: dict[str, KernelT] = {}
         self._programs: dict[Hashable, ProgramT] = {}
         self._constants: dict[BufferKey, Any] = {}
@@ -153,6 +153,12 @@ class Executor(NativeModel, Generic[KernelT, ProgramT]):
 
         self._constants = prepare(self._plan, weights, self._kernels, memory, run_step)
         self._binder.place_constants(self._constants, memory.address)
+
+
+def _sharing(load: Callable[[StoredKernel], KernelT]) -> Callable[[StoredKernel], KernelT]:
+    """Return a `load` through which an executor's copies, each refreshed in its turn, share what any has loaded."""
+    in_use = WeakValueDictionary[str, KernelT]()
+    return lambda kernel: in_use.get(kernel.binary.hash) or in_use.setdefault(kernel.binary.hash, load(kernel))
 
 
 AnyExecutor: TypeAlias = Executor[Any, Any]

@@ -14,6 +14,7 @@ from contextlib import closing, suppress
 
 from cinn_ray.errors import DatabaseError, ReadOnlyError
 from cinn_ray.errors.quoting import warn
+from cinn_ray.formats.records import REPORT_SECONDS
 from cinn_ray.formats.versions import SCHEMA_VERSION
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.location import default_misses_file
@@ -21,7 +22,6 @@ from cinn_ray.storage.recording import Miss, add_misses
 from cinn_ray.storage.serving import PlanEntry
 
 FLUSH_SECONDS = 5.0
-REPORT_SECONDS = 3600.0
 _REPORTER_SECONDS = 60.0
 _PATIENCE_SECONDS = 5.0  # The wait for a locked file is short, since an exit or a fork may be waiting too.
 

@@ -1,6 +1,7 @@
 """Calling a part's kernels on PyTorch's tensors."""
 
 import warnings
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,6 +22,13 @@ from cinn_ray.torch_compile.watching import address_of
 from cinn_ray.torch_compile.weights import PackedModels
 
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+_models = weakref.WeakValueDictionary[int, CpuModel]()  # This has each loaded model by its `id`, while its graph lives.
+
+
+def refresh() -> int:
+    """Give every compiled graph the kernels that were stored since it was loaded, and return how many those are."""
+    return sum(model.refresh() for reference in _models.valuerefs() if (model := reference()))
 
 
 class PartLoader:
@@ -44,6 +52,7 @@ class PartLoader:
                 warnings.warn(f"cinn_ray leaves a part of the graph to PyTorch. {error}", stacklevel=1)
                 model = None
             else:
+                _models[id(model)] = model
                 stats.hits += model.stats.hits
                 stats.compiles += model.stats.compiles
             self._models[source.key] = model

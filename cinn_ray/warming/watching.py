@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from cinn_ray.errors import CinnRayError
+from cinn_ray.errors.quoting import with_margin
 from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.storage.access import require_rights_to_store
 from cinn_ray.storage.connection import Database
@@ -120,7 +121,7 @@ class Watcher:
         except CinnRayError as error:
             self._fail(str(error))
         except Exception:
-            self._fail(f"This is a bug in cinn-ray.\n{traceback.format_exc()}")
+            self._fail(with_margin(f"This is a bug in cinn-ray.\n{traceback.format_exc()}"))
         else:
             has_tuned = summary.compiled > 0
             has_advanced = has_tuned and not summary.failed

@@ -12,6 +12,7 @@ from cinn_ray.frontends.opening import open_model
 from cinn_ray.graph import reference
 from cinn_ray.planning.planner import plan_model
 from cinn_ray.runtime.feeds import compute_sizes
+from cinn_ray.serving.shape_recorder import flush_all
 from tests.frontends.conftest import by_reference
 from tests.helpers import EXHAUSTIVE, LAYER_NORM, only_info
 
@@ -317,6 +318,21 @@ def test_a_recorded_layer_norm_is_tuned_and_shared_by_all_front_ends(
     exported = cinn_ray.load(export(norm, x, shapes=[{0: torch.export.Dim("n")}]), db, on_miss="error")
     exported.run({"input": x.numpy()})
     assert exported.stats.untuned_calls == 0
+
+
+def test_compiled_graphs_take_new_kernels_and_each_layer_keeps_its_weights(torch, compiled, db, without_ray):
+    layers = [torch.nn.Linear(4, 8, bias=False).requires_grad_(False) for _ in range(2)]
+    run, x = compiled(lambda layer, x: layer(x), db=db, on_miss="record"), torch.randn(3, 4)
+
+    def recorded_calls():
+        for layer in layers:
+            torch.testing.assert_close(run(layer, x), layer(x))
+        flush_all()
+        return sum(row["calls"] for row in cinn_ray.KernelDatabase(db).misses())
+
+    assert recorded_calls() == 2
+    cinn_ray.warm(db=db, misses=True, trials=1)
+    assert (cinn_ray.torch_backend.refresh(), recorded_calls()) == (1, 0)
 
 
 def test_a_parts_key_ignores_names_and_example_sizes(torch, compiled, monkeypatch, without_kernels):

@@ -53,8 +53,11 @@ class LocalCluster:
 
 
 @contextmanager
-def running_cluster(nodes=1, environment=None, has_cinn_ray=False):
-    """Nodes of one CPU each. They can import cinn_ray only if a job ships it, or with `has_cinn_ray`."""
+def running_cluster(nodes=1, environment=None, has_cinn_ray=False, head=None):
+    """Nodes of one CPU each. They can import cinn_ray only if a job ships it, or with `has_cinn_ray`.
+
+    `head` has more options for the head node.
+    """
     with tempfile.TemporaryDirectory(prefix="cinn-", dir="/tmp", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "ray").mkdir()
@@ -69,7 +72,13 @@ def running_cluster(nodes=1, environment=None, has_cinn_ray=False):
             variables.pop(unwanted, None)
         with (folder / "cluster.log").open("w") as log:
             child = subprocess.Popen(
-                [python, Path(__file__).with_name("cluster_host.py"), str(nodes), str(free_port())],
+                [
+                    python,
+                    Path(__file__).with_name("cluster_host.py"),
+                    str(nodes),
+                    str(free_port()),
+                    json.dumps(head or {}),
+                ],
                 env=variables | (environment or {}),
                 cwd=folder,
                 stdin=subprocess.PIPE,

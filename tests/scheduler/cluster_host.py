@@ -42,10 +42,11 @@ def kill(number):
         daemon.wait()
 
 
-count, port = map(int, sys.argv[1:])
+count, port, head = map(json.loads, sys.argv[1:])
 cluster, nodes = Cluster(shutdown_at_exit=False), []
 try:
-    add({"include_dashboard": True, "dashboard_host": "127.0.0.1", "dashboard_port": port, "temp_dir": str(Path.cwd())})
+    dashboard = {"include_dashboard": True, "dashboard_host": "127.0.0.1", "dashboard_port": port}
+    add(dashboard | {"temp_dir": str(Path.cwd())} | head)
     # As `ray start` does. Without it, Ray gives a job the address of any cluster that runs on this machine.
     Path("ray_current_cluster").write_text(cluster.address)
     for _ in range(count - 1):

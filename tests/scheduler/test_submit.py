@@ -112,6 +112,9 @@ def test_a_job_fills_the_database_for_the_original_models_and_shows_no_secret(
 
     log, _ = run("jobs", "logs", record["id"])
     assert log in err and "Building kernels" in log
+    stored = cinn_ray.KernelDatabase(postgres_url).job(record["id"])
+    assert (stored["kind"], stored["status"], stored["summary"]["failed"]) == ("submit", "succeeded", 0)
+    assert f"progress   {stored['total']}/{stored['total']}\n" in run("jobs", "show", record["id"])[0]
     ray_logs = [path.read_bytes() for path in (cluster.folder / "session_latest/logs").rglob("*") if path.is_file()]
     assert ray_logs and any(b"warm-archive" in line for line in seen)
     uploaded = [

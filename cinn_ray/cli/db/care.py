@@ -78,7 +78,7 @@ def gc(
         )
     elif done["is_over_size"]:
         console(stderr=True).print(
-            f"warning: What is left exceeds {max_size}. It is pinned, in use by a job, or for other targets."
+            f"warning: What is left exceeds {max_size}. It is pinned, in a job's or server's use, or for other targets."
         )
 
 

@@ -12,15 +12,26 @@ if TYPE_CHECKING:
     from cinn_ray.frontends.builder.group import Group
     from cinn_ray.query.database import KernelDatabase
     from cinn_ray.serving.loader import load
+    from cinn_ray.serving.metrics import StatsCollector
     from cinn_ray.serving.onnxruntime_api.session import InferenceSession
     from cinn_ray.warming.run import warm
 
-__all__ = ["CinnRayError", "Group", "InferenceSession", "KernelDatabase", "load", "onnx_backend", "warm"]
+__all__ = [
+    "CinnRayError",
+    "Group",
+    "InferenceSession",
+    "KernelDatabase",
+    "StatsCollector",
+    "load",
+    "onnx_backend",
+    "warm",
+]
 
 _HOMES = {
     "Group": "cinn_ray.frontends.builder.group",
     "InferenceSession": "cinn_ray.serving.onnxruntime_api.session",
     "KernelDatabase": "cinn_ray.query.database",
+    "StatsCollector": "cinn_ray.serving.metrics",
     "load": "cinn_ray.serving.loader",
     "warm": "cinn_ray.warming.run",
 }

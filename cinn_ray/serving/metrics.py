@@ -1,11 +1,12 @@
-"""Loaded models' `stats` as Prometheus metrics. Only this module needs prometheus_client."""
+"""Loaded models' `stats` as Prometheus metrics."""
 
 from collections.abc import Iterator, Mapping
-
-from prometheus_client.core import CounterMetricFamily
-from prometheus_client.registry import Collector
+from typing import TYPE_CHECKING
 
 from cinn_ray.runtime.model import Model
+
+if TYPE_CHECKING:
+    from prometheus_client.core import CounterMetricFamily
 
 _COUNTERS = {
     "hits": "Groups whose kernels were found in the database.",
@@ -16,14 +17,16 @@ _COUNTERS = {
 }
 
 
-class StatsCollector(Collector):
+class StatsCollector:
     """Reads the counters of some models at each scrape, so that a call pays nothing for them."""
 
     def __init__(self, models: Mapping[str, Model]) -> None:
         """The keys become the label `model`. Models may be added to the mapping, or removed, at any time."""
         self._models = models
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
+    def collect(self) -> Iterator["CounterMetricFamily"]:
+        from prometheus_client.core import CounterMetricFamily  # It is no dependency, but whoever scrapes has it.
+
         models = list(self._models.items())
         for counter, description in _COUNTERS.items():
             family = CounterMetricFamily(f"cinn_ray_model_{counter}", description, labels=["model", "target"])

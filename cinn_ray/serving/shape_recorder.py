@@ -25,7 +25,7 @@ FLUSH_SECONDS = 5.0
 _REPORTER_SECONDS = 60.0
 _PATIENCE_SECONDS = 5.0  # The wait for a locked file is short, since an exit or a fork may be waiting too.
 
-_recorders: weakref.WeakSet["Recorder"] = weakref.WeakSet()
+_recorders: weakref.WeakValueDictionary[int, "Recorder"] = weakref.WeakValueDictionary()  # The keys are their `id`.
 
 
 class Recorder:
@@ -39,7 +39,7 @@ class Recorder:
         self._entry, self._records, self._target = entry, records, target
         self._report_at = 0.0  # The next report of use is due at this time.monotonic().
         self.reset()
-        _recorders.add(self)
+        _recorders[id(self)] = self
         _reporter.start()
 
     def reset(self) -> None:
@@ -151,14 +151,15 @@ _reporter = _Reporter()
 
 @atexit.register
 def flush_all() -> None:
-    for recorder in list(_recorders):
-        recorder.try_flush()
+    for reference in _recorders.valuerefs():  # Unlike iterating, this is safe while another thread loads a model.
+        if recorder := reference():
+            recorder.try_flush()
 
 
 def _start_afresh() -> None:
     global _reporter
     _reporter = _Reporter()
-    for recorder in _recorders:
+    for recorder in _recorders.values():
         recorder.reset()  # The parent writes what it had counted.
         _reporter.start()  # The parent may exit, as a daemon's does.
 

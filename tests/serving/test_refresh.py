@@ -16,7 +16,6 @@ from prometheus_client import CollectorRegistry
 import cinn_ray
 from cinn_ray.errors import BuildError, DatabaseError
 from cinn_ray.formats.records import Binary
-from cinn_ray.serving.metrics import StatsCollector
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.serving import find_kernels
 from cinn_ray.storage.tuning_results import save_group
@@ -53,7 +52,7 @@ def test_a_model_and_its_copy_take_new_kernels_without_their_file(tuned, db, mon
     moved = tuned.rename(tuned.with_name("moved.onnx"))
     assert (twin.refresh(), runs_tuned(model), runs_tuned(twin), model.is_current(program)) == (2, True, True, False)
     assert_within_reference(moved, FEEDS, model.run(FEEDS))
-    (registry := CollectorRegistry()).register(StatsCollector({"norm": model}))
+    (registry := CollectorRegistry()).register(cinn_ray.StatsCollector({"norm": model}))
     labels = {"model": "norm", "target": model.target}
     assert registry.get_sample_value("cinn_ray_model_refreshed_kernels_total", labels) == 2
     assert registry.get_sample_value("cinn_ray_model_untuned_calls_total", labels) == 1

@@ -82,8 +82,8 @@ class Scan:
 class Scanner:
     """The queries of pruning. Given targets, it sees only their kernels, trials and pins."""
 
-    def __init__(self, database: Database, targets: Collection[str]) -> None:
-        self._database, self._targets = database, targets
+    def __init__(self, database: Database, targets: Collection[str], keeps_served: bool) -> None:
+        self._database, self._targets, self._keeps_served = database, targets, keeps_served
         self._plans: dict[tuple[object, ...], PlanUse] = {}
 
     def scan(self) -> Scan:
@@ -171,7 +171,7 @@ class Scanner:
         loaded = (
             graph
             for graph, seen_at, now in connection.execute(self._for_targets(reports, misses)).all()
-            if now - in_utc(seen_at).timestamp() < 2 * REPORT_SECONDS
+            if self._keeps_served and now - in_utc(seen_at).timestamp() < 2 * REPORT_SECONDS
         )
         return {*connection.scalars(pinned.where(kernels.c.pinned)), *connection.scalars(leased), *loaded}
 

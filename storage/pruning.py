@@ -73,7 +73,9 @@ def prune(
     With targets, only their kernels go: all of them, unless an age or a size says which.
     """
     database.require()
-    pruner = _Pruner(database, targets, dry_run)
+    # A size of 0, or a target alone, asks for everything to go, whoever uses it.
+    keeps_served = max_bytes != 0 and not (targets and older_than is None and max_bytes is None)
+    pruner = _Pruner(database, targets, dry_run, keeps_served)
     cutoff = None if older_than is None else ago(database, older_than)
     pruned = pruner.pruned
     try:
@@ -97,9 +99,9 @@ def prune(
 class _Pruner:
     """The state of one `db gc`."""
 
-    def __init__(self, database: Database, targets: Collection[str], dry_run: bool) -> None:
+    def __init__(self, database: Database, targets: Collection[str], dry_run: bool, keeps_served: bool) -> None:
         self._database, self._has_targets, self._dry_run = database, bool(targets), dry_run
-        self._scanner = Scanner(database, targets)
+        self._scanner = Scanner(database, targets, keeps_served)
         self._doomed_plans: set[PlanUse] = set()
         self._released: Counter[str] = Counter()  # In a dry run, the references to each binary that would be gone.
         self._deletions = 0

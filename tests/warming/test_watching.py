@@ -131,6 +131,7 @@ def test_gc_keeps_a_model_that_a_server_uses_though_it_runs_tuned(tuned, db, tmp
     if file:
         cinn_ray.warm(db=db, misses_file=file)
     assert (model.stats.untuned_calls, counts(db), KernelDatabase(db).stats()["misses"]) == (0, [], 0)
-    assert KernelDatabase(db).gc(older_than="30d")["kernels"] == KernelDatabase(db).gc(max_size=0)["kernels"] == 0
+    for limit, kernels in [({"older_than": "30d"}, 0), ({"max_size": "1kB"}, 0), ({"max_size": 0}, 3)]:
+        assert KernelDatabase(db).gc(**limit, dry_run=True)["kernels"] == kernels
     execute(db, "UPDATE misses SET seen_at = '2020-01-01 00:00:00'")
     assert KernelDatabase(db).gc(older_than="30d")["models"] == ["model.onnx"]

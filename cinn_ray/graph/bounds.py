@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
+from math import prod
+from operator import itemgetter
 
 import numpy as np
 
@@ -10,6 +13,7 @@ from cinn_ray.dtypes import Array, DType
 # Kernels add at most a few hundred terms in a row before they change to a wider accumulator, and rounding errors
 # mostly cancel, so a sum stays within this many epsilons of the sum of its terms' magnitudes.
 MAX_SUM_ULPS = 32
+_CHUNK = 15_000  # Of float64, this is under the size from which malloc maps fresh pages for each array.
 
 
 @dataclass(frozen=True)
@@ -77,3 +81,23 @@ def map_ends(function: Callable[..., Array], bounds: Bounds) -> Bounds:
     """Apply a monotonic function to both ends, and only once if they are the same array."""
     low = function(bounds.low)
     return exactly(low) if bounds.low is bounds.high else Bounds(low, function(bounds.high))
+
+
+def in_chunks(function: Callable[[list[Bounds]], Bounds], operands: list[Bounds]) -> Bounds:
+    """Apply an elementwise function to operands of one shape, a chunk at a time, so that its temporaries stay in cache.
+
+    Whether its result is exact must not depend on the values.
+    """
+    shape = operands[0].low.shape
+    if prod(shape) <= _CHUNK:
+        return function(operands)
+    axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= _CHUNK)
+    step, result = _CHUNK // prod(shape[axis + 1 :]), None
+    for *outer, start in product(*map(range, shape[:axis]), range(0, shape[axis], step)):
+        place: tuple[int | slice, ...] = (*outer, slice(start, start + step))
+        chunk = function([map_ends(itemgetter(place), operand) for operand in operands])
+        result = result or map_ends(lambda end: np.empty(shape, end.dtype), chunk)
+        for whole, part in zip(result.ends, chunk.ends, strict=True):
+            whole[place] = part
+    assert result
+    return result

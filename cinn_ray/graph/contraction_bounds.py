@@ -7,7 +7,16 @@ import numpy as np
 
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.graph.arithmetic import convert
-from cinn_ray.graph.bounds import MAX_SUM_ULPS, Bounds, exactly, map_ends, unknown_where, widen, with_rounding_error
+from cinn_ray.graph.bounds import (
+    MAX_SUM_ULPS,
+    Bounds,
+    exactly,
+    in_chunks,
+    map_ends,
+    unknown_where,
+    widen,
+    with_rounding_error,
+)
 from cinn_ray.graph.node import Node
 from cinn_ray.graph.ops import ZeroRows
 
@@ -98,6 +107,8 @@ def _by_columns(columns: Callable[[int, int], Bounds], width: int, column_size: 
     """Join the bounds of ranges of a product's columns. A weight can be too large to widen at once."""
     step = max(_MAX_WIDENED // max(column_size, 1), 1)
     chunks = [columns(start, start + step) for start in range(0, max(width, 1), step)]
+    if len(chunks) == 1:
+        return chunks[0]
     return Bounds(np.concatenate([it.low for it in chunks], -1), np.concatenate([it.high for it in chunks], -1))
 
 
@@ -110,23 +121,29 @@ def _softmax_dot_bounds(node: Node, scores: Bounds, values: Bounds) -> Bounds:
     dtype, keys, rounding = node.inputs[1].dtype, scores.low.shape[-1], weight_rounding(node)
     peak = scores.high.max(-1, keepdims=True, initial=-np.inf)
     is_empty = peak == -np.inf
-    low, high = (end - np.where(is_empty, 0, peak) for end in (scores.low, scores.high))
-    least, most = np.exp(low), np.exp(high)
-    error = (
-        _SOFTMAX_ULPS + 2 * np.minimum(-low, 1000) + (keys / 16 if rounding else 0)
-    ) * node.dtype.epsilon + rounding
-    # float16 keeps few bits of a small weight, and a GPU's exponential flushes a denormal one.
-    floor = np.where(high == -np.inf, 0, 2.0**-25 if dtype is DType.F16 else np.finfo(node.dtype.numpy).tiny)
-    weights = Bounds(
-        np.nan_to_num(least / (most.sum(-1, keepdims=True) - most + least)) * (1 - error) - floor,
-        np.nan_to_num(most / (least.sum(-1, keepdims=True) - least + most)) * (1 + error) + floor,
-    )
-    result = _accumulated(node, weights, values, fraction_bits)
+    shift = np.where(is_empty, 0, peak)
+    powers = map_ends(lambda end: np.exp(end - shift), scores)
+    totals = map_ends(lambda end: end.sum(-1, keepdims=True), powers)
+
+    def weights_of(operands: list[Bounds]) -> Bounds:
+        own, power, total, top = operands
+        least, most, ulps = power.low, power.high, _SOFTMAX_ULPS + 2 * np.minimum(top.low - own.low, 1000)
+        error = (ulps + (keys / 16 if rounding else 0)) * node.dtype.epsilon + rounding
+        # float16 keeps few bits of a small weight, and a GPU's exponential flushes a denormal one.
+        smallest = 2.0**-25 if dtype is DType.F16 else np.finfo(node.dtype.numpy).tiny
+        floor = np.where(own.high - top.low == -np.inf, 0, smallest)
+        return Bounds(
+            np.nan_to_num(least / (total.high - most + least)) * (1 - error) - floor,
+            np.nan_to_num(most / (total.low - least + most)) * (1 + error) + floor,
+        )
+
+    of_rows = (map_ends(partial(np.broadcast_to, shape=scores.low.shape), it) for it in (totals, exactly(shift)))
+    result = _accumulated(node, in_chunks(weights_of, [scores, powers, *of_rows]), values, fraction_bits)
     is_undefined = ((scores.low != scores.low) | (scores.low == np.inf)).any(-1, keepdims=True)
     gives_zeros = (is_empty & (zero_rows != ZeroRows.NONE)) | (is_undefined & (zero_rows == ZeroRows.UNDEFINED))
     special = np.where(gives_zeros | (keys == 0), 0, np.nan)
     result = map_ends(lambda end: np.where(is_empty | is_undefined, special, end), result)
-    is_sure = is_empty | is_undefined | (np.isfinite(peak) & (least.sum(-1, keepdims=True) > _MIN_TOTAL))
+    is_sure = is_empty | is_undefined | (np.isfinite(peak) & (totals.low > _MIN_TOTAL))
     # The values are added up before they are divided by the total of the weights.
     largest = reduce(np.maximum, (np.abs(widen(end)).sum(-2, keepdims=True) for end in values.ends))
     may_overflow = ~(largest <= np.finfo(node.dtype.numpy).max)
@@ -177,7 +194,11 @@ def _sum_of_products(node: Node, left: Bounds, right: Bounds) -> Bounds:
         slack = slack + (left.high - left.low) / 2 @ sizes[1]
     if right.low is not right.high:
         slack = slack + sizes[0] @ ((right.high - right.low) / 2)
-    may_overflow = ~np.isfinite(slack) | (magnitude > limits.max)
-    return unknown_where(
-        with_rounding_error(Bounds(centre - slack, centre + slack), 1, node.dtype), may_overflow, node.dtype
-    )
+    return in_chunks(partial(_around, node.dtype), [exactly(it) for it in (centre, slack, magnitude)])
+
+
+def _around(dtype: DType, sums: list[Bounds]) -> Bounds:
+    """Return the bounds of sums, given their centres, their slack and the sums of their terms' magnitudes."""
+    centre, slack, magnitude = (each.low for each in sums)
+    may_overflow = ~np.isfinite(slack) | (magnitude > np.finfo(dtype.numpy).max)
+    return unknown_where(with_rounding_error(Bounds(centre - slack, centre + slack), 1, dtype), may_overflow, dtype)

@@ -7,14 +7,23 @@ where the arithmetic is well conditioned, and a comparison or a floor that round
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 
 import numpy as np
 
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.graph.arithmetic import convert
-from cinn_ray.graph.bounds import MAX_SUM_ULPS, Bounds, exactly, map_ends, unknown_where, widen, with_rounding_error
+from cinn_ray.graph.bounds import (
+    MAX_SUM_ULPS,
+    Bounds,
+    exactly,
+    in_chunks,
+    map_ends,
+    unknown_where,
+    widen,
+    with_rounding_error,
+)
 from cinn_ray.graph.contraction_bounds import contraction_bounds
 from cinn_ray.graph.node import Node, topological
 from cinn_ray.graph.opaque_bounds import argsort_bounds, scatter_bounds
@@ -62,7 +71,7 @@ def _op_bounds(node: Node, operands: list[Bounds], shape: tuple[int, ...], dims:
     if node.op == "scatter":
         return scatter_bounds(node, *operands)
     if spec.kind is Kind.ELEMENTWISE:
-        return _elementwise_bounds(node, operands)
+        return in_chunks(partial(_elementwise_bounds, node), operands)
     if spec.kind is Kind.REDUCTION:
         return _reduction_bounds(node, operands[0])
     low = np.asarray(spec.reference([operand.low for operand in operands], shape, node.attrs, dims))

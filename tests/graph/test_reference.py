@@ -63,3 +63,16 @@ def test_an_operand_near_zero_leaves_a_sure_result_sure(op, z, right):
 def test_an_index_out_of_bounds_raises():
     with pytest.raises(IndexError):
         bounds("(float[n] x, int64[k] i) => (float[k] y) { y = Gather(x, i) }", x=random(3), i=np.array([3]))
+
+
+@pytest.mark.parametrize("chunk", [4, 20, 100])
+def test_chunks_give_the_bounds_of_the_whole(monkeypatch, chunk):
+    model = """(float[2, 7, 5] x, float[7, 7] mask) => (y) {
+        t = Transpose<perm = [0, 2, 1]>(x)  s = MatMul(x, t)  m = Add(s, mask)  p = Softmax(m)
+        a = MatMul(p, x)  y = Gelu(a)
+    }"""
+    feeds = {"x": random(2, 7, 5), "mask": np.triu(np.full((7, 7), -np.inf, np.float32), 1)}
+    whole = bounds(model, **feeds)
+    monkeypatch.setattr("cinn_ray.graph.bounds._CHUNK", chunk)
+    assert np.isfinite(whole.ends).all()
+    np.testing.assert_array_equal(bounds(model, **feeds).ends, whole.ends)

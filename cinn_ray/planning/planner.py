@@ -90,7 +90,7 @@ def _plan_model(source: Source) -> PlannedModel:
         return source.value(name)
 
     graph = source.graph(read_weight)
-    is_decoder = find_decoder(graph) is not None
+    is_decoder = not source.is_inside_pytorch and find_decoder(graph) is not None  # There, PyTorch owns the cache.
     if source.is_for_session:
         constants[SESSION] = source.constant(SESSION)
     if source.is_for_session or (is_decoder and source.hides_cache):

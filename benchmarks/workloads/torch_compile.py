@@ -76,7 +76,8 @@ def open_engine(model: str, form: str, backend: str, **options: Any) -> Engine:
         module.zero_grad()
         output = run(**feeds)[0]
         output.backward(torch.arange(output.shape[-1]).cos().expand_as(output).contiguous())
-        return [each.grad for each in module.parameters() if each.grad is not None]
+        # An unused parameter's gradient is None in eager mode, and zeros once it is compiled.
+        return [torch.zeros(()).expand_as(it) if it.grad is None else it.grad for it in module.parameters()]
 
     return train if form == "train" else infer
 

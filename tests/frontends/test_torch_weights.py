@@ -64,9 +64,10 @@ def test_each_way_to_write_a_weight_is_seen(torch, layer, check, stats):
     assert (stats.packs, stats.unpacked, stats.copies, stats.eager_calls) == (len(writes) + 1, {}, {}, 0)
 
 
-def test_inference_tensors_are_watched_too(torch, check, stats):
-    with torch.inference_mode():
-        layer = torch.nn.Linear(_SIZE, _SIZE)
+@pytest.mark.parametrize("is_inference", [True, False])
+def test_frozen_weights_and_inference_tensors_are_watched_too(torch, check, stats, is_inference):
+    with torch.inference_mode(is_inference):
+        layer = torch.nn.Linear(_SIZE, _SIZE).requires_grad_(False)
         check(layer, times=2)
         layer.weight[:, 0] += 1
         check(layer, times=2)

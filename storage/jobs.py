@@ -1,5 +1,7 @@
 """The history of jobs. A job rewrites its own row every few seconds, and one that stops doing so shows as lost."""
 
+from datetime import UTC, datetime
+
 import sqlalchemy as sa
 
 from cinn_ray.errors import UsageError
@@ -12,7 +14,7 @@ HEARTBEAT_SECONDS = 5.0
 LOST_SECONDS = 60.0
 MAX_JOBS_OF_A_KIND = 500  # A watcher's rounds thus never push out the jobs that people started.
 
-_NEWEST_FIRST = (jobs.c.expires_at - jobs.c.seconds).desc()  # SQLite's dates have no fractions of a second.
+_NEWEST_FIRST = jobs.c.started_at.desc()
 
 
 def save_job(database: Database, row: Row) -> None:
@@ -20,7 +22,9 @@ def save_job(database: Database, row: Row) -> None:
     beat = {"seen_at": sa.func.now(), "expires_at": database.now + LOST_SECONDS}
     with database.writing() as connection:
         if not connection.execute(sa.update(jobs).filter_by(id=row["id"]).values(row | beat)).rowcount:
-            connection.execute(sa.insert(jobs).values(row | beat | {"started_at": sa.func.now()}))
+            # It may have been planning for a while before its first write.
+            start = connection.execute(sa.select(database.now)).scalar_one() - row["seconds"]
+            connection.execute(sa.insert(jobs).values(row | beat | {"started_at": datetime.fromtimestamp(start, UTC)}))
             oldest = sa.select(jobs.c.id).filter_by(kind=row["kind"]).order_by(_NEWEST_FIRST).offset(MAX_JOBS_OF_A_KIND)
             has_ended = (jobs.c.status != "running") | (jobs.c.expires_at < database.now)
             connection.execute(sa.delete(jobs).where(jobs.c.id.in_(oldest), has_ended))

@@ -1,7 +1,7 @@
 """Compiling one graph from Dynamo: from its stored trace, or by AOTAutograd and splitting, which is then stored."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from copy import deepcopy
 from functools import cache, partial
@@ -16,13 +16,14 @@ from cinn_ray.errors.quoting import warn
 from cinn_ray.formats.precision import key_with_precision, parse_precision
 from cinn_ray.formats.records import MODULE_PREFIX, shown_name
 from cinn_ray.formats.trace import SplitGraph, Trace
+from cinn_ray.formats.versions import SCHEMA_VERSION
 from cinn_ray.frontends.torch.decompositions import compile_decompositions
 from cinn_ray.frontends.torch.eager import may_have_tangents
 from cinn_ray.frontends.torch.norm_gradients import rescale_rms_norms
 from cinn_ray.frontends.torch.parameters import classify, find_weights
 from cinn_ray.frontends.torch.parts import Part, TracedPart
 from cinn_ray.frontends.torch.placement import Role
-from cinn_ray.frontends.torch.splitting import Splitter
+from cinn_ray.frontends.torch.splitting import RunPart, Splitter
 from cinn_ray.frontends.torch.whole_attention import keep_attention_whole
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.traces import find_traces, save_trace
@@ -34,7 +35,7 @@ from cinn_ray.torch_compile.running import PartLoader, PartRunner
 from cinn_ray.torch_compile.shape_guards import Assumptions
 from cinn_ray.torch_compile.stats import stats
 from cinn_ray.torch_compile.stored_graphs import decode_split_graph, decode_traced_graph, encode_graph
-from cinn_ray.torch_compile.trace_keys import key_of_trace, storage_numbers
+from cinn_ray.torch_compile.trace_keys import key_of_trace, require_plain_tracing, storage_numbers
 from cinn_ray.util.forking import delaying_fork
 
 Boxed: TypeAlias = Callable[[list[Any]], Any]  # AOTAutograd passes a graph its arguments as one list.
@@ -75,6 +76,7 @@ class GraphCompiler:
         with self._unless_unstorable():
             if not self._environment:
                 raise NotStorable("a graph that is not Dynamo's")
+            require_plain_tracing(self._module)
             assumptions = Assumptions(self._environment)
             known = self._name, self._kinds, assumptions.describe()
             self._key = key_with_precision(key_of_trace(self._module, inputs, *known), self._precision)
@@ -127,16 +129,19 @@ class GraphCompiler:
             return self._split(direction, self._traced_graph(direction))
 
         @cache
-        def traced_parts() -> list[TracedPart]:
-            parts: list[Part] = []
-            self._splitter(direction, self._traced_graph(direction)).rewrite(lambda it: parts.append(it) or _unused)
+        def split_again() -> list[Part]:
+            parts: dict[Part, RunPart] = {}
+            self._splitter(direction, self._traced_graph(direction)).rewrite(lambda it: parts.setdefault(it, _unused))
             if json.loads(json.dumps([part.spec for part in parts])) != split["parts"]:
                 raise DatabaseError(
                     f"The stored trace of {shown_name(self._name)} is from another build. Use a new database."
                 )
-            return [part.traced for part in parts]
+            return list(parts)
 
-        parts = [Part(spec, lambda at=at: traced_parts()[at]) for at, spec in enumerate(split["parts"])]
+        def traced_part(at: int) -> TracedPart:
+            return split_again()[at].traced
+
+        parts = [Part(spec, partial(traced_part, at)) for at, spec in enumerate(split["parts"])]
         module = decode_split_graph(split["graph"], [self._runner(part, split["symbols"]) for part in parts])
         stats.compiled.update(split["compiled"])
         stats.left.update(split["left"])
@@ -163,19 +168,17 @@ class GraphCompiler:
                 except TensorifyScalarRestartAnalysis:
                     self._trace["floats"] += self._erase_floats(names)
 
-    def _erase_floats(self, names: Any) -> list[str]:
+    def _erase_floats(self, names: Container[str]) -> list[str]:
         """Turn these floats into constants, and return the names of those that were inputs."""
         before = list(map(float_symbol, self._module.graph.find_nodes(op="placeholder")))
         if values := guard_floats(self._module, names):
             for module in {self._module, self._eager}:
                 erase_floats(module, values)
-            self._kept, self._kinds = (
-                [each for at, each in enumerate(some) if at not in values] for some in (self._kept, self._kinds)
-            )
+            self._kept = [each for at, each in enumerate(self._kept) if at not in values]
         return [before[at] for at in values]
 
     def _compile_forward(self, module: Any, _: Sequence[Any]) -> Boxed:
-        weights = set() if self._has_gradients else find_weights(module, self._kinds)
+        weights = set() if self._has_gradients else find_weights(module, [self._kinds[at] for at in self._kept])
         placeholders = module.graph.find_nodes(op="placeholder")
         self._trace["weights"] = [at for at, node in enumerate(placeholders) if node in weights]
         if self._key:
@@ -233,9 +236,12 @@ class GraphCompiler:
     def _save(self) -> None:
         self._is_unsaved = False
         try:
-            with self._database() as database:
-                if database.trusted_keys is None:  # Otherwise only a signed trace is ever read.
-                    save_trace(database, self._name, self._key, self._trace)
+            with self._database() as database, self._unless_unstorable():
+                if database.trusted_keys is not None:
+                    raise NotStorable("trusted keys, under which only a signed trace is read")
+                if database.exists() and database.version() != SCHEMA_VERSION:
+                    raise NotStorable("an old schema")  # Writing would upgrade it, and older servers could not read it.
+                save_trace(database, self._name, self._key, self._trace)
         except DatabaseError as error:
             warn(f"{error} The next process will trace {shown_name(self._name)} again.", stacklevel=1)
 

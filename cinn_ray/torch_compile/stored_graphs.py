@@ -61,7 +61,7 @@ def encode_graph(module: Any, runners: Sequence[Any] | None = None) -> StoredGra
 
 def decode_split_graph(stored: StoredGraph, runners: Sequence[Any]) -> Any:
     """Return a module that runs a split graph."""
-    graph, nodes, constants = torch.fx.Graph(), list[Any](), {}
+    graph, nodes, constants = torch.fx.Graph(), list[Any](), dict[str, Any]()
     for kind, name, target, arguments, keywords, _ in stored["nodes"]:
         if not all(text.isidentifier() for text in (name, *keywords)):
             raise NotStorable("a name that is no identifier")

@@ -35,7 +35,6 @@ _MODULES = """
 
 def key_of_trace(module: Any, inputs: Sequence[Any], *others: Any) -> str:
     """Return the key of a graph with these example inputs. `others` is more JSON that it is to cover."""
-    _require_plain_tracing(module)
     placeholders = module.graph.find_nodes(op="placeholder")
     record = [
         [REVISION, _digest_of_our_code(), torch.__version__, torch.version.git_version],
@@ -55,10 +54,12 @@ def storage_numbers(inputs: Sequence[Any]) -> list[int]:
     return [numbers.setdefault(storage, len(numbers)) for storage in storages]
 
 
-def _require_plain_tracing(module: Any) -> None:
+def require_plain_tracing(module: Any) -> None:
+    """Raise if more than a key covers may have a part in tracing this graph."""
+    if ".".join(torch.__version__.split(".")[:2]) not in TORCH_RELEASES:
+        raise NotStorable("this release of PyTorch")
     context = torch._guards.TracingContext.get()
     obstacles = {
-        "this release of PyTorch": ".".join(torch.__version__.split(".")[:2]) not in TORCH_RELEASES,
         "force_disable_caches": torch.compiler.config.force_disable_caches,
         "a subgraph, or hooks on saved tensors": next(module.children(), None) is not None,
         "DistributedDataParallel": context.fakify_first_call or context.ddp_optimizer_ctx is not None,

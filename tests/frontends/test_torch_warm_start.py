@@ -10,6 +10,7 @@ import cinn_ray
 from cinn_ray.serving.shape_recorder import flush_all
 from cinn_ray.storage.raw_sql import digest
 from tests.frontends.test_torch import exhaustive, python, with_gradients
+from tests.storage.released import unpack
 
 
 @pytest.fixture
@@ -190,6 +191,15 @@ def test_what_cannot_be_stored_is_traced_each_time_and_counted(torch, start, sta
         for _ in range(2):
             torch.testing.assert_close(start(function)(*inputs()), function(*inputs()))
             assert (stats.traced, stats.unstored) == (1, {reason: 1})
+
+
+def test_a_trace_needs_a_known_pytorch_and_upgrades_no_schema(torch, start, stats, db, without_kernels, monkeypatch):
+    released = unpack(db).read_bytes()
+    assert start(torch.exp)(torch.zeros(1)) == 1
+    assert stats.unstored == {"an old schema": 1} and db.read_bytes() == released
+    monkeypatch.setattr("cinn_ray.torch_compile.trace_keys.TORCH_RELEASES", ())
+    assert start(torch.exp)(torch.zeros(1)) == 1
+    assert stats.unstored == {"this release of PyTorch": 1}
 
 
 def test_a_restored_graph_plans_and_falls_back_without_tracing(torch, start, stats, db):

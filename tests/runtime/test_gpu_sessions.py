@@ -1,9 +1,10 @@
 """What is particular to sessions on a GPU. With all cases, test_sessions.py runs on one too."""
 
 import gc
+from collections import Counter
 from copy import copy
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from cinn_ray.backends.cuda import nodes
 from cinn_ray.backends.cuda.cublaslt import cublaslt_in
-from cinn_ray.backends.cuda.driver import call, primary_context
+from cinn_ray.backends.cuda.driver import bindings, call, primary_context
 from cinn_ray.backends.gpu.families import gpu_target
 from cinn_ray.backends.gpu.launches import SizedKernel
 from cinn_ray.backends.gpu.library import gemm_at
@@ -29,9 +30,10 @@ from cinn_ray.runtime.cuda.stepper import CudaStepper
 from cinn_ray.runtime.host import find_host
 from cinn_ray.runtime.sessions.models import SessionModel
 from tests.gpu_arrays import ByDlpack, OnGpu, new_stream
-from tests.helpers import EXHAUSTIVE, GPU_FAMILIES, compile_source, fitted, parse, random
+from tests.helpers import EXHAUSTIVE, GPU_FAMILIES, HAS_GPU, compile_source, fitted, parse, random
 from tests.runtime.decoders import all_at_once, causal_decoder, encoder_decoder, tokens
-from tests.runtime.test_cuda_model import callers_capture, counted
+from tests.runtime.test_cuda_model import callers_capture
+from tests.runtime.test_cuda_model import counted as counted_by_emulator
 from tests.runtime.test_out import Writable
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -58,6 +60,32 @@ def sessions_of(model, schedule=GENERIC, precision="", choose=None):
         return BINARIES.get(key) or BINARIES.setdefault(key, compile_source(backend.generate(info, chosen), target))
 
     return SessionModel(uniform_model(open_model(model, precision=precision).for_session(), host, binary))
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    """Makes a function that gives the driver's calls since it was last asked. It counts on a real GPU too."""
+
+    def start(*names):
+        counts = Counter()
+
+        def count(name, function, *arguments):
+            counts[name] += 1
+            return function(*arguments)
+
+        for name in names:
+            monkeypatch.setattr(bindings(), name, partial(count, name, getattr(bindings(), name)))
+        return lambda: [counts.pop(name, 0) for name in names]
+
+    return start
+
+
+@pytest.fixture
+def updated(monkeypatch):
+    """The names of the functions that graphs' nodes have been given."""
+    names, update = set(), nodes.NodeArguments.update
+    monkeypatch.setattr(nodes.NodeArguments, "update", lambda *given: names.add(given[-1].name) or update(*given))
+    return names
 
 
 @cache
@@ -87,10 +115,10 @@ def assert_sums(session, counts):
         assert_array_equal(outputs["z"], rows)
 
 
-def test_each_token_after_the_first_few_is_one_graph_launch_that_was_prepared_ahead(emulator, monkeypatch):
+def test_each_token_after_the_first_few_is_one_graph_launch_that_was_prepared_ahead(counted, monkeypatch):
     session, ids = decoder().session(), tokens(1, 40)
     logits = [session.run({"input_ids": ids[:, :5]})["logits"], decode(session, ids[:, :8], 5)]
-    work, updates = counted(emulator, *WORK), counted(emulator, "cuGraphExecKernelNodeSetParams")
+    work, updates = counted(*WORK), counted("cuGraphExecKernelNodeSetParams")
     late, launch = [], nodes.Graph.launch
     monkeypatch.setattr(nodes.Graph, "launch", lambda *arguments: late.extend(updates()) or launch(*arguments))
     for at in range(8, 40):
@@ -111,11 +139,11 @@ def test_a_call_other_than_the_one_that_was_prepared():
     assert_logits(decode(session, ids, 4), ids)
 
 
-def test_tokens_and_a_mask_on_the_gpu_give_outputs_there_that_later_calls_leave_alone(emulator):
+def test_tokens_and_a_mask_on_the_gpu_give_outputs_there_that_later_calls_leave_alone(counted):
     session, ids, mask = decoder().session(), tokens(2, 9), np.array([[0, 1, 1], [1, 1, 1]])
     prompt = {"input_ids": OnGpu(ids, lambda ids: ids[:, :3]), "attention_mask": ByDlpack(mask)}
     kept, stream = [session.run(prompt)["logits"]], new_stream()
-    downloads = counted(emulator, "cuMemcpyDtoHAsync")
+    downloads = counted("cuMemcpyDtoHAsync")
     for at in range(3, 9):
         given = OnGpu(ids[:, at : at + 1].copy(), stream=new_stream())  # Its upload is still pending.
         kept.append(session.run({"input_ids": given}, stream=stream if at % 2 else None)["logits"])
@@ -123,7 +151,7 @@ def test_tokens_and_a_mask_on_the_gpu_give_outputs_there_that_later_calls_leave_
     logits = np.hstack([each.numpy() for each in kept])
     assert_logits(logits[:, 1:], ids, attention_mask=np.hstack([mask, np.ones((2, 6), int)]))
     assert_array_equal(decoder().run(prompt)["logits"].numpy(), logits[:, :3])
-    given, work = OnGpu(ids[:, :1].copy()), counted(emulator, *WORK)
+    given, work = OnGpu(ids[:, :1].copy()), counted(*WORK)
     del kept
     for _ in range(3):
         session.run({"input_ids": given}, stream=stream)
@@ -154,14 +182,14 @@ def test_a_call_that_fails_or_is_interrupted_leaves_the_session_as_it_was(emulat
     assert_logits(decode(session, ids, 7), ids)
 
 
-def test_a_spoilt_capture_is_tried_again(emulator, monkeypatch):
+def test_a_spoilt_capture_is_tried_again(emulator, counted, monkeypatch):
     session, ids = decoder().session(), tokens(1, 5)
 
     def spoil(stream):
-        nodes.bindings().cuCtxSynchronize()
+        bindings().cuCtxSynchronize()
         return nodes.last_captured_node(stream)
 
-    work = counted(emulator, "cuGraphLaunch")
+    work = counted("cuGraphLaunch")
     with monkeypatch.context() as patch:
         patch.setattr("cinn_ray.runtime.cuda.moving.last_captured_node", spoil)
         assert_logits(decode(session, ids[:, :3]), ids[:, :3])
@@ -170,13 +198,13 @@ def test_a_spoilt_capture_is_tried_again(emulator, monkeypatch):
     assert work() == [2]
 
 
-def test_a_refresh_replaces_the_graph_and_the_call_that_was_prepared(emulator):
+def test_a_refresh_replaces_the_graph_and_the_call_that_was_prepared(counted):
     model, ids = decoder(), tokens(1, 8)
     session, executor = model.session(), model._executor
     decode(session, ids[:, :5])
     executor.take_kernels(copy(executor._kernels), {})
     gc.collect()
-    captures = counted(emulator, "cuStreamBeginCapture")
+    captures = counted("cuStreamBeginCapture")
     assert_logits(decode(session, ids, 5), ids)
     assert captures() == [1]
 
@@ -192,18 +220,16 @@ def test_a_plain_call_and_a_profile_find_the_new_rows_behind_the_past():
     assert len(executor.profile(feeds)["steps"]) == len(executor.plan["steps"])
 
 
-def test_variants_take_turns_in_one_graph(emulator, monkeypatch):
-    names, update = set(), nodes.NodeArguments.update
-    monkeypatch.setattr(nodes.NodeArguments, "update", lambda *given: names.add(given[-1].name) or update(*given))
+def test_variants_take_turns_in_one_graph(counted, updated):
     model = sessions_of(SUMS)
-    captures = counted(emulator, "cuStreamBeginCapture")
+    captures = counted("cuStreamBeginCapture")
     assert_sums(model.session(), [2] + [1] + [2] * 3 + [1] + [2] * 3)
     assert captures() == [2]
-    assert any("variant1" in name and name.replace("variant1", "variant0") in names for name in names)
+    assert any("variant1" in name and name.replace("variant1", "variant0") in updated for name in updated)
 
 
 @pytest.mark.parametrize("executor", ["cuda", "any family"])
-def test_the_cache_and_the_scratch_grow_and_a_prompts_memory_is_given_back(emulator, monkeypatch, executor):
+def test_the_cache_and_the_scratch_grow_and_a_prompts_memory_is_given_back(counted, monkeypatch, executor):
     if executor != "cuda":
         monkeypatch.setattr("cinn_ray.runtime.assembly.CUDA", "")
     monkeypatch.setattr("cinn_ray.runtime.gpu.session_memory._MIN_BYTES", 1)
@@ -216,12 +242,12 @@ def test_the_cache_and_the_scratch_grow_and_a_prompts_memory_is_given_back(emula
     assert len(binds) <= 4
     assert session._stepper._memory._capacities[0] < 30 * 8
     gc.collect()
-    frees = counted(emulator, "cuMemFree")
+    frees = counted("cuMemFree")
     del session
     assert frees()[0] >= 5
 
 
-def test_a_changed_number_of_stages_gets_a_graph_of_its_own(emulator, monkeypatch):
+def test_a_changed_number_of_stages_gets_a_graph_of_its_own(counted, monkeypatch):
     launches = SizedKernel.launches
 
     def twice_at_odd_lengths(sized, buffers, memory):
@@ -229,7 +255,7 @@ def test_a_changed_number_of_stages_gets_a_graph_of_its_own(emulator, monkeypatc
 
     monkeypatch.setattr(SizedKernel, "launches", twice_at_odd_lengths)
     model = sessions_of(SUMS)
-    work = counted(emulator, "cuStreamBeginCapture", "cuGraphLaunch")
+    work = counted("cuStreamBeginCapture", "cuGraphLaunch")
     assert_sums(model.session(), [1] * 9)
     assert work() == [2, 8]
 
@@ -250,7 +276,7 @@ def test_a_library_fills_the_cache_for_a_long_prompt_and_our_kernel_for_a_token(
         y = MatMul(sums, v) }"""
     x, w, v = random(1, 75, 8), random(8, 8), random(8, 8, seed=1)
     session = sessions_of(parse(text, w=w, v=v), choose=library).session()
-    work, counts = counted(emulator, "cublasLtMatmul", "cuGraphLaunch"), []
+    work, counts = counted_by_emulator(emulator, "cublasLtMatmul", "cuGraphLaunch"), []
     for start, end in pairwise([0, *range(70, 76)]):
         y = session.run({"x": x[:, start:end]})["y"]
         assert_allclose(y, (x[:, :end] @ w).sum(1, keepdims=True) @ v, rtol=1e-4, atol=1e-3)
@@ -269,28 +295,30 @@ def test_another_familys_session_refuses_a_bad_index_and_a_stream(monkeypatch):
     assert_logits(decode(session, ids, 3), ids)
 
 
-@pytest.mark.skipif(not EXHAUSTIVE, reason="It builds a second model.")
-def test_an_encoders_input_is_copied_in_once(emulator):
+@pytest.mark.skipif(not (EXHAUSTIVE or HAS_GPU), reason="It builds a second model.")
+def test_an_encoders_input_is_copied_in_once(counted):
     seq2seq, ids, features = encoder_decoder(), tokens(1, 5), random(1, 6, 16)
     session = sessions_of(seq2seq).session()
     logits = [session.run({"features": OnGpu(features), "decoder_input_ids": ids[:, :1]})["logits"]]
-    uploads = counted(emulator, "cuMemcpyHtoDAsync")
+    uploads = counted("cuMemcpyHtoDAsync")
     logits += [session.run({"decoder_input_ids": ids[:, at : at + 1]})["logits"] for at in range(1, 5)]
     assert uploads() == [4]
     wanted = all_at_once(seq2seq, features=features, attention_mask=np.ones((1, 6), int), decoder_input_ids=ids)
     assert_allclose(np.hstack(logits), wanted, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.skipif(not EXHAUSTIVE, reason="Triton takes long to compile.")
-def test_tritons_attention_reads_a_bfloat16_cache_in_parts(emulator):
+@pytest.mark.skipif(not (EXHAUSTIVE or HAS_GPU), reason="Triton takes long to compile.")
+def test_tritons_attention_reads_a_bfloat16_cache_in_parts(counted, updated):
+    target = gpu_target(find_host("cuda", 0, ()).targets[0])
+
     def attention(backend, info):
-        return len(info.body.contractions) == 2 and fitted(GPU_FAMILIES["gpu-grid"], info, gpu_target("cuda:sm_90"))
+        return len(info.body.contractions) == 2 and fitted(GPU_FAMILIES["gpu-grid"], info, target)
 
     session, ids = sessions_of(DECODER, precision="bfloat16", choose=attention).session(), tokens(2, 36)
     logits = [session.run({"input_ids": ids[:, :29]})["logits"], decode(session, ids[:, :31], 29)]
-    assert any(launch.kernel.startswith("attention_") for launch in emulator.launches()[-10:])
-    work = counted(emulator, *WORK)
+    work = counted(*WORK)
     logits.append(decode(session, ids, 31))
+    assert any(name.startswith("attention_") for name in updated) == bool(target.mma)
     assert work() == [5, 0, 0, 0]
     wanted = all_at_once(DECODER, input_ids=ids)
     errors = np.linalg.norm(np.hstack(logits) - wanted, axis=2) / np.linalg.norm(wanted, axis=2)

@@ -15,6 +15,7 @@ STAGES = {
     "models": ("models", "compare_models", 510),
     "tuning": ("models", "tune_minilm", 230),
     "groups": ("groups", "compare_groups", 320),
+    "decoding": ("decoding", "compare_decoding", 360),
 }
 _REHEARSAL_SECONDS = 1800
 

@@ -13,6 +13,7 @@ import torch
 from cinn_ray.backends.cuda.driver import find_gpus
 from cinn_ray.errors import DeviceError
 from cinn_ray.formats.records import DEFAULT_TRIALS
+from cinn_ray.runtime.cuda.arrays import DeviceArray
 
 _CYCLES_PER_US = 2000
 _PACKAGES = ("torch", "triton", "transformers", "cuda-bindings", "ray", "pycuda")
@@ -38,6 +39,9 @@ class Device:
     def share(self, tensor: torch.Tensor) -> object:
         """Return the tensor as an input for one of our models."""
         return tensor
+
+    def receive(self, output: DeviceArray) -> torch.Tensor:
+        return torch.from_dlpack(output)
 
     def compile(self, module: torch.nn.Module, mode: str) -> Callable[..., object]:
         return torch.compile(module, mode=mode)
@@ -76,6 +80,9 @@ class EmulatedDevice(Device):
         if tensor.dtype is torch.bfloat16:
             return ByDlpack(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
         return ByDlpack(tensor.numpy())
+
+    def receive(self, output: DeviceArray) -> torch.Tensor:
+        return torch.from_numpy(output.numpy())
 
     def compile(self, module: torch.nn.Module, mode: str) -> Callable[..., object]:
         """Trace the module, but leave out Inductor, whose code for a CPU is slow to build and shows nothing here."""

@@ -113,6 +113,10 @@ class Compiled:
         return {mode: latency_us(self._device, run) for mode, run in self._calls[point].items()}
 
     def facts(self) -> dict[str, object]:
-        """Either count above 0 means that torch.compile is slower than it could be."""
-        breaks, skips = sum(counters["graph_break"].values()), counters["inductor"]["cudagraph_skips"]
-        return {"graph_breaks": breaks, "cudagraph_skips": skips}
+        return compilation_facts()
+
+
+def compilation_facts() -> dict[str, object]:
+    """Either count above 0 means that torch.compile is slower than it could be."""
+    breaks, skips = sum(counters["graph_break"].values()), counters["inductor"]["cudagraph_skips"]
+    return {"graph_breaks": breaks, "cudagraph_skips": skips}

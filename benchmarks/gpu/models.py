@@ -3,8 +3,9 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from benchmarks.gpu.engines import Compiled, Served
 from benchmarks.gpu.report import Goal
@@ -21,19 +22,32 @@ _RELOAD_SECONDS = 10  # For Ray to stop, and the model to load again.
 _MIN_TUNING_SECONDS = 45  # Starting Ray and planning take much of that.
 
 
+class Engines(NamedTuple):
+    """The classes of both sides' workers. The points for which `graph_of` gives the same share a worker of the peer."""
+
+    ours: Callable[..., object]
+    peer: Callable[..., object]
+    graph_of: Callable[[Point], Hashable]
+
+
+# PyTorch compiles sizes of 0 and 1 apart in any case, so each such graph gets a core of its own.
+_WHOLE_MODELS = Engines(Served, Compiled, lambda point: tuple(min(size, 2) for size in point))
+
+
 class _Contest:
     """One case, with the workers of both sides."""
 
-    def __init__(self, stage: Stage, name: str, case: Case, ranges: Ranges, builders: int, stack: ExitStack) -> None:
+    def __init__(
+        self, stage: Stage, name: str, case: Case, ranges: Ranges, builders: int, engines: Engines, stack: ExitStack
+    ) -> None:
         self.name, self.case, self._stage = name, case, stage
         folder = stage.work / name.replace(" ", "-")
-        self.ours = stack.enter_context(Worker(stage, Served, stage.device, case, folder, ranges, builders))
-        # PyTorch compiles sizes of 0 and 1 apart in any case, so each such graph gets a core of its own.
+        self.ours = stack.enter_context(Worker(stage, engines.ours, stage.device, case, folder, ranges, builders))
         graphs = defaultdict(list)
         for point in case.network.points:
-            graphs[tuple(min(size, 2) for size in point)].append(point)
+            graphs[engines.graph_of(point)].append(point)
         self._peers = {
-            tuple(points): stack.enter_context(Worker(stage, Compiled, stage.device, case, points))
+            tuple(points): stack.enter_context(Worker(stage, engines.peer, stage.device, case, points))
             for points in graphs.values()
         }
 
@@ -83,11 +97,11 @@ class _Contest:
         report.add("profile", case=label, **self.ours.ask(deadline, "profile", point))
 
 
-def _compare(stage: Stage, cases: Mapping[str, Case], ranges: Ranges) -> None:
+def compare(stage: Stage, cases: Mapping[str, Case], ranges: Ranges, engines: Engines = _WHOLE_MODELS) -> None:
     stage.device.install()
     builders = math.ceil(stage.device.cores / len(cases))
     with ExitStack() as stack:
-        contests = [_Contest(stage, name, case, ranges, builders, stack) for name, case in cases.items()]
+        contests = [_Contest(stage, name, case, ranges, builders, engines, stack) for name, case in cases.items()]
         for contest in contests:
             contest.wait(stage.deadline - _TIMING_SECONDS * (len(contests) + 1))
         if not all(contest.ours.is_alive for contest in contests):
@@ -108,7 +122,7 @@ def _compare(stage: Stage, cases: Mapping[str, Case], ranges: Ranges) -> None:
 def compare_models(stage: Stage) -> None:
     networks = TINY_NETWORKS if stage.device.is_emulated else NETWORKS
     cases = {f"{name} {form}": Case(networks[name], _FORMS[form]) for name in networks for form in _FORMS}
-    _compare(stage, {name: cases[name] for name in stage.choose(cases)}, ranges={})
+    compare(stage, {name: cases[name] for name in stage.choose(cases)}, ranges={})
 
 
 def tune_minilm(stage: Stage) -> None:
@@ -117,4 +131,4 @@ def tune_minilm(stage: Stage) -> None:
         network, ranges = TINY_NETWORKS["minilm"], {"batch": (2, 4), "length": (5, 6)}
     else:
         network, ranges = NETWORKS["minilm"], {"batch": (1, 32), "length": (1, 512)}
-    _compare(stage, {name: Case(network, is_bfloat16=False) for name in stage.choose(["minilm precision"])}, ranges)
+    compare(stage, {name: Case(network, is_bfloat16=False) for name in stage.choose(["minilm precision"])}, ranges)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import (
@@ -14,6 +14,9 @@ from transformers import (
     ResNetConfig,
     ResNetForImageClassification,
 )
+
+if TYPE_CHECKING:
+    from benchmarks.gpu.decoding import Generator
 
 Point = tuple[int, ...]
 Tensors = dict[str, torch.Tensor]
@@ -148,7 +151,7 @@ class Classifier:
 class Case:
     """A float32 model whose products are in bfloat16, or a model that is in bfloat16 throughout."""
 
-    network: Encoder | Decoder | Classifier
+    network: "Encoder | Decoder | Classifier | Generator"
     is_bfloat16: bool
 
     @property

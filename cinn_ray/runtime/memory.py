@@ -1,6 +1,5 @@
 """Aligned memory, and a pool that saves large outputs from faulting in fresh pages on every call."""
 
-import ctypes
 import mmap
 from collections import deque
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import numpy as np
 
 from cinn_ray.dtypes import Array
 from cinn_ray.errors import OutOfMemoryError
+from cinn_ray.util.pages import madvise
 from cinn_ray.util.units import format_size
 
 ALIGNMENT = 64
@@ -19,11 +19,6 @@ SPARE_BYTES = 4 << 20  # Up to this much unused memory is kept, since freeing it
 _PAGE = 4096
 _MAX_IDLE_BYTES = 1 << 29
 _MAX_IDLE_BLOCKS = 16
-
-_MIN_HUGE_BYTES = 1 << 22
-_MADV_HUGEPAGE = 14  # A Python that was built against an old C library lacks the name.
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def aligned_bytes(size: int) -> Array:
@@ -42,13 +37,6 @@ def aligned_bytes(size: int) -> Array:
         ) from None
     start = -block.ctypes.data % border
     return block[start : start + size]
-
-
-def ask_for_huge_pages(address: int, size: int) -> None:
-    """Ask for huge pages for another allocator's new block, as numpy does. Page faults outlast most kernels."""
-    if size >= _MIN_HUGE_BYTES:
-        skipped = -address % mmap.PAGESIZE
-        _madvise(address + skipped, size - skipped, _MADV_HUGEPAGE)
 
 
 def with_headroom(size: int) -> int:
@@ -129,7 +117,7 @@ class HostBlock:
         skipped = -address % mmap.PAGESIZE
         pages = (self.capacity - skipped) // mmap.PAGESIZE
         if pages > 0:
-            _madvise(address + skipped, pages * mmap.PAGESIZE, mmap.MADV_DONTNEED)
+            madvise(address + skipped, pages * mmap.PAGESIZE, mmap.MADV_DONTNEED)
 
 
 class _Lease:

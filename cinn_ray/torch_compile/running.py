@@ -14,12 +14,12 @@ from cinn_ray.frontends.torch.layouts import Layout
 from cinn_ray.frontends.torch.parts import Part
 from cinn_ray.frontends.torch.tensors import holds_its_values
 from cinn_ray.runtime.cpu.model import CpuModel
-from cinn_ray.runtime.memory import ask_for_huge_pages
 from cinn_ray.runtime.model import MAX_BOUND_SHAPES, Shapes
 from cinn_ray.serving.loader import load
 from cinn_ray.torch_compile.stats import stats
 from cinn_ray.torch_compile.watching import address_of
 from cinn_ray.torch_compile.weights import PackedModels
+from cinn_ray.util.pages import ask_for_huge_pages
 
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 

@@ -21,7 +21,7 @@ from xxhash import xxh3_128_digest
 
 from cinn_ray.frontends.torch.parts import is_small
 from cinn_ray.frontends.torch.tensors import holds_its_values
-from cinn_ray.runtime.memory import ask_for_huge_pages
+from cinn_ray.util.pages import ask_for_huge_pages
 
 _SAMPLE_BYTES = 64
 _SOLE_USE_COUNT = 2  # A storage is held by its one tensor, and by its own Python object.

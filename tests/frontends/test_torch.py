@@ -227,9 +227,29 @@ def test_training_takes_turns_with_pytorch_at_any_size(torch, compiled, stats):
     for rows in (5, 17):
         x = torch.randn(rows, 6, requires_grad=True)
         torch.testing.assert_close(*(with_gradients(torch, each, [x], [x, weight]) for each in (ours, model)))
-    assert set(stats.left) == {"aten.linalg_cross", "aten.native_dropout", "aten.rand_like"}
+    assert set(stats.left) == {"aten.linalg_cross", "aten.empty", "aten.bernoulli", "aten.rand_like"}
     assert stats.compiled["aten.mm"] == 3
     assert stats.parts == 4
+
+
+def test_dropout_splits_no_part_and_draws_eager_modes_numbers(torch, compiled, stats, without_kernels):
+    dropout, x = torch.nn.functional.dropout, torch.randn(5, 6, requires_grad=True)
+
+    def model(x):
+        return [dropout(dropout(x.sin(), 0.3).cos(), 0.3).exp()]
+
+    torch.testing.assert_close(*(with_gradients(torch, each, [x], [x]) for each in (compiled(model), model)))
+    assert (stats.parts, stats.left["aten.bernoulli"]) == (2, 2)
+
+
+def test_a_large_embedding_has_eager_modes_gradient(torch, compiled, without_kernels):
+    table, ids = torch.nn.Embedding(1 << 16, 16, padding_idx=2), torch.tensor([[1, 2, 1], [65535, 0, 1]])
+
+    def model(ids):
+        return [table(ids)]
+
+    got, expected = (with_gradients(torch, each, [ids], [table.weight]) for each in (compiled(model), model))
+    torch.testing.assert_close(got, expected)
 
 
 def test_strided_inputs_are_read_where_they_lie(torch, compiled, request):

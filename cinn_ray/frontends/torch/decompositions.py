@@ -1,6 +1,6 @@
 """The ops that are rewritten into those that we convert, mostly by PyTorch's own rules.
 
-Ops that draw random numbers, scatter or slide a window are not here: whole, they run faster in PyTorch than decomposed.
+Ops that scatter or slide a window, and most random ones, are not here: they run faster in PyTorch whole.
 """
 
 from collections.abc import Callable, Iterator
@@ -60,6 +60,8 @@ def compile_decompositions(is_on_cpu: bool, has_gradients: bool) -> dict[Any, Ru
     if has_gradients:
         rules |= {op: partial(norm_gradients.with_wide_statistics, op) for op in _NORMS}
     whole = {op: with_eager_strides(op) for op in _converted_ops()}
+    if has_gradients:
+        whole[aten.native_dropout.default] = _dropout  # No stand-in may run it, which would draw numbers.
     return whole | {op: _keeping_strides(op, rule) for op, rule in rules.items()}
 
 
@@ -96,6 +98,14 @@ def _converted_ops() -> Iterator[Any]:
 def _unless_half(rule: Rule, operand: int, *args: Any) -> Any:
     """Apply the rule, unless the argument at this position has a half type."""
     return NotImplemented if args[operand] is not None and args[operand].element_size() < 4 else rule(*args)
+
+
+def _dropout(x: Any, p: float, is_training: bool | None) -> Any:
+    """Have PyTorch draw only the mask, with eager mode's numbers. It needs no value of ours, so it splits no part."""
+    if is_training is False or not isinstance(p, float) or not 0 < p < 1 or not x.is_contiguous():
+        return NotImplemented
+    mask = aten.bernoulli.p(torch.empty(x.shape, dtype=torch.bool, device=x.device), 1 - p)
+    return x * mask * (1 / (1 - p)), mask
 
 
 def _assert_with_message(condition: Any) -> None:

@@ -6,8 +6,9 @@ import torch
 from torch.autograd import forward_ad
 
 from cinn_ray.limits import MAX_COUNT
+from cinn_ray.util.pages import MIN_HUGE_BYTES, ask_for_huge_pages
 
-prims = torch.ops.prims
+aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def may_have_tangents() -> bool:
@@ -27,7 +28,7 @@ def is_plain(value: Any) -> bool:
 
 
 def as_aten(target: Any) -> Any:
-    """Return a function in ATen's ops for one of PyTorch's primitives, and any other target as it is.
+    """Return a function in ATen's ops for a primitive or an op that it outruns, and any other target as it is.
 
     Decompositions leave some primitives behind, which have no rules for `vmap` or tangents.
     """
@@ -46,7 +47,21 @@ def _copy_strided(x: Any, strides: list[int]) -> Any:
     return x.new_empty_strided(x.shape, strides).copy_(x)
 
 
+def _embedding_gradient(gradient: Any, indices: Any, count: int, padding: int, is_scaled: bool) -> Any:
+    """Sum an embedding's gradient in huge pages. Faulting in a large table takes far longer than the sums."""
+    is_large = count * gradient.shape[-1] * gradient.itemsize >= MIN_HUGE_BYTES
+    if is_scaled or gradient.itemsize < 4 or not (is_large and gradient.is_cpu and is_plain(gradient)):
+        return aten.embedding_dense_backward(gradient, indices, count, padding, is_scaled)
+    table = gradient.new_empty(count, gradient.shape[-1])
+    ask_for_huge_pages(table.data_ptr(), table.nbytes)
+    table.zero_().index_add_(0, indices.flatten(), gradient.reshape(-1, table.shape[1]))
+    if padding >= 0:
+        table[padding] = 0
+    return table
+
+
 IN_ATEN = {
+    aten.embedding_dense_backward.default: _embedding_gradient,
     prims.broadcast_in_dim.default: _broadcast_in_dim,
     prims.convert_element_type.default: _convert_element_type,
     prims.copy_strided.default: _copy_strided,

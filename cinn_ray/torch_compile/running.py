@@ -16,10 +16,10 @@ from cinn_ray.frontends.torch.tensors import holds_its_values
 from cinn_ray.runtime.cpu.model import CpuModel
 from cinn_ray.runtime.model import MAX_BOUND_SHAPES, Shapes
 from cinn_ray.serving.loader import load
+from cinn_ray.torch_compile.outputs import OutputStorages
 from cinn_ray.torch_compile.stats import stats
 from cinn_ray.torch_compile.watching import address_of
 from cinn_ray.torch_compile.weights import PackedModels
-from cinn_ray.util.pages import ask_for_huge_pages
 
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -79,6 +79,7 @@ class PartRunner:
         self._dtypes = [getattr(torch, each["dtype"]) for each in part.spec["inputs"]]
         self._positions: dict[tuple[str, ...], list[int]] = {}
         self._calls: dict[Hashable, _Call | None] = {}
+        self._outputs = OutputStorages()
         stats.parts += 1
 
     def __call__(self, values: Sequence[Any], dims: tuple[int, ...]) -> list[Any]:
@@ -106,7 +107,7 @@ class PartRunner:
         program = model.program_for(call.shapes)
         for at in call.copied:
             inputs[at] = _laid_out(inputs[at], self._part.layouts[positions[at]])
-        outputs = [_empty(*each) for each in call.outputs]
+        outputs = self._outputs.empty(call.outputs)
         hidden = [0] * (len(call.shapes) - len(inputs))
         model.run_at(program, [*map(address_of, inputs), *hidden, *map(torch.Tensor.data_ptr, outputs)])
         return outputs
@@ -148,9 +149,3 @@ def _laid_out(tensor: Any, layout: Layout) -> Any:
     strides = layout.strides(tensor.shape)
     distinct = tensor.detach()[tuple(slice(None if stride else 1) for stride in strides)]
     return distinct.new_empty_strided(distinct.shape, strides).copy_(distinct)
-
-
-def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor

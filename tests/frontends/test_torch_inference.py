@@ -1,7 +1,10 @@
 """Whole models without gradients under `torch.compile`: one part each, half types, and transformers' own loops."""
 
 import math
+import weakref
+from functools import partial
 
+import numpy as np
 import pytest
 
 from tests.frontends.test_torch import exhaustive, python
@@ -68,6 +71,32 @@ def test_a_causal_mask_by_hand_skips_the_hidden_blocks(torch, compiled, monkeypa
     inputs = [torch.randn(2, 3, 40, 8) for _ in range(3)]
     torch.testing.assert_close(compiled(model, db=db)(*inputs), model(*inputs))
     assert any(each.stops for each in bounds)
+
+
+@pytest.mark.parametrize("holder", ["nothing", "view", "storage", "numpy", "lazy clone"])
+def test_an_outputs_memory_is_taken_again_only_if_nothing_holds_it(torch, holder):
+    from cinn_ray.torch_compile.outputs import OutputStorages
+
+    pool, types = OutputStorages(), [((200, 100), (1, 200), torch.float32)]
+    (first,) = pool.empty(types)
+    storage = weakref.ref(first.fill_(1).untyped_storage())
+    read = {
+        "nothing": lambda x: lambda: 1,
+        "view": lambda x: x[1:, 0].mean,
+        "storage": lambda x: partial(lambda held: torch.empty(0).set_(held).mean(), x.untyped_storage()),
+        "numpy": lambda x: np.from_dlpack(x).mean,
+        "lazy clone": lambda x: torch._lazy_clone(x).mean,
+    }[holder](first)
+    del first
+    (second,) = pool.empty(types)
+    assert second.fill_(2).stride() == (1, 200) and read() == 1
+    assert (second.untyped_storage() is storage()) == (holder in ("nothing", "lazy clone"))
+    storage = weakref.ref(second.untyped_storage())
+    del second
+    for _ in range(2):
+        assert storage() is not None
+        pool.trim()
+    assert storage() is None
 
 
 @exhaustive

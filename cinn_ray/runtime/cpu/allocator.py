@@ -6,6 +6,7 @@ import time
 import weakref
 from contextlib import suppress
 from functools import cache
+from typing import Protocol
 
 from cinn_ray.limits import TRIM_CALLS
 from cinn_ray.runtime.memory import SPARE_BYTES, HostBlock, OutputPool, is_oversized, with_headroom
@@ -13,7 +14,14 @@ from cinn_ray.runtime.memory import SPARE_BYTES, HostBlock, OutputPool, is_overs
 TRIM_SECONDS = 5.0  # Faulting the pages in again after such a pause costs little beside it.
 _POLL_SECONDS = 1.0
 
-_watched: set["weakref.ref[CachingAllocator]"] = set()  # A WeakSet cannot be read while another thread adds to it.
+
+class Trimmable(Protocol):
+    trimmed_at: float
+
+    def trim(self) -> None: ...
+
+
+_watched: set["weakref.ref[Trimmable]"] = set()  # A WeakSet cannot be read while another thread adds to it.
 
 
 class Arena:
@@ -78,10 +86,15 @@ class CachingAllocator:
         self._allocated_bytes += size
         if self._allocated_bytes > SPARE_BYTES:
             self.is_watched = True
-            _watched.add(weakref.ref(self, _watched.discard))
-            with suppress(RuntimeError):  # Python is exiting, or the process may start no more threads.
-                _start_trimming(os.getpid())
+            trim_by_the_clock(self)
         return HostBlock(size)
+
+
+def trim_by_the_clock(allocator: Trimmable) -> None:
+    """Have a thread call its `trim` every TRIM_SECONDS, for as long as it lives."""
+    _watched.add(weakref.ref(allocator, _watched.discard))
+    with suppress(RuntimeError):  # Python is exiting, or the process may start no more threads.
+        _start_trimming(os.getpid())
 
 
 @cache

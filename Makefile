@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run serving-wheel serving-check quick test floors floors-torch floors-cuda lint digests fuzz conformance opinfo bench closed-loop gpu-check gpu-rehearsal gpu-pack arm-check conda-check hip-check sycl-check paddle-check pycuda
+.PHONY: run serving-wheel serving-check quick test floors floors-torch floors-cuda lint digests fuzz conformance opinfo bench closed-loop gpu-check gpu-rehearsal gpu-pack arm-check conda-check hip-check sycl-check paddle-check hub-check pycuda
 
 # Warm a small transformer block, serve it, and print its time and error.
 run: .venv/installed
@@ -180,6 +180,10 @@ sycl-check: build/sycl/bin/icpx .venv/installed-dev
 
 build/sycl/bin/icpx:
 	micromamba create --quiet --yes --prefix $(CURDIR)/build/sycl --channel conda-forge 'dpcpp_linux-64=2025.3' intel-opencl-rt
+
+# Compare every family of transformers, and public models of about 4 GB in all, with transformers itself.
+hub-check: .venv/installed-dev
+	CINN_RAY_TEST_DOWNLOADS=1 CINN_RAY_TEST_ALL_CASES=1 $(BIN)/python -m pytest tests/frontends/hub
 
 # Save the tests' models afresh with real Paddle, and one the size of BERT-base, and compare our kernels with it.
 paddle-check: build/paddle-venv/installed .venv/installed-dev

@@ -30,7 +30,7 @@ _PREPOSITIONS = {"reads": "from", "writes": "for", "shares": "with"}
 
 
 def explain(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model file.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model's file or folder, or hf://ORG/NAME.")],
     target: Annotated[
         str | None, typer.Option(metavar="T", help="cpu (this machine), cuda:sm_90, ... Default: what load chooses.")
     ] = None,

@@ -22,7 +22,7 @@ from cinn_ray.util.units import counted
 
 
 def run(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model file.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model's file or folder, or hf://ORG/NAME.")],
     inputs: Annotated[Path, typer.Option(metavar="IN.npz", help="An array for each input, by name.")],
     outputs: Annotated[Path, typer.Option(metavar="OUT.npz", help="Where to write the outputs.")],
     db: DbOption = None,

@@ -1,4 +1,4 @@
-"""Choosing the front end for a model, by its type or by its file's name."""
+"""Choosing the front end for a model, by its type or by its name."""
 
 import os
 from collections.abc import Collection
@@ -33,7 +33,7 @@ def _open(model: ModelSource, fallback: bool, denied: Collection[str]) -> Source
         return open_hub_name(model, fallback, lambda path: _open(path, fallback, denied))
     if isinstance(model, str | os.PathLike) and os.fspath(model).startswith("~") and not is_file(model):
         model = with_home(os.fspath(model))
-    if isinstance(model, str | os.PathLike) and is_file(Path(model, "config.json")):
+    if isinstance(model, str | os.PathLike) and _is_transformers_folder(model):
         from cinn_ray.frontends.hub.repository import Folder
         from cinn_ray.frontends.hub.source import HubSource
 
@@ -47,6 +47,10 @@ def _open(model: ModelSource, fallback: bool, denied: Collection[str]) -> Source
 
         return PaddleSource(*parts)
     return OnnxSource(model, fallback, denied)
+
+
+def _is_transformers_folder(path: str | os.PathLike[str]) -> bool:
+    return any(is_file(Path(path, name)) for name in ("config.json", "model.safetensors"))
 
 
 def _as_paddle(path: str) -> tuple[str, str] | None:

@@ -52,7 +52,7 @@ def _names(sources: Sequence[object]) -> list[str]:
     paths = {
         source: os.path.normpath(Path(source).absolute()) for source in map(str, sources) if not is_hub_name(source)
     }
-    root = os.path.commonpath([Path(path).parent for path in paths.values()] or [""])
+    root = os.path.commonpath([Path(path).parent for path in paths.values()] or [Path()])
     return [os.path.relpath(paths[source], root) if source in paths else source for source in map(str, sources)]
 
 

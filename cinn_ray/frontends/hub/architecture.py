@@ -36,16 +36,21 @@ def find_class(config: Mapping[str, Any], label: str) -> Any:
 
 
 def build_model(model_class: Any, config: Mapping[str, Any], **options: Any) -> Any:
-    """Return the float32 model. Its parameters are untied and have no memory, and only its buffers have values."""
+    """Return the float32 model. What it learns is untied and has no memory, and the rest has its values."""
     parsed = parse_config(model_class, config)
+    # The other ways to run a mixture of experts have shapes that depend on the data, or take only bfloat16.
+    experts = "batched_mm" if model_class._can_set_experts_implementation() else None
     with torch.device("meta"), initialization.no_tie_weights(), initialization.meta_device_safe_creation_ops():
         # A config could otherwise ask for a kernel from the hub, which is code.
         model = model_class._from_config(
-            parsed, dtype=torch.float32, attn_implementation=None, experts_implementation=None, **options
+            parsed, dtype=torch.float32, attn_implementation=None, experts_implementation=experts, **options
         )
-    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, torch.zeros_like(buffer, device="cpu"))
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.requires_grad:  # It is a table, such as one of sines, that a checkpoint may leave out.
+                setattr(module, name, torch.nn.Parameter(torch.zeros_like(parameter, device="cpu"), False))
     with torch.random.fork_rng(devices=[]):
         model.initialize_weights()  # This is how `from_pretrained` fills the buffers that no checkpoint holds.
     return model.eval()

@@ -1,6 +1,10 @@
-"""The ops of transformers' attention, in the forms that let a kernel skip what a mask hides."""
+"""The ops of transformers' attention, masks and pools, in forms that fuse and that skip what a mask hides."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
 
 from cinn_ray.dtypes import DType
 from cinn_ray.errors import UnsupportedError
@@ -35,14 +39,13 @@ def _attention(
     return attention(g, query, key, value, masks, scale, biases=biases).output
 
 
-def _index(call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
+def _index(call: Call, x: Node, indices: Sequence[Node | None]) -> Node | Sequence[Node]:
     """Read a tensor where it lies if each axis is indexed by all its positions in order, as padding masks are."""
     axes = [_counted_axis(each, size, len(call.shape)) for each, size in zip(indices, call.g.shape(x), strict=False)]
     counted = [axis for axis in axes if axis is not None]
     if len(counted) == x.rank and counted == sorted(set(counted)):
         return x
-    result: Node = reader.CONVERTERS["index.Tensor"](call, x, indices)  # type: ignore[assignment]
-    return result
+    return reader.CONVERTERS["index.Tensor"](call, x, indices)
 
 
 def _counted_axis(index: Node | None, size: object, rank: int) -> int | None:
@@ -55,6 +58,27 @@ def _counted_axis(index: Node | None, size: object, rank: int) -> int | None:
     return index.shape.index(size) if inner.op == "iota" and inner.shape == (size,) else None
 
 
+def _put_number(x: Any, indices: Sequence[Any], value: Any, accumulate: bool = False) -> Any:
+    """Write one number under a mask, or at some points of a matrix, by a selection. Audio models pad with both."""
+    if accumulate or value.dim() or any(it is None for it in indices):
+        return NotImplemented
+    if len(indices) == 1 and indices[0].dtype is torch.bool:
+        return torch.where(indices[0][(..., *[None] * (x.dim() - indices[0].dim()))], value.to(x.dtype), x)
+    if not len(indices) == x.dim() == 2 or any(it.dim() != 1 or it.dtype is not torch.int64 for it in indices):
+        return NotImplemented
+    places = map(torch.arange, x.shape)
+    # Indexing the places wraps a negative index, and reports one that is out of bounds.
+    rows, columns = (each == each[index][:, None] for each, index in zip(places, indices, strict=True))
+    return torch.where((rows[:, :, None] & columns[:, None, :]).any(0), value.to(x.dtype), x)
+
+
+def _pool(op: Any, x: Any, sizes: Sequence[int]) -> Any:
+    """Pool whole axes by a mean. PyTorch's own rule then sets strides, with an op that we do not compile."""
+    return x.mean(list(range(-len(sizes), 0)), True) if all(size == 1 for size in sizes) else op.decompose(x, sizes)
+
+
+_POOLS = torch.ops.aten.adaptive_avg_pool1d.default, torch.ops.aten.adaptive_avg_pool2d.default
+DECOMPOSITIONS = {torch.ops.aten.index_put.default: _put_number, **{op: partial(_pool, op) for op in _POOLS}}
 CONVERTERS: dict[str, Converter] = reader.CONVERTERS | {
     "index.Tensor": _index,
     "scaled_dot_product_attention": _attention,

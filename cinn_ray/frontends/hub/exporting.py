@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from cinn_ray.dtypes import DType
 from cinn_ray.errors import ModelError
 from cinn_ray.frontends.hub.binding import Binding
+from cinn_ray.frontends.hub.converters import DECOMPOSITIONS
 from cinn_ray.frontends.hub.inputs import EXPORT_IT, Input, Interface
 from cinn_ray.frontends.torch.deserializing import decompose
 
@@ -71,7 +72,7 @@ class Exporter:
             for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
                 node.target = torch.ops.aten.reshape.default  # A decomposition may change the strides.
             program.graph_module.recompile()
-            return decompose(program)
+            return decompose(program, DECOMPOSITIONS)
 
     def _arguments(self) -> list[Any]:
         inputs = [

@@ -2,9 +2,10 @@
 
 import inspect
 import json
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +26,7 @@ from cinn_ray.graph.contractions.editing import Editor
 from cinn_ray.graph.node import Graph, Node, topological
 
 _MAX_NAMES_SHOWN = 3
+_LOGGERS = ("transformers", "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
 
 
 @dataclass(frozen=True)
@@ -87,11 +89,12 @@ def import_model(
 def _import(
     model_class: Any, config: Mapping[str, Any], tensors: Mapping[str, StoredTensor], allows_fallback: bool
 ) -> ImportedModel:
-    options = {}
-    if "add_pooling_layer" in inspect.signature(model_class).parameters:  # Models for embeddings may leave it out.
-        options["add_pooling_layer"] = any("pooler" in name for name in tensors)
-    model = build_model(model_class, config, **options)
+    model = build_model(model_class, config)
     binding = Binding(model, tensors)
+    lacks_pooler = any("pooler" in name for name in binding.missing) and not any("pooler" in name for name in tensors)
+    if lacks_pooler and "add_pooling_layer" in inspect.signature(model_class).parameters:
+        model = build_model(model_class, config, add_pooling_layer=False)  # Models for embeddings do without one.
+        binding = Binding(model, tensors)
     prefix = f"{model.base_model_prefix}."
     if len({matching.plain_name(name, prefix) for name in tensors}) < len(tensors):
         prefix = ""
@@ -139,10 +142,9 @@ def _roots(graph: Graph) -> list[Node]:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Hide the libraries' advice on code that the user did not write."""
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        transformers.logging.set_verbosity(level)
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, _LOGGERS):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        yield

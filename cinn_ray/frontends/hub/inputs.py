@@ -43,7 +43,8 @@ class Interface:
 def interfaces(model: Any) -> Iterator[Interface]:
     """Yield the ways to call a model, the most general first: images may be of any size, or only of the config's."""
     interface = _interface(model)
-    if image := interface.inputs.get("pixel_values"):
+    # Where attention is cut into windows, the formulas for their padding take PyTorch many minutes.
+    if (image := interface.inputs.get("pixel_values")) and "window_size" not in model.config.to_json_string():
         batch, channels, height, width = image.shape
         assert isinstance(height, int) and isinstance(width, int)
         sizes = {"height": height, "width": width}

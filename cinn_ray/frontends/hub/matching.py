@@ -16,13 +16,14 @@ from cinn_ray.frontends.hub.checkpoint import StoredTensor
 
 # These describe the file, the labels, training or `generate`. The number of labels is in the shape of the head.
 _IRRELEVANT = re.compile(
-    r"""_.*|.*(dropout|pdrop|layerdrop|initializer|_version|attn_implementation|experts_implementation).*
-    |(torch_)?dtype|transformers\.js_config|auto_map|id2label|label2id|problem_type|finetuning_task|tokenizer_class
-    |use_cache|output_(past|attentions|hidden_states)|return_dict|gradient_checkpointing|task_specific_params
-    |(begin_)?suppress_tokens|forced_\w+|min_length|num_beams|do_sample|early_stopping|length_penalty
-    |no_repeat_ngram_size|unsloth_\w+""",
+    r"""_name_or_path|_commit_hash|(transformers|unsloth)_version|transformers\.js_config|auto_map|tokenizer_class
+    |(torch_)?dtype|_?(attn|experts)_implementation\w*|use_cache|output_(past|attentions|hidden_states)|return_dict
+    |id2label|label2id|_num_labels|problem_type|finetuning_task|gradient_checkpointing|initializer_(range|factor)
+    |task_specific_params|(begin_)?suppress_tokens|forced_\w+|min_length|num_beams|do_sample|early_stopping
+    |length_penalty|no_repeat_ngram_size""",
     re.VERBOSE,
 )
+_RATE = re.compile(".*(dropout|pdrop|layerdrop).*")  # As a bool, such a setting may also count outside training.
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _SAMPLING_KEYS = ("bos_token_id", "eos_token_id")  # A classifier may look for these tokens, but no language model does.
 
@@ -101,8 +102,12 @@ def _tensors_digest(tensors: Mapping[str, StoredTensor], prefix: str, ignored: C
 
 def _relevant(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _relevant(each) for key, each in value.items() if not _IRRELEVANT.fullmatch(key)}
+        return {key: _relevant(each) for key, each in value.items() if not _is_irrelevant(key, each)}
     return value
+
+
+def _is_irrelevant(key: str, value: Any) -> bool:
+    return bool(_IRRELEVANT.fullmatch(key) or (_RATE.fullmatch(key) and not isinstance(value, bool)))
 
 
 def _digest(value: Any) -> str:

@@ -12,7 +12,6 @@ from torch.export.graph_signature import InputKind
 from cinn_ray.errors import ModelError
 from cinn_ray.frontends.hub.converters import CONVERTERS
 from cinn_ray.frontends.hub.inputs import EXPORT_IT, Interface
-from cinn_ray.frontends.torch.deserializing import ASSUMED_MINIMUM
 from cinn_ray.frontends.torch.graph_importer import GraphImporter
 from cinn_ray.frontends.torch.reader import op_name
 from cinn_ray.frontends.torch.sizes import Sizes, expression, traced
@@ -40,7 +39,7 @@ class ProgramReader(GraphImporter):
         self._constants = dict(zip(arguments[len(self._inputs) :], constants, strict=True))
         self._constants |= {node: program.constants[name] for node, name in lifted.items()}
         sizes = self._name_dims()
-        self._assumed = [*self._take_assertions(program.graph, sizes), *self._guards(sizes)]
+        self._assumed = [*self._take_assertions(program.graph, sizes), *self._guards()]
         super().__init__(program, output_names, sizes, allows_fallback, CONVERTERS)
 
     def takes_its_ranges(self) -> bool:
@@ -83,19 +82,13 @@ class ProgramReader(GraphImporter):
         graph.eliminate_dead_code()
         return taken
 
-    def _guards(self, sizes: Sizes) -> Iterator[Any]:
+    def _guards(self) -> Iterator[Any]:
         """Yield the conditions on the dims that decided a branch while the model was traced."""
         environment = traced(next(iter(self._inputs.values()))).fake_mode.shape_env
         for guard in environment.guards:
             # PyTorch asks whether sizes differ only to choose strides, which mean nothing to a plan.
             if not (isinstance(guard.expr, sympy.Ne) and _is_in_pytorch(guard.sloc.framework_loc)):
                 yield environment.replace(guard.expr)
-        for symbol in sizes.meanings:
-            limits = environment.var_to_range[symbol]
-            if limits.lower > ASSUMED_MINIMUM and environment.replace(symbol).is_Symbol:
-                yield symbol >= limits.lower
-            if limits.upper.is_Integer:
-                yield symbol <= limits.upper
 
     def _add_sources(self) -> None:
         g, values = self._reader.builder, self._reader.values

@@ -12,7 +12,7 @@ from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.utils._pytree import tree_structure, treespec_dumps
 
 from cinn_ray.errors import ModelError
-from cinn_ray.frontends.torch.decompositions import decompositions
+from cinn_ray.frontends.torch.decompositions import Rule, decompositions
 from cinn_ray.frontends.torch.devices import lacks_cpu_kernel, on_cpu, spell_out_autocast
 from cinn_ray.frontends.torch.reader import CONVERTERS, find_in
 
@@ -67,13 +67,13 @@ def load_decomposed(saved: Mapping[str, Any], payloads: Mapping[str, Any], input
         ) from error
 
 
-def decompose(program: Any) -> Any:
-    """Return an ExportedProgram in the ops that we convert or leave to PyTorch."""
+def decompose(program: Any, rules: Mapping[Any, Rule] | None = None) -> Any:
+    """Return an ExportedProgram in the ops that we convert or leave to PyTorch. `rules` add to the usual ones."""
     # The default table has the composite ops, such as linear, and some of a GPU's own, such as cuDNN's batch norm.
     table = {op: rule for op, rule in torch.export.default_decompositions().items() if _must_decompose(op)}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # PyTorch warns about its own code.
         # Tokens only keep ops such as linalg's checks in order, which our partitions do anyway.
-        return _remove_effect_tokens(program.run_decompositions(table | decompositions()))
+        return _remove_effect_tokens(program.run_decompositions(table | decompositions() | dict(rules or {})))
 
 
 def _must_decompose(op: Any) -> bool:

@@ -82,7 +82,6 @@ SETTINGS = {
     "MT5ForConditionalGeneration": T5,
     "BartForConditionalGeneration": PAIR,
     "BartModel": PAIR,
-    "BartForSequenceClassification": PAIR,
     "MarianMTModel": PAIR,
     "M2M100ForConditionalGeneration": PAIR,
     "PegasusForConditionalGeneration": PAIR,

@@ -10,6 +10,7 @@ from cinn_ray.dtypes import DType
 from cinn_ray.errors import UnsupportedError
 from cinn_ray.frontends.torch import reader
 from cinn_ray.frontends.torch.call import Call, Converter
+from cinn_ray.frontends.torch.decompositions import Rule
 from cinn_ray.graph.attention import attention, window_masks
 from cinn_ray.graph.node import Node
 
@@ -45,7 +46,8 @@ def _index(call: Call, x: Node, indices: Sequence[Node | None]) -> Node | Sequen
     counted = [axis for axis in axes if axis is not None]
     if len(counted) == x.rank and counted == sorted(set(counted)):
         return x
-    return reader.CONVERTERS["index.Tensor"](call, x, indices)
+    usual: Converter = reader.CONVERTERS["index.Tensor"]
+    return usual(call, x, indices)
 
 
 def _counted_axis(index: Node | None, size: object, rank: int) -> int | None:
@@ -78,7 +80,8 @@ def _pool(op: Any, x: Any, sizes: Sequence[int]) -> Any:
 
 
 _POOLS = torch.ops.aten.adaptive_avg_pool1d.default, torch.ops.aten.adaptive_avg_pool2d.default
-DECOMPOSITIONS = {torch.ops.aten.index_put.default: _put_number, **{op: partial(_pool, op) for op in _POOLS}}
+DECOMPOSITIONS: dict[Any, Rule] = {op: partial(_pool, op) for op in _POOLS}
+DECOMPOSITIONS[torch.ops.aten.index_put.default] = _put_number
 CONVERTERS: dict[str, Converter] = reader.CONVERTERS | {
     "index.Tensor": _index,
     "scaled_dot_product_attention": _attention,

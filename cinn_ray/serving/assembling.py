@@ -28,7 +28,8 @@ def assemble(
     def native(plan: Plan, read: Callable[[str], Array], stats: Stats | None = None) -> NativeModel:
         """Return the model for a plan or a subplan that runs only our kernels."""
         assert found.launcher is not None
-        weights = Weights(read, source.lend, packed, source.note_packed, are_deferred=source.is_inside_pytorch)
+        are_deferred = source.is_inside_pytorch and not host.is_gpu  # On a GPU, PyTorch's weights are inputs.
+        weights = Weights(read, source.lend, packed, source.note_packed, are_deferred=are_deferred)
         executor = native_model(plan, weights, found.kernels, found.launcher, host, stats or Stats())
         executor.join(executors)
         return executor

@@ -27,8 +27,10 @@ from cinn_ray.frontends.torch.splitting import RunPart, Splitter
 from cinn_ray.frontends.torch.whole_attention import keep_attention_whole
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.traces import find_traces, save_trace
+from cinn_ray.torch_compile import cuda_api
 from cinn_ray.torch_compile.autograd_wrappers import WrapperSpy, rebuild_wrapper
 from cinn_ray.torch_compile.floats import erase_floats, finding_constant_floats, float_symbol, guard_floats
+from cinn_ray.torch_compile.gpu_running import GpuPartRunner
 from cinn_ray.torch_compile.naming import compiled_name, dim_names
 from cinn_ray.torch_compile.plain_data import NotStorable
 from cinn_ray.torch_compile.running import PartLoader, PartRunner
@@ -53,7 +55,7 @@ class GraphCompiler:
         self._db, self._may_store = options.get("db"), options.get("on_miss") != "error"
         tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
         self._has_gradients = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-        self._is_on_cpu = all(each.is_cpu for each in tensors)
+        self._has_our_devices = all(each.is_cpu or cuda_api.is_usable_gpu(each.device) for each in tensors)
         context = torch._guards.TracingContext.try_get()
         self._environment = context and context.fake_mode and context.fake_mode.shape_env
         self._dim_names = dim_names(self._environment) if self._environment else {}
@@ -154,7 +156,7 @@ class GraphCompiler:
         self._eager = torch.fx.GraphModule(self._module, deepcopy(self._module.graph))
         keep_attention_whole(self._module)
         rescale_rms_norms(self._module)
-        rules, spy = compile_decompositions(self._is_on_cpu, self._has_gradients), WrapperSpy()
+        rules, spy = compile_decompositions(self._has_our_devices, self._has_gradients), WrapperSpy()
         stats.traced += 1
         with finding_constant_floats() as names, spy.watching():
             while True:
@@ -198,10 +200,10 @@ class GraphCompiler:
     def _splitter(self, direction: str, module: Any) -> Splitter:
         placeholders = module.graph.find_nodes(op="placeholder")
         weights = {placeholders[at] for at in self._trace["weights"]} if direction == "forward" else set()
-        return Splitter(module, self._has_gradients, weights)
+        return Splitter(module, self._has_gradients, weights, cuda_api.is_usable_gpu)
 
     def _split(self, direction: str, module: Any) -> Boxed:
-        splitter, runners = self._splitter(direction, module), dict[Part, PartRunner]()
+        splitter, runners = self._splitter(direction, module), dict[Part, RunPart]()
         rewritten = splitter.rewrite(lambda part: runners.setdefault(part, self._runner(part, splitter.symbols)))
         compiled, left = splitter.count(Role.COMPILED), splitter.count(Role.FALLBACK)
         stats.compiled += compiled
@@ -216,10 +218,10 @@ class GraphCompiler:
                 self._is_unsaved = self._may_store and bool(self._trace["part_keys"])
         return self._runnable(rewritten)
 
-    def _runner(self, part: Part, symbols: Mapping[str, str]) -> PartRunner:
+    def _runner(self, part: Part, symbols: Mapping[str, str]) -> RunPart:
         part.dim_names = {dim: self._dim_names.get(symbol, dim) for dim, symbol in symbols.items()}
         part.label = self._name
-        return PartRunner(part, self._loader)
+        return (GpuPartRunner if part.gpu else PartRunner)(part, self._loader)
 
     def _runnable(self, module: Any) -> Boxed:
         """Return the function of a split graph. A new trace is stored once it has run, after its parts' plans."""

@@ -4,67 +4,85 @@ import warnings
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from cinn_ray.backends.cpu.compiler import find_compiler
-from cinn_ray.errors import BuildError, CheckError, InputError, MissError, ModelError
-from cinn_ray.frontends.torch.layouts import Layout
+from cinn_ray.errors import BuildError, CheckError, DatabaseError, InputError, MissError, ModelError, TrustError
+from cinn_ray.frontends.source import Source
 from cinn_ray.frontends.torch.parts import Part
 from cinn_ray.frontends.torch.tensors import holds_its_values
 from cinn_ray.runtime.cpu.model import CpuModel
-from cinn_ray.runtime.model import MAX_BOUND_SHAPES, Shapes
+from cinn_ray.runtime.cuda.model import CudaModel
+from cinn_ray.runtime.model import MAX_BOUND_SHAPES, Model
 from cinn_ray.serving.loader import load
+from cinn_ray.torch_compile.calls import Call, as_tensor, describe_call, input_positions, laid_out
 from cinn_ray.torch_compile.outputs import OutputStorages
 from cinn_ray.torch_compile.stats import stats
 from cinn_ray.torch_compile.watching import address_of
 from cinn_ray.torch_compile.weights import PackedModels
 
-_NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
-
-_models = weakref.WeakValueDictionary[int, CpuModel]()  # This has each loaded model by its `id`, while its graph lives.
+_models = weakref.WeakValueDictionary[int, Model]()  # This has each loaded model by its `id`, while its graph lives.
 
 
 def refresh() -> int:
     """Give every compiled graph the kernels that were stored since it was loaded, and return how many those are."""
-    return sum(model.refresh() for reference in _models.valuerefs() if (model := reference()))
+    try:
+        return sum(model.refresh() for reference in _models.valuerefs() if (model := reference()))
+    finally:
+        PartLoader.refreshes += 1
 
 
 class PartLoader:
     """Loads the models of one graph's parts. They go by key, since a model's layers give equal parts."""
 
+    refreshes = 0  # `refresh` was called so often, and may have found new kernels each time.
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = {"target": "cpu", "threads": torch.get_num_threads(), **options}
-        self._models: dict[str, CpuModel | None] = {}
+        self._models: dict[Hashable, Any] = {}
+        self._unstored: dict[Hashable, int] = {}  # Each model was last found missing after so many refreshes.
 
     def model(self, part: Part, weights: Sequence[int]) -> CpuModel | None:
         """Return a part's model, still without its weights, or None if we fail to compile it."""
-        source = part.source(weights)
-        if source.key not in self._models:
+        return self._load(part.source(weights))  # type: ignore[no-any-return]
+
+    def gpu_model(self, part: Part, ordinal: int, is_tf32: bool) -> CudaModel | None:
+        """Return a part's model for a GPU, or None if we fail to compile it or it has products and is not stored.
+
+        Generic kernels of products are too slow to run, and are compiled only so that `warm --misses` can tune them.
+        """
+        source, precision = part.source(()), self._options["precision"] or ("tf32" if is_tf32 else "")
+        options = {"target": "cuda", "device": ordinal, "precision": precision}
+        if not part.split_around_products or self._options.get("on_miss") == "record":
+            return self._load(source, **options)  # type: ignore[no-any-return]
+        if self._unstored.get(key := (source.key, ordinal, precision)) != self.refreshes:
             try:
-                model: Any = load(source, **self._options)
+                return self._load(source, **options, on_miss="error")  # type: ignore[no-any-return]
+            except (MissError, DatabaseError, TrustError):  # Loading the smaller parts reports a fault of the database.
+                self._unstored[key] = self.refreshes
+        return None
+
+    def _load(self, source: Source, **options: Any) -> Any:
+        key = source.key, *options.values()
+        if key not in self._models:
+            try:
+                model = load(source, **self._options | options)
             except MissError as error:
                 remedy = "Run the model once with on_miss='compile' or 'record' first."  # There is no file to warm.
                 raise MissError(error.problem, remedy) from None
             except (BuildError, ModelError) as error:
-                find_compiler()  # Without one nothing can be compiled, which is an error.
+                if "device" not in options:
+                    find_compiler()  # Without one nothing can be compiled, which is an error.
                 warnings.warn(f"cinn_ray leaves a part of the graph to PyTorch. {error}", stacklevel=1)
                 model = None
             else:
                 _models[id(model)] = model
                 stats.hits += model.stats.hits
                 stats.compiles += model.stats.compiles
-            self._models[source.key] = model
-        return self._models[source.key]
-
-
-class _Call(NamedTuple):
-    """What follows from the dims and from the types and layouts of a call's inputs."""
-
-    shapes: Shapes  # These are of the plan's inputs.
-    copied: list[int]  # Kernels cannot read these of the plan's inputs where they lie.
-    outputs: list[tuple[tuple[int, ...], tuple[int, ...], Any]]  # Each is a shape, strides and a dtype.
+            self._models[key] = model
+        return self._models[key]
 
 
 class PartRunner:
@@ -76,9 +94,8 @@ class PartRunner:
     def __init__(self, part: Part, loader: PartLoader) -> None:
         self.__name__ = "run_part"  # FX names what it calls.
         self._part, self._models = part, PackedModels(part.spec["weights"], partial(loader.model, part))
-        self._dtypes = [getattr(torch, each["dtype"]) for each in part.spec["inputs"]]
         self._positions: dict[tuple[str, ...], list[int]] = {}
-        self._calls: dict[Hashable, _Call | None] = {}
+        self._calls: dict[Hashable, Call | None] = {}
         self._outputs = OutputStorages()
         stats.parts += 1
 
@@ -97,55 +114,22 @@ class PartRunner:
     def _run(self, model: CpuModel, values: Sequence[Any], dims: tuple[int, ...]) -> list[Any] | None:
         """Return the outputs with the strides that were traced, or None if an input has another type than it had."""
         positions = self._input_positions(model.input_names)
-        inputs = [it if isinstance(it, torch.Tensor) else _as_tensor(it) for it in map(values.__getitem__, positions)]
+        inputs = [it if isinstance(it, torch.Tensor) else as_tensor(it) for it in map(values.__getitem__, positions)]
         key = model.input_names, dims, *[(it.shape, it.stride(), it.dtype, holds_its_values(it)) for it in inputs]
         if not (call := self._calls.get(key)):
             if len(self._calls) >= MAX_BOUND_SHAPES:
                 self._calls.clear()
-            if not (call := self._calls.setdefault(key, self._describe(positions, inputs, dims))):
+            if not (call := self._calls.setdefault(key, describe_call(self._part, positions, inputs, dims))):
                 return None
         program = model.program_for(call.shapes)
         for at in call.copied:
-            inputs[at] = _laid_out(inputs[at], self._part.layouts[positions[at]])
+            inputs[at] = laid_out(inputs[at], self._part.layouts[positions[at]])
         outputs = self._outputs.empty(call.outputs)
         hidden = [0] * (len(call.shapes) - len(inputs))
         model.run_at(program, [*map(address_of, inputs), *hidden, *map(torch.Tensor.data_ptr, outputs)])
         return outputs
 
     def _input_positions(self, names: tuple[str, ...]) -> list[int]:
-        """Return where a plan's inputs are among the part's. Its last ones only bring dims."""
         if names not in self._positions:
-            own = names[: len(names) - len(self._part.spec["hidden_dims"])]
-            self._positions[names] = [int(name.removeprefix("x")) for name in own]
+            self._positions[names] = input_positions(self._part, names)
         return self._positions[names]
-
-    def _describe(self, positions: Sequence[int], inputs: Sequence[Any], dims: tuple[int, ...]) -> _Call | None:
-        spec, layouts = self._part.spec, [self._part.layouts[at] for at in positions]
-        for at, tensor, layout in zip(positions, inputs, layouts, strict=True):
-            if tensor.dtype is not self._dtypes[at] or tensor.dim() != len(layout.order):
-                return None
-        shapes = [layout.block_shape(tensor.shape) for layout, tensor in zip(layouts, inputs, strict=True)]
-        types = (getattr(torch, dtype) for dtype, _ in spec["outputs"])
-        return _Call(
-            shapes=(*shapes, *((0, abs(dims[at])) for at in spec["hidden_dims"])),
-            copied=[at for at, tensor in enumerate(inputs) if not _lies_in(tensor, layouts[at])],
-            outputs=[(*layout, dtype) for layout, dtype in zip(self._part.binding(dims).layouts, types, strict=True)],
-        )
-
-
-def _as_tensor(number: Any) -> Any:
-    return torch.tensor(number, dtype=_NUMBER_TYPES.get(type(number)), device="cpu")
-
-
-def _lies_in(tensor: Any, layout: Layout) -> bool:
-    axes = zip(tensor.shape, tensor.stride(), layout.strides(tensor.shape), strict=True)
-    return not tensor.numel() or (holds_its_values(tensor) and all(n == 1 or own == due for n, own, due in axes))
-
-
-def _laid_out(tensor: Any, layout: Layout) -> Any:
-    """Return a copy of a tensor that lies in a block with this layout, and count that."""
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    stats.copies[f"{dtype}{list(tensor.shape)} with strides {tensor.stride()}"] += 1
-    strides = layout.strides(tensor.shape)
-    distinct = tensor.detach()[tuple(slice(None if stride else 1) for stride in strides)]
-    return distinct.new_empty_strided(distinct.shape, strides).copy_(distinct)

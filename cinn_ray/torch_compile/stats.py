@@ -17,6 +17,7 @@ class BackendStats:
     hits: int = 0
     compiles: int = 0
     eager_calls: int = 0  # PyTorch ran this many calls of a graph or a part in our place.
+    too_slow: Counter[str] = field(default_factory=Counter)  # So many calls on a GPU avoided a slow kernel, by reason.
     packs: int = 0  # A part's weights were packed this many times.
     unpacked: Counter[str] = field(default_factory=Counter)  # So many weights were read in place, for each reason.
     copies: Counter[str] = field(default_factory=Counter)  # An input of each type and layout was copied so often.

@@ -64,7 +64,8 @@ class SizedKernel:
             raise InputError("A tensor has more rows than one GPU launch can take. Run it in smaller batches.")
         self.scratch_bytes: int = max(sizes[variant["scratch_bytes"]] for variant in self._variants)
         self.counter_bytes: int = max(sizes[variant["counter_bytes"]] for variant in self._variants)
-        self.stage_count = len(self._variants[0]["stages"])
+        self.best_variant = self._variants[0]  # It runs if the addresses meet its alignments.
+        self.stage_count = len(self.best_variant["stages"])
         # Only the first variant can call a library, whose workspace then follows that variant's scratch memory.
         self._workspace_offset = sizes[self._variants[0]["scratch_bytes"]]
         if self.gemm:

@@ -49,9 +49,9 @@ def decompositions() -> dict[Any, Rule]:
 
 
 @cache
-def compile_decompositions(is_on_cpu: bool, has_gradients: bool) -> dict[Any, Rule]:
+def compile_decompositions(has_our_devices: bool, has_gradients: bool) -> dict[Any, Rule]:
     """Return the rules for `torch.compile`, whose caller expects eager mode's strides and bits."""
-    if not is_on_cpu:  # Ops on a GPU stay with PyTorch, which runs them faster whole.
+    if not has_our_devices:  # Ops on other devices stay with PyTorch, which runs them faster whole.
         return {aten._assert_async.default: _assert_with_message}
     rules = _rules()
     # Eager mode sums these in the half type, in an order of its own.

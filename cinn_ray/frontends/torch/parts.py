@@ -120,6 +120,18 @@ class TracedPart:
             known[node] = as_aten(node.target)(*args, **kwargs)
         return [known[node] for node in self._outputs]
 
+    def as_module(self, dims: Sequence[Any]) -> Any:
+        """Return the part as a graph of its own. It takes these symbolic dims, the inputs, and a binding's sizes."""
+        graph, given = torch.fx.Graph(), [*self._inputs, *self._size_nodes]
+        placeholders = [graph.placeholder(f"x{at}") for at in range(len(dims) + len(given))]
+        for placeholder, value in zip(placeholders, [*dims, *map(traced, given)], strict=True):
+            placeholder.meta["val"] = value
+        copies = dict(zip(given, placeholders[len(dims) :], strict=True))
+        for node in self._nodes:
+            copies[node] = graph.node_copy(node, lambda it: copies.get(it, traced(it)))
+        graph.output([copies[node] for node in self._outputs])
+        return torch.fx.GraphModule({}, graph)
+
     def _convert(self, weights: Container[int]) -> _Converted:
         reader, results = Reader(self._sizes), {}
         g = reader.builder
@@ -145,6 +157,9 @@ class Part:
 
     label = "torch.compile"
     dim_names: Mapping[str, str] = {}
+    gpu: Any = None  # This is PyTorch's device, unless the part runs on the CPU.
+    # A part on a GPU that has products or attention can give the `Splitter` that leaves those to PyTorch.
+    split_around_products: Callable[[], Any] | None = None
 
     def __init__(self, spec: PartSpec, trace: Callable[[], TracedPart]) -> None:
         """`trace` is called only when the part's nodes are needed."""

@@ -1,10 +1,11 @@
 """PyTorch's symbolic sizes as our dims, and the types of its traced values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from cinn_ray.dtypes import DType
 from cinn_ray.errors import UnsupportedError
@@ -53,6 +54,11 @@ class TensorType(NamedTuple):
 def traced(node: FxNode) -> Any:
     """Return what the node gave while it was traced: a fake tensor, a symbolic number, or several."""
     return node.meta.get("val")
+
+
+def tensors_of(nodes: Iterable[FxNode]) -> list[Any]:
+    """Return the tensors that some nodes gave while they were traced."""
+    return [each for each in tree_leaves(list(map(traced, nodes))) if isinstance(each, torch.Tensor)]
 
 
 def expression(size: Any) -> Any:

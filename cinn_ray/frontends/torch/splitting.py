@@ -4,14 +4,15 @@ import operator
 import warnings
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from cinn_ray.errors import ModelError
 from cinn_ray.frontends.torch import sorting
 from cinn_ray.frontends.torch.eager import as_aten
+from cinn_ray.frontends.torch.gpu_rules import device_of, is_contraction, suits_gpu
 from cinn_ray.frontends.torch.layouts import find_layout
 from cinn_ray.frontends.torch.movement import VIEWS
 from cinn_ray.frontends.torch.parts import Part, TracedPart
@@ -20,12 +21,12 @@ from cinn_ray.frontends.torch.pooling import CONVERTERS as POOLS
 from cinn_ray.frontends.torch.reader import find_in, is_item, op_name
 from cinn_ray.frontends.torch.reductions import MATMULS
 from cinn_ray.frontends.torch.resampling import CONVERTERS as RESAMPLINGS
-from cinn_ray.frontends.torch.sizes import FxNode, Sizes, expression, traced
+from cinn_ray.frontends.torch.sizes import FxNode, Sizes, expression, tensors_of, traced
 from cinn_ray.graph.node import postorder
 from cinn_ray.symbolic import dims
 from cinn_ray.symbolic.dims import Dim
 
-RunPart: TypeAlias = Callable[[Sequence[Any], tuple[int, ...]], list[Any]]
+RunPart: TypeAlias = Callable[[Sequence[Any], tuple[int, ...]], Sequence[Any]]
 # Eager mode runs these one element at a time. With gradients, we would have to find the maxima's positions too.
 _FASTER_POOLS = ("avg_pool2d", "max_pool2d_with_indices")
 _CONVOLUTION = torch.ops.aten.convolution.default
@@ -38,9 +39,18 @@ class Splitter:
     outputs alias each other and the inputs just as they would without us.
     """
 
-    def __init__(self, module: Any, has_gradients: bool, weights: Container[FxNode]) -> None:
+    def __init__(
+        self,
+        module: Any,
+        has_gradients: bool,
+        weights: Container[FxNode],
+        is_usable_gpu: Callable[[Any], bool] = lambda _: False,
+        takes_products: bool = True,
+    ) -> None:
         """`weights` are the inputs that are expected to keep their values from call to call."""
         self._module, self._has_gradients, self._weights, self._sizes = module, has_gradients, weights, Sizes()
+        self._gpus = set(filter(is_usable_gpu, {each.device for each in tensors_of(module.graph.nodes)}))
+        self._takes_products = takes_products
         self._origins: dict[Dim, tuple[FxNode, int | None]] = {}  # This has the input and axis that tell each dim.
         for node in module.graph.find_nodes(op="placeholder"):
             self._name_dims(node)
@@ -61,7 +71,7 @@ class Splitter:
         """Count the ops of one role that touch data, by name."""
         nodes = (node for node, own in self._placement.roles.items() if own is role and not is_item(node))
         return Counter(
-            op_name(node) for node in nodes if _tensors([node]) and not (_is_op(node) and node.target.is_view)
+            op_name(node) for node in nodes if tensors_of([node]) and not (_is_op(node) and node.target.is_view)
         )
 
     def rewrite(self, open_part: Callable[[Part], RunPart]) -> Any:
@@ -81,8 +91,12 @@ class Splitter:
             if role is Role.FALLBACK:
                 for node in nodes:
                     self._copy(node)
-            elif outputs := [node for node in nodes if last_use.get(node, at) > at]:
-                self._call_part(nodes, outputs, open_part)
+                continue
+            # Whatever crosses devices is PyTorch's, so the ops of one phase on different devices are independent.
+            for device in dict.fromkeys(map(device_of, nodes)):
+                own = [node for node in nodes if device_of(node) == device]
+                if outputs := [node for node in own if last_use.get(node, at) > at]:
+                    self._call_part(own, outputs, open_part)
         self._copy(output)
         return torch.fx.GraphModule(self._module, self._graph)
 
@@ -113,18 +127,39 @@ class Splitter:
             if node not in inside and not self._sizes.is_dim(node) and not isinstance(traced(node), int | float)
         ]
         gains_by_packing = any(find_in(MATMULS, node.target) or node.target is _CONVOLUTION for node in nodes)
-        traced_part = TracedPart(self._sizes, list(inside), inputs, outputs)
+        traced_part, device = TracedPart(self._sizes, list(inside), inputs, outputs), device_of(nodes[0])
         try:
-            part = Part.of(traced_part, self._weights if gains_by_packing else ())
+            part = Part.of(traced_part, self._weights if gains_by_packing and device not in self._gpus else ())
         except ModelError:  # Each op passed alone, but together they break a limit, or a constant index is too large.
             for node in nodes:
                 self._placement.roles[node] = Role.FALLBACK
                 self._copy(node)
             return
+        if device in self._gpus:
+            part.gpu = device
+            if any(map(is_contraction, nodes)):
+                part.split_around_products = partial(self._split_around_products, traced_part)
         sizes = tuple(map(self._dims.__getitem__, traced_part.dims))
         results = self._graph.call_function(open_part(part), (list(map(self._copy, inputs)), sizes))
         for at, node in enumerate(outputs):
             self._copies[node] = self._graph.call_function(operator.getitem, (results, at))
+
+    def _split_around_products(self, part: TracedPart) -> "Splitter":
+        origins = map(self._origins.__getitem__, part.dims)
+        module = part.as_module([traced(node) if axis is None else traced(node).shape[axis] for node, axis in origins])
+        return Splitter(module, self._has_gradients, (), self._gpus.__contains__, takes_products=False)
+
+    def _suits_its_device(self, node: FxNode, results: Sequence[Any]) -> bool:
+        if results and results[0].device in self._gpus:
+            return suits_gpu(node) and (self._takes_products or not is_contraction(node))
+        others = {each.device for each in [*results, *tensors_of(node.all_input_nodes)] if not each.is_cpu}
+        if unusable := {device.type for device in others - self._gpus}:
+            warnings.warn(
+                f"cinn_ray compiles ops on CPUs and NVIDIA's GPUs, and leaves those on {min(unusable)} to PyTorch.",
+                stacklevel=1,
+            )
+        # An op on a GPU may read a scalar from the host, which must be ready before its part is called.
+        return not others and not (self._gpus and any(not each.dim() for each in results))
 
     def _name_dims(self, node: FxNode) -> None:
         """Name an input's dims by their order, since Dynamo names its symbols after the caller's variables."""
@@ -151,11 +186,8 @@ class Splitter:
 
     def _suits(self, node: FxNode) -> bool:
         """Return whether to compile a node that has a converter. Some are faster or only exact in PyTorch."""
-        results = _tensors([node])
-        if devices := {each.device.type for each in results + _tensors(node.all_input_nodes)} - {"cpu"}:
-            warnings.warn(
-                f"cinn_ray compiles only ops on the CPU, and leaves those on {min(devices)} to PyTorch.", stacklevel=1
-            )
+        results = tensors_of([node])
+        if not self._suits_its_device(node, results):
             return False
         if find_in(MATMULS, node.target) and results[0].dtype.itemsize < 4 and not results[0].is_floating_point():
             return False  # Such a product would be an ordinary reduction.
@@ -186,7 +218,3 @@ def _is_sort_or_scatter(node: FxNode) -> bool:
 
 def _is_op(node: FxNode) -> bool:
     return isinstance(node.target, torch._ops.OpOverload)
-
-
-def _tensors(nodes: Sequence[FxNode]) -> list[Any]:
-    return [each for each in tree_leaves(list(map(traced, nodes))) if isinstance(each, torch.Tensor)]

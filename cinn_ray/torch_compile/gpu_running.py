@@ -184,7 +184,7 @@ class GpuPartRunner:
 def _signature(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype, value.get_device(), holds_its_values(value)
-    return type(value)
+    return type(value).__name__
 
 
 def _misalignment(launch: _Launch, values: Sequence[Any]) -> str:

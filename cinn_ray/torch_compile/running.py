@@ -76,12 +76,11 @@ class PartLoader:
                 if "device" not in options:
                     find_compiler()  # Without one nothing can be compiled, which is an error.
                 warnings.warn(f"cinn_ray leaves a part of the graph to PyTorch. {error}", stacklevel=1)
-                model = None
+                self._models[key] = None
             else:
-                _models[id(model)] = model
+                self._models[key] = _models[id(model)] = model
                 stats.hits += model.stats.hits
                 stats.compiles += model.stats.compiles
-            self._models[key] = model
         return self._models[key]
 
 

@@ -8,6 +8,7 @@ import pytest
 import cinn_ray
 from cinn_ray.errors import UsageError
 from cinn_ray.serving.shape_recorder import flush_all
+from tests.frontends.conftest import by_reference
 from tests.gpu_arrays import new_stream
 from tests.helpers import EXHAUSTIVE
 
@@ -22,12 +23,12 @@ def split(torch):
     from cinn_ray.frontends.torch.placement import Role
     from cinn_ray.frontends.torch.splitting import Splitter
 
-    def split(function, *inputs):
+    def split(function, *inputs, has_gradients=False):
         with FakeTensorMode():
             fakes = [torch.empty(shape, device=device, dtype=dtype) for shape, device, dtype in inputs]
-            module = make_fx(function, compile_decompositions(True, False))(*fakes)
+            module = make_fx(function, compile_decompositions(True, has_gradients))(*fakes)
         weights = set(module.graph.find_nodes(op="placeholder"))
-        splitter, parts = Splitter(module, False, weights, lambda device: device.type == "cuda"), []
+        splitter, parts = Splitter(module, has_gradients, weights, lambda device: device.type == "cuda"), []
         splitter.rewrite(lambda part: parts.append(part) or print)
         return parts, {name.removeprefix("aten.") for name in splitter.count(Role.FALLBACK)}
 
@@ -68,6 +69,24 @@ def test_what_eager_mode_does_better_or_otherwise_on_a_gpu_is_left_to_it(torch, 
 
 
 _CONVOLUTION = [1, 1], [2, 2], [1, 1], False, [0, 0], 1
+
+
+def test_dropout_keeps_the_kernel_whose_numbers_eager_mode_draws(torch, split):
+    _, left = split(lambda x: torch.native_dropout(x, 0.5, True), ((8,), "cuda", torch.float32), has_gradients=True)
+    assert left == {"native_dropout"}
+
+
+def test_the_forms_that_ops_take_only_on_a_gpu_keep_their_float32_results(torch, split):
+    aten, x = torch.ops.aten, (3 * torch.randn(3, 8)).half()
+
+    def function(x):
+        _, mean, factor = aten.native_layer_norm(x, [8], None, None, 0.5)
+        return mean, factor, aten._softmax(x, 1, True), aten._log_softmax(x, 1, True)
+
+    (part,), _ = split(function, (x.shape, "cuda", x.dtype))
+    wide, got = x.float(), by_reference(part.source(()), {"x0": x.numpy()}).values()
+    want = wide.mean(1, True), (wide.var(1, False, True) + 0.5).rsqrt(), wide.softmax(1), wide.log_softmax(1)
+    torch.testing.assert_close(list(map(torch.from_numpy, got)), want)
 
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])

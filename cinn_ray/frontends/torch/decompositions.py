@@ -104,6 +104,8 @@ def _dropout(x: Any, p: float, is_training: bool | None) -> Any:
     """Have PyTorch draw only the mask, with eager mode's numbers. It needs no value of ours, so it splits no part."""
     if is_training is False or not isinstance(p, float) or not 0 < p < 1 or not x.is_contiguous():
         return NotImplemented
+    if not x.is_cpu:
+        return NotImplemented  # On a GPU eager mode has a fused kernel, which draws other numbers than `bernoulli`.
     mask = aten.bernoulli.p(torch.empty(x.shape, dtype=torch.bool, device=x.device), 1 - p)
     return x * mask * (1 / (1 - p)), mask
 

@@ -5,7 +5,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -22,6 +22,8 @@ from cinn_ray.formats.jobs import ADDRESS_VARIABLE, ID_PREFIX, PROGRESS_LINE
 
 _HOST = r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)"
 _CONNECT_SECONDS, _ANSWER_SECONDS, _POLL_SECONDS = 5, 120, 1
+_RETRY_SECONDS = 600
+_GATEWAY_ERRORS = (502, 503, 504)  # A proxy answers so when it cannot reach the server.
 _STOP_SECONDS = 20  # A cancelled job has this long between SIGTERM and SIGKILL.
 
 
@@ -48,6 +50,10 @@ class _NotFoundError(RuntimeError):
     pass
 
 
+class _NoAnswerError(BuildError):
+    pass
+
+
 class _Client(JobSubmissionClient):
     """Ray's client, with timeouts, and with an address that the environment cannot override."""
 
@@ -70,6 +76,8 @@ class _Client(JobSubmissionClient):
         return super()._do_request(method, endpoint, timeout=limits, **options)
 
     def _raise_error(self, r: Any) -> None:
+        if r.status_code in _GATEWAY_ERRORS:
+            raise ConnectionError(f"{r.status_code} {r.reason}")
         raise (_NotFoundError if r.status_code == 404 else RuntimeError)(f"{r.status_code} {r.text.strip()}")
 
 
@@ -128,22 +136,35 @@ class JobServer:
                 pass
         raise UsageError(f"{self.address} has no cinn-ray job {job_id!r}. `cinn-ray jobs ls` lists those that it has.")
 
-    def log(self, job_id: str, follow: bool = False) -> Iterator[str]:
-        """Yield the log so far, and with `follow` each addition until the job ends."""
-        seen = 0
+    def log(self, job_id: str) -> str:
+        """Return the log so far."""
+        return self._record_and_log(job_id)[1]
+
+    def follow(self, job_id: str, write: Callable[[str], None], warn: Callable[[str], None]) -> JobRecord:
+        """Write the log as it grows, and return the job's record once it has ended.
+
+        A job may run for hours, so a server that stops answering is given time to come back.
+        """
+        seen, lost_at = 0, None
         while True:
-            is_last = self.find(job_id).has_ended or not follow  # Asking first means that no last line is missed.
-            with self._translating_errors():
-                text = self._client.get_job_logs(job_id)
-            yield text[seen:]
-            seen = max(seen, len(text))
-            if is_last:
-                return
+            try:
+                record, text = self._record_and_log(job_id)
+            except _NoAnswerError as error:
+                if lost_at is None:
+                    lost_at = time.monotonic()
+                    warn(f"{self.address} does not answer. Trying again for {_RETRY_SECONDS:g} s.")
+                if time.monotonic() - lost_at >= _RETRY_SECONDS:
+                    raise BuildError(f"{error} Gave up after trying for {_RETRY_SECONDS:g} s.") from error
+            else:
+                write(text[seen:])
+                seen, lost_at = max(seen, len(text)), None
+                if record.has_ended:
+                    return record
             time.sleep(_POLL_SECONDS)
 
     def progress(self, job_id: str) -> str:
         """Return how far the job's log says that it has come. Its database may be out of this machine's reach."""
-        lines = re.findall(f"^{PROGRESS_LINE}(.*)", "".join(self.log(job_id)), re.MULTILINE)
+        lines = re.findall(f"^{PROGRESS_LINE}(.*)", self.log(job_id), re.MULTILINE)
         return str(lines[-1]) if lines else ""
 
     def cancel(self, job_id: str) -> JobRecord:
@@ -155,6 +176,11 @@ class JobServer:
         while not (record := self.find(job_id)).has_ended and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS / 4)
         return record
+
+    def _record_and_log(self, job_id: str) -> tuple[JobRecord, str]:
+        record = self.find(job_id)  # Asking first means that an ended job's log is whole.
+        with self._translating_errors():
+            return record, self._client.get_job_logs(job_id)
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
@@ -169,7 +195,7 @@ class JobServer:
                 "RAY_AUTH_MODE=disabled."
             ) from error
         except OSError as error:  # The errors of `requests` are among these.
-            raise BuildError(
+            raise _NoAnswerError(
                 f"No Ray job server answers at {self.address} ({_root_cause(error)}). It listens on the "
                 "dashboard's port, 8265 by default, of a head node that has ray[default] installed."
             ) from error

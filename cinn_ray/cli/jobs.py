@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -126,7 +127,7 @@ def logs(
     if follow:
         follow_log(server, job_id)
     else:
-        print(*server.log(job_id), end="")
+        print(server.log(job_id), end="")
 
 
 @app.command()
@@ -143,8 +144,8 @@ def follow_log(server: "JobServer", job_id: str, stderr: bool = False) -> "JobRe
     """Print the log until the job ends. Leaving early does nothing to the job."""
     errors = console(stderr=True)
     try:
-        for text in server.log(job_id, follow=True):
-            print(text, end="", flush=True, file=sys.stderr if stderr else sys.stdout)
+        write = partial(print, end="", flush=True, file=sys.stderr if stderr else sys.stdout)
+        record = server.follow(job_id, write, lambda text: errors.print(with_margin(f"warning: {text}")))
     except KeyboardInterrupt:
         errors.print()
         cancel = command("cinn-ray", "jobs", "cancel", job_id, "--address", server.address)
@@ -152,7 +153,6 @@ def follow_log(server: "JobServer", job_id: str, stderr: bool = False) -> "JobRe
         raise typer.Exit(INTERRUPTED) from None
     except BuildError as error:
         raise BuildError(f"{error} The job {job_id} may still be running.") from error
-    record = server.find(job_id)
     if record.status != "succeeded":
         errors.print(with_margin(f"{job_id} {record.status}. {record.message}".strip()))
     return record

@@ -255,3 +255,29 @@ def test_install_never_brings_a_second_ray():
     wanted = requirements("cluster", "postgres")
     assert "numpy>=2.0" in wanted and not any(each.startswith(("ray", "pytest")) for each in wanted)
     assert unmet(["numpy>=2.0", "numpy<1"]) == [f"numpy<1 (it has {np.__version__})"]
+
+
+def scripted_server(monkeypatch, *logs):
+    """A job server whose job ends with the last of these logs. In place of one, it may raise an error."""
+    answers, client = list(logs), Mock()
+    monkeypatch.setattr(jobs, "_Client", lambda address: client)
+    monkeypatch.setattr(jobs, "_record", lambda details: Mock(has_ended=len(answers) == 1))
+    monkeypatch.setattr(jobs, "_POLL_SECONDS", 0)
+    client.get_job_logs.side_effect = lambda job_id: Mock(side_effect=[answers.pop(0)])()
+    return jobs.JobServer("127.0.0.1:1")
+
+
+def test_following_a_log_outlasts_a_broken_network_and_repeats_nothing(monkeypatch):
+    lost, written, warnings = TimeoutError("timed out"), [], []
+    server = scripted_server(monkeypatch, "a", lost, lost, "ab", lost, "abc")
+    assert server.follow("cinn-ray-0", written.append, warnings.append).has_ended
+    assert written == ["a", "b", "c"]
+    assert warnings == ["http://127.0.0.1:1 does not answer. Trying again for 600 s."] * 2
+
+
+def test_following_gives_up_on_a_server_that_stays_away_or_refuses(monkeypatch):
+    with pytest.raises(cinn_ray.CinnRayError, match="refused the request: 500"):
+        scripted_server(monkeypatch, RuntimeError("500"), "a").follow("cinn-ray-0", print, pytest.fail)
+    monkeypatch.setattr(jobs, "_RETRY_SECONDS", 0)
+    with pytest.raises(cinn_ray.CinnRayError, match=r"\(timed out\).* Gave up"):
+        scripted_server(monkeypatch, TimeoutError("timed out"), "a").follow("cinn-ray-0", print, print)

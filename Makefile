@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run serving-wheel serving-check quick test floors floors-torch floors-cuda lint digests fuzz conformance opinfo bench closed-loop gpu-check gpu-rehearsal gpu-pack arm-check conda-check hip-check sycl-check paddle-check hub-check pycuda
+.PHONY: run serving-wheel serving-check quick test floors floors-torch floors-cuda lint digests fuzz conformance opinfo bench closed-loop cluster-check gpu-check gpu-rehearsal gpu-pack arm-check conda-check hip-check sycl-check paddle-check hub-check pycuda
 
 # Warm a small transformer block, serve it, and print its time and error.
 run: .venv/installed
@@ -121,6 +121,15 @@ bench: .venv/installed-dev
 # Serve a small model beside a watcher, until it runs tuned. See docs/guide/service.md.
 closed-loop: .venv/installed
 	$(BIN)/python -m benchmarks.closed_loop
+
+# This runs pytest with no way out of the machine, and ends every process that it leaves. It needs root. The shell
+# stays, as the first process, to reap orphans.
+SEALED_PYTEST := unshare --net --pid --fork --kill-child --mount-proc sh -c 'ip link set lo up && "$$@"; exit $$?' - \
+	$(BIN)/python -m pytest --capture=no --tb=short
+
+# A job on four hosts and a database on a fifth, with delay, a partition and a lost host. See docs/internals/testing.md.
+cluster-check: .venv/installed-dev
+	$(SEALED_PYTEST) tests/cluster/check_network.py
 
 # The stages of docs/internals/gpu-pack.md: on this machine's GPU, on an emulated one, and packed for a host without a network.
 GPU_STAGES := correctness models tuning groups decoding

@@ -20,23 +20,28 @@ USER = "tester"
 
 
 class PostgresServer:
-    def __init__(self, programs: Path, folder: Path):
-        self.password, self.port = secrets.token_hex(12), free_port()
+    def __init__(self, programs: Path, folder: Path, address="127.0.0.1", prefix=()):
+        """`prefix` is the start of a command that runs where the address is, which takes root."""
+        self.password, self.address, self.port = secrets.token_hex(12), address, free_port()
+        self._prefix = list(prefix)
         self._programs, self._folder, self._numbers, self._process = programs, folder, itertools.count(), None
         self._how = {"cwd": folder, "stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
         (folder / "password").write_text(self.password)
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
             accounts = {account.pw_name: account for account in pwd.getpwall()}
             account = accounts.get("postgres") or accounts["nobody"]
-            self._how |= {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
+            self._prefix += ["setpriv", f"--reuid={account.pw_uid}", f"--regid={account.pw_gid}", "--clear-groups"]
             for path in (folder, folder / "password"):
                 os.chown(path, account.pw_uid, account.pw_gid)
         options = f"-D data -U {USER} --pwfile=password --auth=scram-sha-256 -E UTF8 --no-locale --no-sync"
-        done = subprocess.run([programs / "initdb", *options.split()], stdout=subprocess.PIPE, text=True, **self._how)
+        command = [*self._prefix, programs / "initdb", *options.split()]
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, **self._how)
         assert done.returncode == 0, done.stdout
+        with (folder / "data/pg_hba.conf").open("a") as rules:
+            rules.write(f"host all all {address}/24 scram-sha-256\n")
 
     def url(self, name):
-        return f"postgresql://{USER}:{self.password}@127.0.0.1:{self.port}/{name}"
+        return f"postgresql://{USER}:{self.password}@{self.address}:{self.port}/{name}"
 
     def execute(self, statement, name="postgres"):
         import psycopg
@@ -56,12 +61,12 @@ class PostgresServer:
 
         if self._process:
             return
-        settings = ["listen_addresses=127.0.0.1", f"port={self.port}", "unix_socket_directories=", "fsync=off"]
+        settings = [f"listen_addresses={self.address}", f"port={self.port}", "unix_socket_directories=", "fsync=off"]
         settings += ["shared_buffers=32MB", "timezone=Asia/Tokyo"]  # Not UTC, so that a time in the wrong zone shows.
         log = self._folder / "log"
         with log.open("a") as output:
             command = [self._programs / "postgres", "-D", "data", *(f"--{setting}" for setting in settings)]
-            self._process = subprocess.Popen(command, stdout=output, **self._how)
+            self._process = subprocess.Popen([*self._prefix, *command], stdout=output, **self._how)
         deadline = time.monotonic() + 60
         while True:
             try:

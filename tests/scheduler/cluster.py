@@ -61,7 +61,7 @@ def running_cluster(nodes=1, environment=None, has_cinn_ray=False, head=None):
     with tempfile.TemporaryDirectory(prefix="cinn-", dir="/tmp", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "ray").mkdir()
-        python, site_packages = _python_without_cinn_ray(folder / "python")
+        python, site_packages = python_without_cinn_ray(folder / "python")
         variables = ray_environment(folder, embedded=True) | {
             "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
             "RAY_TMPDIR": name,  # Or Ray notes this cluster's address in the machine's own /tmp/ray.
@@ -98,7 +98,7 @@ def running_cluster(nodes=1, environment=None, has_cinn_ray=False, head=None):
                     os.killpg(child.pid, signal.SIGKILL)
 
 
-def _python_without_cinn_ray(folder):
+def python_without_cinn_ray(folder):
     venv.create(folder, symlinks=True)
     packages = folder / "lib" / f"python{sys.version_info.major}.{sys.version_info.minor}" / "site-packages"
     for source in filter(Path.is_dir, map(Path, site.getsitepackages())):

@@ -84,8 +84,15 @@ class Source(ABC):
         """Return the model's ops that release 0.1.0 planned wrongly for some input. This must be light."""
         return []
 
+    def read_bits(self, name: str) -> Array:
+        """Return a weight as `read` does, for kernels alone. bfloat16 may come as its bits, in uint16."""
+        return self.read(name)
+
     def lend(self, name: str, rows: int) -> Iterator[Array]:
-        """Yield a weight as a matrix with so many rows, in blocks of rows. Each is valid only until the next."""
+        """Yield a weight as a matrix with so many rows, in blocks of rows. Each is valid only until the next.
+
+        bfloat16 may come as its bits, in uint16.
+        """
         if (values := self.read(name)).size:
             yield values.reshape(rows, -1)
 

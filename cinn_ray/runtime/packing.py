@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequen
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -26,6 +27,8 @@ class Weights:
     note_packed: Callable[[str, Callable[[], Array]], None] = lambda name, unpack: None
     identify: Callable[[str], Hashable] = lambda name: name  # Weights of one identity have the same values.
     are_deferred: bool = False  # If so, the model runs only as the copies that `with_weights` makes.
+    # The plans also share their other constants, but only while one of them holds it, since many fit only one plan.
+    shared: MutableMapping[Hashable, Any] = field(default_factory=WeakValueDictionary)
 
 
 class Layout(NamedTuple):

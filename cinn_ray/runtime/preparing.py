@@ -1,7 +1,8 @@
 """What a model does once, at load: reading and packing its constants, and running the steps that read nothing else."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
+from hashlib import sha256
 from itertools import accumulate
 from typing import Generic, Protocol, TypeVar
 
@@ -10,7 +11,7 @@ import numpy as np
 from cinn_ray.dtypes import Array, DType
 from cinn_ray.formats.formulas import evaluate
 from cinn_ray.formats.manifest import Packing
-from cinn_ray.formats.plan import BufferSpec, KernelStep, Plan
+from cinn_ray.formats.plan import BufferSpec, KernelCall, KernelStep, Plan
 from cinn_ray.runtime.dispatch import BufferKey, KernelTable, Layouts
 from cinn_ray.runtime.packing import Layout, Weights, finish_panels, pack_columns, unpack_columns
 
@@ -48,6 +49,9 @@ class _Preparation(Generic[T]):
         self._plan, self._specs, self._weights, self._memory = plan, plan["buffers"], weights, memory
         self._sizes = evaluate(plan["formulas"], [0] * len(plan["dims"]))
         self._held: dict[BufferKey, T] = {}
+        self._origins: dict[int, Hashable] = {}  # Prepared buffers of one origin have the same values.
+        for step in plan["preparation"]:
+            self._note_origins(step["generic"])
 
     def run(self, used: Sequence[set[BufferKey]], run_step: RunStep[T]) -> dict[BufferKey, T]:
         """Run the steps and pack the matrices. `used` has the buffers of each step, the preparation's first."""
@@ -73,7 +77,26 @@ class _Preparation(Generic[T]):
                 self._held[key] = self._matrix(key, next(staging))
             for expired in [key for key in self._held if last_use.get(key) == position and key not in in_calls]:
                 del self._held[expired]
+        for key in in_calls & self._origins.keys():
+            self._held[key] = self._weights.shared.setdefault(self._identity(key), self._held[key])
         return {key: self._constant(key) for key in in_calls if self._kind(key) in _CONSTANT_KINDS}
+
+    def _note_origins(self, call: KernelCall) -> None:
+        """Name each buffer that a step writes by a digest of the step's group, its dims and all that it reads."""
+        written = [it for it in call["buffers"] if self._kind(it) == "prepared" and it not in self._origins]
+        operands = [None if number in written else self._identity(number) for number in call["buffers"]]
+        digest = sha256(repr((call["fusion_hash"], [self._sizes[row] for row in call["dims"]], operands)).encode())
+        self._origins |= {number: (digest.digest(), call["buffers"].index(number)) for number in written}
+
+    def _identity(self, number: int) -> Hashable:
+        """Return what a constant has in common with those of the model's other plans that have the same values."""
+        spec = self._specs[number]
+        if spec["kind"] == "matrix":
+            parts = [(self._identity(part), *rest) for part, *rest in spec["parts"]]
+            return spec["dtype"], spec.get("rounding"), self._sizes[spec["shape"][0]], *parts
+        if spec["kind"] == "prepared":
+            return self._origins[number]
+        return spec["kind"], self._weights.identify(spec["key"]) if spec["kind"] == "weight" else spec["key"]
 
     def _kind(self, key: BufferKey) -> str:
         return "matrix" if isinstance(key, tuple) else self._specs[key]["kind"]
@@ -95,38 +118,34 @@ class _Preparation(Generic[T]):
             if spec["kind"] == "prepared":
                 self._held[key] = self._memory.allocate(self._sizes[spec["bytes"]])
             else:
-                values = self._weights.read(spec["key"]) if spec["kind"] == "weight" else _literal(spec["key"])
-                self._held[key] = self._memory.upload(values)
+                read = self._weights.read if spec["kind"] == "weight" else _literal
+                # Two weights of equal values stay apart, since a kernel may read one where its owner can change it.
+                identity = spec["kind"], spec["key"]
+                self._held[key] = _once(self._weights.shared, identity, lambda: self._memory.upload(read(spec["key"])))
         return self._held[key]
 
     def _matrix(self, key: tuple[int, Packing], staging: Array) -> T:
-        """Return a packed matrix. One without computed parts is shared with the model's other plans."""
-        if self._computed_parts(key):
-            return self._pack(key, staging)
-        spec, shared = self._specs[key[0]], self._weights.packed
-        parts = [(self._kind(part), self._identity(self._specs[part]), *rest) for part, *rest in spec["parts"]]
-        identity: Hashable = (self._layout(key), spec.get("rounding"), *parts)
-        held: T | None = shared.get(identity)
-        if held is None:
-            held = shared[identity] = self._pack(key, staging)
-        return held
-
-    def _identity(self, part: BufferSpec) -> Hashable:
-        return self._weights.identify(part["key"]) if part["kind"] == "weight" else part["key"]
+        """Return a packed matrix, which the model's other plans share."""
+        shared = self._weights.shared if self._computed_parts(key) else self._weights.packed
+        return _once(shared, (self._layout(key), self._identity(key[0])), partial(self._pack, key, staging))
 
     def _pack(self, key: tuple[int, Packing], staging: Array) -> T:
         """Pack a matrix's parts side by side into the staging bytes, and upload those."""
         spec, layout = self._specs[key[0]], self._layout(key)
-        panels, starts = layout.view(staging), [0, *accumulate(count for _, count, _ in spec["parts"])]
+        # Bits that are only moved need no bfloat16 in numpy, whose import takes longer than the rest of a warm load.
+        is_bits = all(each["dtype"] == DType.BF16 for each in (spec, *(self._specs[it] for it, _, _ in spec["parts"])))
+        form = layout._replace(dtype=DType.U16) if is_bits else layout
+        panels, starts = form.view(staging), [0, *accumulate(count for _, count, _ in spec["parts"])]
         for start, (part, count, is_transposed) in zip(starts, spec["parts"], strict=False):
-            row = 0
+            row, dtype = 0, DType.U16 if is_bits else DType(self._specs[part]["dtype"])
             if is_transposed:
-                for block in self._on_host(part, count):
-                    pack_columns(layout.interleaved(block.T), start + row, panels)
+                for block in self._on_host(part, count, dtype):
+                    pack_columns(form.interleaved(block.T), start + row, panels)
                     row += len(block)
             else:  # No block may end within a word.
-                for block in self._on_host(part, 1 if layout.k % layout.interleave else layout.k // layout.interleave):
-                    lines = layout.interleaved(block.reshape(-1, count))
+                words = 1 if layout.k % layout.interleave else layout.k // layout.interleave
+                for block in self._on_host(part, words, dtype):
+                    lines = form.interleaved(block.reshape(-1, count))
                     pack_columns(lines, start, panels[:, row : row + len(lines)])
                     row += len(lines)
         finish_panels(panels, layout.n, spec.get("rounding"))
@@ -143,16 +162,23 @@ class _Preparation(Generic[T]):
         if part["kind"] == "weight" and part["dtype"] == layout.dtype:
             self._weights.note_packed(part["key"], partial(unpack, [self._sizes[row] for row in part["shape"]]))
 
-    def _on_host(self, part: int, rows: int) -> Iterable[Array]:
-        """Return a constant as a matrix with so many rows, in blocks of rows."""
+    def _on_host(self, part: int, rows: int, dtype: DType) -> Iterable[Array]:
+        """Return a constant's bytes as a matrix of this type with so many rows, in blocks of rows."""
         spec = self._specs[part]
         if spec["kind"] == "weight":
-            return self._weights.lend(spec["key"], rows)
+            return (block.view(dtype.numpy) for block in self._weights.lend(spec["key"], rows))
         if spec["kind"] == "literal":
             raw = _literal(spec["key"])
         else:
             raw = self._memory.download(self._held[part], self._sizes[spec["bytes"]])
-        return [raw.view(DType(spec["dtype"]).numpy).reshape(rows, -1)] if raw.size else []
+        return [raw.view(dtype.numpy).reshape(rows, -1)] if raw.size else []
+
+
+def _once(shared: MutableMapping[Hashable, T], identity: Hashable, make: Callable[[], T]) -> T:
+    held = shared.get(identity)
+    if held is None:
+        held = shared[identity] = make()
+    return held
 
 
 def _literal(digits: str) -> Array:

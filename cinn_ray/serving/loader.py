@@ -7,10 +7,11 @@ import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
+from weakref import WeakValueDictionary
 
 from cinn_ray.compat.plans import stored_hashes
 from cinn_ray.errors import DatabaseError, UsageError
@@ -128,7 +129,7 @@ def load(
 
 @dataclass
 class _Loader:
-    """Loads each plan of one model. They share their packed weights and their stats."""
+    """Loads each plan of one model. They share their constants and their stats."""
 
     finder: PlanFinder
     records_shapes: bool
@@ -137,6 +138,7 @@ class _Loader:
     stats: Stats
     refresher: Refresher
     lost_database: Database | None = None  # This is the user's database, while a temporary one stands in for it.
+    shared: PackedWeights = field(default_factory=WeakValueDictionary)
 
     def load(self, source: Source) -> Model:
         """Return the model for the source's one plan. It raises NeedsSpecialization if that depends on an input."""
@@ -146,7 +148,7 @@ class _Loader:
             self.stats.hits += len(found.groups) - len(found.missing)
             self.stats.compiles += len(found.missing)
             threads, executors = self.finder.host.threads, self.refresher.track(found)
-            loaded = assemble(found, source, self.packed, threads, self.stats, executors)
+            loaded = assemble(found, source, self.packed, self.shared, threads, self.stats, executors)
             if self.records_shapes:
                 loaded.counter = self._recorder(plan, loaded.target)
         if signed_dims(found.plan["inputs"]):

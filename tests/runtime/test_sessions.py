@@ -13,6 +13,7 @@ import cinn_ray
 from cinn_ray.errors import CheckError, InputError, ModelError, OutOfBoundsError, UsageError
 from cinn_ray.frontends.opening import open_model
 from cinn_ray.planning.planner import plan_model
+from cinn_ray.runtime import executor
 from cinn_ray.runtime.binding import Binder
 from cinn_ray.runtime.cpu.stepper import CpuStepper
 from tests.frontends.contrib import contrib, in_onnxruntime
@@ -240,6 +241,23 @@ def test_warm_prepares_sessions_and_a_refresh_reaches_an_open_one(without_ray, t
     logits = [session.run({"input_ids": ids[:, at : at + 1]})["logits"] for at in (1, 2)]
     assert served.stats.generic_calls == 1
     assert_close(np.hstack(logits), all_at_once(DECODER, input_ids=ids)[:, 1:])
+
+
+def test_the_plan_for_sessions_holds_no_constant_a_second_time(db, monkeypatch):
+    held, prepare = [], executor.prepare
+    monkeypatch.setattr(executor, "prepare", lambda *arguments: held.append(prepare(*arguments)) or held[-1])
+    text = """(int64[1, s] ids, float[1, p, 16] past) => (y, present) {
+        x = Gather(table, ids)  present = Concat<axis = 1>(past, x)
+        first = Tanh(v)  second = Tanh(w)  shift = Exp(a)  scale = Exp(b)
+        inner = MatMul(present, first)  moved = Add(inner, shift)
+        outer = MatMul(moved, second)  y = Mul(outer, scale) }"""
+    shapes = {"table": (24, 16), "v": (16, 16), "w": (16, 16), "a": (16,), "b": (16,)}
+    weights = {name: random(*shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+    session, ids = cinn_ray.load(parse(text, **weights), db, "cpu").session(), tokens(1, 3)
+    table, v, w, a, b = weights.values()
+    assert_close(session.run({"ids": ids})["y"], (table[ids] @ np.tanh(v) + np.exp(a)) @ np.tanh(w) * np.exp(b))
+    first, second = ({each.ctypes.data for each in constants.values()} for constants in held)
+    assert len(first) >= len(weights) and second == first
 
 
 def test_a_merged_decoder_takes_the_branch_with_a_past(db):

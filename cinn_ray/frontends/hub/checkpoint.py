@@ -36,8 +36,10 @@ class StoredTensor(NamedTuple):
         return values
 
     def lend(self, dtype: DType, rows: int) -> Iterator[Array]:
-        if self.dtype is DType.BF16 and dtype is DType.F32:  # A shift spares the slow import of numpy's bfloat16.
+        if self.dtype is DType.BF16:  # Its bits spare the slow import of numpy's bfloat16.
             blocks = read_rows(self.data, rows, DType.U16.numpy)
+            if dtype is DType.BF16:
+                return blocks
             return (np.left_shift(block, 16, dtype=np.uint32).view(np.float32) for block in blocks)
         return (block.astype(dtype.numpy, copy=False) for block in read_rows(self.data, rows, self.dtype.numpy))
 
@@ -45,16 +47,17 @@ class StoredTensor(NamedTuple):
 class Checkpoint:
     """The tensors of a model by name. Opening one reads only the files' headers."""
 
-    def __init__(self, place: Folder | Repository) -> None:
+    def __init__(self, place: Folder | Repository, named: object = None) -> None:
+        """Open the file or the index that the config has `named`, or else the one with the usual name."""
         self.files: list[ModelFile] = []
         self.tensors: dict[str, StoredTensor] = {}
-        first = place.find(_WHOLE, _INDEX)
+        first = place.find(_WHOLE, _INDEX) if named is None else _find_named(place, str(named))
         if not first:
             raise ModelError(
                 f"{place.label} has neither {_WHOLE} nor {_INDEX}, and pickled weights are never read. Load the model "
                 "with transformers, and give the folder that its save_pretrained writes."
             )
-        if first.name == _WHOLE:
+        if first.suffix == ".safetensors":
             self._add(first)
             return
         self.files.append(ModelFile(first))
@@ -63,7 +66,7 @@ class Checkpoint:
             raise ModelError(f"{first} has no weight_map from tensors to files. Save the model again.")
         for name in sorted(set(shards.values())):
             if not (shard := place.find(name)):
-                raise ModelError(f"{place.label} lacks {name}, which its {_INDEX} lists. Copy the model again.")
+                raise ModelError(f"{place.label} lacks {name}, which its {first.name} lists. Copy the model again.")
             self._add(shard)
 
     def _add(self, path: Path) -> None:
@@ -77,6 +80,15 @@ class Checkpoint:
         if twice := found.keys() & self.tensors.keys():
             raise ModelError(f"{path} and another shard both hold {min(twice)!r}. Save the model again.")
         self.tensors |= found
+
+
+def _find_named(place: Folder | Repository, name: str) -> Path:
+    if name.endswith((".safetensors", ".safetensors.index.json")) and (path := place.find(name)):
+        return path
+    raise ModelError(
+        f"The config of {place.label} gives {name!r} as its transformers_weights, which is not among its safetensors "
+        "files. Mend the config, or save the model again."
+    )
 
 
 def read_json(file: ModelFile, path: Path) -> dict[str, Any]:

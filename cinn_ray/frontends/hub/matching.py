@@ -20,7 +20,7 @@ _IRRELEVANT = re.compile(
     |(torch_)?dtype|_?(attn|experts)_implementation\w*|use_cache|output_(past|attentions|hidden_states)|return_dict
     |id2label|label2id|_num_labels|problem_type|finetuning_task|gradient_checkpointing|initializer_(range|factor)
     |task_specific_params|(begin_)?suppress_tokens|forced_\w+|min_length|num_beams|do_sample|early_stopping
-    |length_penalty|no_repeat_ngram_size""",
+    |transformers_weights|length_penalty|no_repeat_ngram_size""",
     re.VERBOSE,
 )
 _RATE = re.compile(".*(dropout|pdrop|layerdrop).*")  # As a bool, such a setting may also count outside training.

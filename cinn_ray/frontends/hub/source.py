@@ -43,7 +43,7 @@ class HubSource(Source):
             raise ModelError(f"In {path}, architectures must be a list of the names of classes.")
         self._keeps_half_type = True
         # Its copies share these. The checkpoint opens late, so that an unknown architecture costs no download.
-        self._checkpoint = cache(partial(Checkpoint, place))
+        self._checkpoint = cache(partial(Checkpoint, place, self._config.get("transformers_weights")))
         self._by_plain_name = cache(self._index)
         self._imported = cache(self._import)
 
@@ -59,6 +59,10 @@ class HubSource(Source):
     def read(self, name: str) -> Array:
         tensor, dtype = self._find(name)
         return tensor.read(dtype)
+
+    def read_bits(self, name: str) -> Array:
+        tensor, dtype = self._find(name)
+        return tensor._replace(dtype=DType.U16).read(DType.U16) if dtype is DType.BF16 else tensor.read(dtype)
 
     def lend(self, name: str, rows: int) -> Iterator[Array]:
         tensor, dtype = self._find(name)

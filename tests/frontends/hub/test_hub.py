@@ -108,6 +108,19 @@ def test_any_other_change_is_a_miss(change, warmed, folder):
     assert not plans(warmed, folder)
 
 
+def test_a_config_may_name_another_file_of_weights(folder, load):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: -it for name, it in tensors.items()}, folder / "other.safetensors")
+    before = load(folder).run(IDS)["logits"]
+    edit(folder, transformers_weights="other.safetensors")
+    expected = eager(original(folder), IDS)["logits"]
+    assert not np.allclose(expected, before)
+    assert_close(load(folder).run(IDS)["logits"], expected)
+    edit(folder, transformers_weights="../base/model.safetensors")
+    with pytest.raises(ModelError, match="not among its safetensors files"):
+        load(folder)
+
+
 def test_masks_and_token_types_are_optional(folder, load):
     model, expected = load(folder), original(folder)
     mask, types = np.array([[1, 1, 1], [1, 1, 0]], np.int32), np.array([[0, 1, 1], [0, 0, 1]])
@@ -129,7 +142,8 @@ def test_a_name_is_downloaded_once_and_then_needs_neither_network_nor_torch(warm
     script = f"""
 import pickle, sys
 print(pickle.load(sys.stdin.buffer).run({{"input_ids": {IDS["input_ids"].tolist()}}})["logits"].tolist())
-assert not {{"torch", "transformers", "onnx", "sympy", "huggingface_hub.file_download"}} & sys.modules.keys()
+slow = {{"torch", "transformers", "onnx", "sympy", "ml_dtypes", "huggingface_hub.file_download"}}
+assert not slow & sys.modules.keys()
 """
     settings = os.environ | {"HF_HUB_CACHE": str(hub.root.with_name("hub-cache")), "HF_HUB_OFFLINE": "1"}
     printed = subprocess.run([sys.executable, "-c", script], input=pickled, env=settings, capture_output=True)

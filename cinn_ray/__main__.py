@@ -18,7 +18,8 @@ def main() -> None:
     try:
         run_program()
     finally:
-        gc.freeze()  # The collections at the interpreter's exit then skip all existing objects.
+        if "triton" not in sys.modules:  # Tracing imports it, and it lists each object that is not collected as a leak.
+            gc.freeze()  # The collections at the interpreter's exit then skip all existing objects.
 
 
 if __name__ == "__main__":

@@ -142,3 +142,10 @@ def test_a_stopped_job_leaves_no_process_behind(tmp_path, stop):
     while processes_with(marker) and time.monotonic() < deadline:
         time.sleep(0.2)
     assert not processes_with(marker)
+
+
+def test_a_command_that_has_imported_triton_ends_quietly():
+    pytest.importorskip("triton")
+    script = "import triton, cinn_ray.__main__ as program; program.main()"
+    done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

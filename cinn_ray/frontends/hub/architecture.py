@@ -19,6 +19,11 @@ def find_class(config: Mapping[str, Any], label: str) -> Any:
             f"{label} is quantized, which is not compiled in this format. Use its unquantized model, or a quantized "
             "ONNX file."
         )
+    if model_type in (None, "timm_wrapper") and "pretrained_cfg" in config:
+        raise ModelError(
+            f"{label} is a model of timm, not of transformers. Create it with timm, and export it to an .onnx or a "
+            ".pt2 file, or give it to torch.compile."
+        )
     found = None
     if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
         config_class = transformers.CONFIG_MAPPING[model_type]

@@ -209,6 +209,7 @@ def test_a_download_that_was_cut_off_can_be_repeated(folder, hub, load):
     [
         ({"architectures": ["OwnModel"], "auto_map": {"AutoModel": "own.OwnModel"}}, "'OwnModel'.*is never run"),
         ({"model_type": "own", "architectures": None}, "model type 'own', which transformers .* does not know"),
+        ({"model_type": "absent", "pretrained_cfg": {}}, "is a model of timm"),
         ({"architectures": ["pipeline"]}, "does not know"),
         ({"quantization_config": {"quant_method": "gptq"}}, "is quantized"),
         ({"num_attention_heads": 5}, "cannot build its BertForSequenceClassification.*ValueError"),

@@ -32,10 +32,11 @@ def pack(job: Job, folder: Path, warn: Callable[[str], None]) -> tuple[list[str]
         warn(f"{name} is left out. {problem}")
     models = [replace(model, label=name) for name, own_plans in plans_by_name for model in own_plans]
     job = without_aliases(job, models)
-    dims = dim_names(models, job, is_complete=not skipped)
-    # The job drops the dims that only a skipped model may have, and the input values, which are now in the plans.
-    shapes = tuple((known, weight) for sizes, weight in job.shapes if (known := _only(sizes, dims)))
-    job = replace(job, models=(), ranges=_only(job.ranges, dims), shapes=shapes, values={}, model_settings=())
+    dims = dim_names(models, job, is_complete=bool(models) and not skipped)
+    if skipped:  # The job drops the dims that only a skipped model may have.
+        shapes = tuple((known, weight) for sizes, weight in job.shapes if (known := _only(sizes, dims)))
+        job = replace(job, ranges=_only(job.ranges, dims), shapes=shapes)
+    job = replace(job, models=(), values={}, model_settings=())  # The input values are now in the plans.
     (folder / _JOB).write_text(json.dumps({field.name: getattr(job, field.name) for field in fields(job)}), "utf-8")
     (folder / _PLANS).write_bytes(gzip.compress(json.dumps(list(map(freeze_model, models))).encode()))
     return list(dict.fromkeys(model.label for model in models)), skipped

@@ -329,7 +329,8 @@ def make_job(
         raise UsageError("watch tunes the shapes that servers record, so give it together with misses.")
     if not job.models and not job.misses:
         raise UsageError("There is no model to warm. Give the path of one, or ask for the recorded misses.")
-    if not job.targets and (file or not job.misses):  # Otherwise the recorded shapes name the targets.
+    takes_recorded_targets = job.misses and not (file and (job.models or job.gpus or job.threads))
+    if not job.targets and not takes_recorded_targets:
         job = replace(job, targets=parse_targets(_default_targets(job)))
     if not job.cache and job.workers is None:
         job = replace(job, workers=1)

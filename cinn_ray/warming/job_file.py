@@ -36,7 +36,7 @@ def read_job_file(path: Path, options: Mapping[str, Option]) -> dict[str, Any]:
         if not forms[key].accepts(value):
             shown = "" if key == "db" else f", not {value!r}"  # It may hold a password.
             raise UsageError(f"In {path}, {key} must be {forms[key].description}{shown}.")
-    if not settings.get("models"):
+    if not settings.setdefault("models", []) and not settings.get("misses"):
         raise UsageError(f'{path} names no model. Add a line such as models = ["model.onnx"].')
     models = [model if isinstance(model, dict) else {"path": model} for model in settings["models"]]
     try:

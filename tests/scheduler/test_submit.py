@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -160,6 +161,32 @@ def test_ctrl_c_leaves_a_job_running_and_cancel_stops_it(tmp_path, cluster, star
             assert "is stopped" in run("jobs", "cancel", job_id)[0]
     out, err = run("jobs", "logs", job_id, "--follow")
     assert "Traceback" not in out and err == f"{job_id} stopped.\n"
+
+
+def test_a_submitted_watcher_tunes_what_a_server_records_until_it_is_cancelled(tmp_path, run, postgres_url):
+    (tmp_path / "job.toml").write_text("misses = true\nwatch = true\ntrials = 1")
+    job_id = run("submit", tmp_path / "job.toml", "--db", postgres_url)[0].strip()
+    model, x = cinn_ray.load(save(tmp_path, SCALE, **WEIGHTS), db=postgres_url, on_miss="record"), random(9, 4)
+    model.run({"x": x})
+    model.flush()
+    database, deadline = cinn_ray.KernelDatabase(postgres_url), time.monotonic() + 400
+    while not any(job["kind"] == "round" and job["status"] != "running" for job in database.jobs()):
+        assert time.monotonic() < deadline, run("jobs", "logs", job_id)
+        time.sleep(0.5)
+    model.refresh()
+    untuned_calls = model.stats.untuned_calls + model.stats.generic_calls
+    np.testing.assert_allclose(model.run({"x": x})["y"], x * WEIGHTS["w"] + 0.5, atol=1e-6)
+    assert model.stats.untuned_calls + model.stats.generic_calls == untuned_calls == 1
+    assert "is stopped" in run("jobs", "cancel", job_id)[0]
+    listed = [(job["id"] == job_id, job["kind"], job["status"], job["done"]) for job in database.jobs()]
+    assert listed == [(True, "watch", "stopped", 1), (False, "round", "succeeded", 1)]
+
+
+def test_a_watcher_travels_with_the_ranges_of_the_models_that_it_will_find(tmp_path):
+    (tmp_path / "job.toml").write_text('misses = true\nwatch = true\ndims = { n = "1..8" }')
+    job_archive.pack(make_job(tmp_path / "job.toml"), tmp_path, warn=pytest.fail)
+    job = job_archive.unpack(tmp_path)
+    assert (job.ranges, job.targets) == ({"n": (1, 8)}, ())  # The recorded shapes name the targets.
 
 
 def test_a_wrong_id_or_token_is_one_clear_error(run):

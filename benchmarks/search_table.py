@@ -122,6 +122,8 @@ class RememberingWorkers(LocalWorkers):
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def build(self, method: Callable[..., Any], calls: Calls, deadline: float = math.inf) -> list[Any]:
+        if method is Builder.measure:
+            return super().build(method, calls, deadline)
         distinct = list(dict.fromkeys(calls))
         made = dict(zip(distinct, self._pool.map(partial(_build, self._folder, method), distinct), strict=True))
         return [made[each] for each in calls]

@@ -1,5 +1,6 @@
 """Storing what a job has built and timed, and reading it back for later searches. Each write is one transaction."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -64,7 +65,7 @@ def save_group(
                 counts.append(connection.scalar(sa.select(sa.func.count()).select_from(table).filter_by(**owner)) or 0)
                 if counts[-1] < counts[0] + len(trials):  # Or else an attempt committed, and only its answer was lost.
                     where = owner | {"hardware": hardware}
-                    connection.execute(sa.insert(table), [where | asdict(trial) for trial in trials])
+                    connection.execute(sa.insert(table), [where | vars(trial) for trial in trials])
 
     database.retry(attempt)
 
@@ -82,15 +83,16 @@ def similar_winners(database: Database, summary: str, fusion_hash: str, target: 
     # A join would make PostgreSQL read every kernel while its statistics are stale, as in a job's first minutes.
     a_winner = sa.select(table.c.bucket).where(table.c.fusion_hash == name, *is_winner).limit(1).scalar_subquery()
     others = sa.select(name).where(same_ops, name != fusion_hash, a_winner.is_not(None)).limit(_MAX_SIMILAR_GROUPS)
-    query = sa.select(table.c.bucket, table.c.schedule, table.c.time_us, table.c.default_time_us).limit(
-        _MAX_SIMILAR_ROWS
-    )
+    schedule = sa.cast(table.c.schedule, sa.Text).label("schedule")  # Only the few that are chosen are worth parsing.
+    query = sa.select(table.c.bucket, schedule, table.c.time_us, table.c.default_time_us).limit(_MAX_SIMILAR_ROWS)
     with database.reading() as connection:
         hashes = connection.scalars(others).all()
         rows = connection.execute(query.where(table.c.fusion_hash.in_(hashes), *is_winner)).all() if hashes else []
-    ranked = sorted(rows, key=lambda row: row.default_time_us / row.time_us if row.time_us else 0)
-    trusts_all = database.trusted_keys is None
-    return {row.bucket: row.schedule for row in ranked if trusts_all or is_harmless(row.schedule)}
+    winners: dict[str, dict[str, Any]] = {}
+    for row in sorted(rows, key=lambda row: -row.default_time_us / row.time_us if row.time_us else 0):
+        if row.bucket not in winners and (database.trusted_keys is None or is_harmless(json.loads(row.schedule))):
+            winners[row.bucket] = json.loads(row.schedule)
+    return winners
 
 
 @retried

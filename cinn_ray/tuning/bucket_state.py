@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from functools import lru_cache, partial
+from typing import Any
 
 from cinn_ray.backends.registry import AnySchedule, Workload
 from cinn_ray.formats.buckets import lower_edges
@@ -14,6 +16,12 @@ MIN_SPEEDUP = 1.02  # Smaller differences are noise.
 # Extents differ in how much they say about the right schedule: R more than S, and of a GEMM's, M the most.
 _EXTENT_WEIGHTS = {"S": 1, "R": 2, "B": 1, "M": 3, "N": 2, "K": 1}
 _WEIGHT_OF_A_NAMED_SHAPE = 20
+
+
+@lru_cache(maxsize=4096)
+def stored_form(schedule: AnySchedule) -> dict[str, Any]:
+    """Return a schedule's fields. All its trials and rows share the one dict, so nothing may change it."""
+    return asdict(schedule)
 
 
 class BucketState:
@@ -44,7 +52,7 @@ class BucketState:
         """Record a race's trials, and update the best schedule. The keys and `default` are hashes of binaries."""
         times = {lineup[name]: result for name, result in results.items() if not isinstance(result, Rejected)}
         for name, result in results.items():
-            choices = asdict(lineup[name])
+            choices = stored_form(lineup[name])
             if isinstance(result, Rejected):
                 self.trials.append(Trial(self.label, choices, result.reason, detail=result.detail))
                 if result.reason == "mismatch":
@@ -68,10 +76,11 @@ class BucketState:
 
 def nearest_bucket(label: str, others: Iterable[str]) -> str | None:
     """Return the label among `others` whose extents are nearest to this bucket's, on a logarithmic scale."""
+    return min(others, key=partial(_distance, label), default=None)
 
-    def distance(other: str) -> float:
-        names = (part.partition("=")[0] for part in label.split(","))
-        edges = zip(names, lower_edges(label), lower_edges(other), strict=True)
-        return sum(_EXTENT_WEIGHTS[name] * abs(math.log((mine + 1) / (its + 1))) for name, mine, its in edges)
 
-    return min(others, key=distance, default=None)
+@lru_cache(maxsize=1 << 14)
+def _distance(label: str, other: str) -> float:
+    names = (part.partition("=")[0] for part in label.split(","))
+    edges = zip(names, lower_edges(label), lower_edges(other), strict=True)
+    return sum(_EXTENT_WEIGHTS[name] * abs(math.log((mine + 1) / (its + 1))) for name, mine, its in edges)

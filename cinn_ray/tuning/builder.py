@@ -1,12 +1,12 @@
 """The builder, which turns a group and a schedule into a binary. It needs only a CPU and a compiler."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-from cinn_ray.backends.registry import AnySchedule, backend_for, compiler_versions
+from cinn_ray.backends.registry import AnySchedule, Workload, backend_for, compiler_versions
 from cinn_ray.errors import BuildError, OverLimitError
 from cinn_ray.formats.records import Binary, Point
 from cinn_ray.fusion.info import FusionInfo
@@ -30,6 +30,14 @@ parse_record = lru_cache(maxsize=16)(FusionInfo)  # One object for each record k
 
 class Builder:
     """The worker that lowers and compiles. These are two calls, since many schedules give the same source."""
+
+    def measure(
+        self, record: str, target: str, features: frozenset[str], points: Iterable[Point]
+    ) -> dict[Point, Workload]:
+        """Describe a group at each of some shapes, for the search to propose schedules by."""
+        info = parse_record(record)
+        backend = backend_for(target, info, features)
+        return {point: backend.measure(info, point) for point in points}
 
     def lower(self, record: str, target: str, schedule: AnySchedule, disabled: tuple[str, ...]) -> str | Rejected:
         """Return the source of a group's kernel under a schedule."""

@@ -3,6 +3,7 @@
 import math
 import platform
 import statistics
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from typing import TypeVar
@@ -20,6 +21,9 @@ from cinn_ray.tuning.inputs import Case, InputFactory, concrete_shapes, expected
 from cinn_ray.tuning.rounds import RACE_CUTOFFS, time_in_turns
 from cinn_ray.tuning.task import CpuCapabilities, CpuSpec, DeviceSpec
 
+MAX_KEPT_GROUPS = 32  # A runner keeps the reference's cases for so many groups.
+_MAX_KEPT_BYTES = 256 << 20  # Where they take more than this, it keeps fewer, but no fewer than the next.
+_MIN_KEPT_GROUPS = 4
 _CONFIRMATION_ROUNDS = 7
 _MAX_JUDGED_ELEMENTS = 1 << 27  # The reference holds the scores of attention, which no kernel does.
 
@@ -33,7 +37,7 @@ class Runner:
         self._device = device
         self._inputs = InputFactory()
         self._load = lru_cache(maxsize=256)(device.load)
-        self._cases = lru_cache(maxsize=4)(partial(_make_cases, self._inputs))
+        self._cases = _CaseCache(self._inputs)
 
     def perform(self, device: DeviceSpec, method: Callable[..., T], arguments: Sequence[object]) -> T:
         """Call one of the runner's methods with the device active. All calls come through here."""
@@ -43,6 +47,10 @@ class Runner:
     def check(self, record: str, points: tuple[Point, ...], code: bytes) -> Rejected | None:
         """Compare a kernel with the reference at small shapes."""
         return self._first_mismatch(record, zip(points, self._cases(record, points), strict=True), code)
+
+    def choose_draw(self, record: str, points: tuple[Point, ...]) -> int:
+        """Return the draw of inputs that suited the largest checked shape. Timings use it, and so need no cases."""
+        return max(self._cases(record, points), key=lambda case: sum(values.size for values in case.inputs)).draw
 
     def _first_mismatch(self, record: str, cases: Iterable[tuple[Point, Case]], code: bytes) -> Rejected | None:
         """Run a kernel on each case, and return a rejection for the first that it gets wrong."""
@@ -57,7 +65,7 @@ class Runner:
     def race(
         self,
         record: str,
-        checked_at: tuple[Point, ...],
+        draw: int,
         points: Sequence[Point],
         trusted: bytes,
         codes: Mapping[str, bytes],
@@ -70,7 +78,7 @@ class Runner:
         results: dict[str, float | Rejected] = {}
         times_by_point: dict[str, list[float]] = {name: [] for name in codes}
         for point in points:
-            bench = self._timing_bench(record, checked_at, point)
+            bench = self._timing_bench(record, draw, point)
             running = {name: code for name, code in codes.items() if name not in results}
             results |= self._disagreements(parse_record(record).body, point, bench, trusted, running)
             timers = {name: bench.timer(self._load(code)) for name, code in running.items() if name not in results}
@@ -81,13 +89,11 @@ class Runner:
                     results[name] = math.inf  # It is too far behind to be worth the other points.
         return {name: results.get(name) or statistics.geometric_mean(times) for name, times in times_by_point.items()}
 
-    def confirm(
-        self, record: str, checked_at: tuple[Point, ...], points: Sequence[Point], winner: bytes, default: bytes
-    ) -> Timing:
+    def confirm(self, record: str, draw: int, points: Sequence[Point], winner: bytes, default: bytes) -> Timing:
         """Time two kernels afresh and in turns, since the best of many noisy times flatters its owner."""
         medians: dict[bytes, list[float]] = {winner: [], default: []}
         for point in points:
-            bench = self._timing_bench(record, checked_at, point)
+            bench = self._timing_bench(record, draw, point)
             timers = {code: bench.timer(self._load(code)) for code in medians}
             for code, median in time_in_turns(timers, [math.inf] * (_CONFIRMATION_ROUNDS - 1)).items():
                 medians[code].append(median)
@@ -112,10 +118,8 @@ class Runner:
                 found[name] = Rejected("mismatch", f"At dims {point} it {fault}.")
         return found
 
-    def _timing_bench(self, record: str, checked_at: tuple[Point, ...], point: Point) -> Bench:
-        """Return a bench at a timed shape, with the draw of inputs that suited the largest checked shape."""
+    def _timing_bench(self, record: str, draw: int, point: Point) -> Bench:
         body = parse_record(record).body
-        draw = max(self._cases(record, checked_at), key=lambda case: sum(values.size for values in case.inputs)).draw
         return self._bench(body, point, self._inputs.draw(body, point, draw))
 
     def _bench(self, body: Body, point: Point, inputs: list[Array]) -> Bench:
@@ -128,8 +132,27 @@ def _operand_error(body: Body) -> float:
     return max((weight_rounding(node) for node in body.contractions if node.op == "softmax_dot"), default=0)
 
 
-def _make_cases(inputs: InputFactory, record: str, points: tuple[Point, ...]) -> list[Case]:
-    return [inputs.case(parse_record(record).body, point) for point in points]
+class _CaseCache:
+    """A function from a group and its points to their cases, which keeps those that were last used."""
+
+    def __init__(self, inputs: InputFactory) -> None:
+        self._inputs, self._size = inputs, 0
+        self._kept: OrderedDict[tuple[str, tuple[Point, ...]], tuple[list[Case], int]] = OrderedDict()
+
+    def __call__(self, record: str, points: tuple[Point, ...]) -> list[Case]:
+        key = record, points
+        if key not in self._kept:
+            body = parse_record(record).body
+            cases = [self._inputs.case(body, point) for point in points]
+            elements = sum(math.prod(shape) for point in points for shape in concrete_shapes(body.outputs, body, point))
+            # The bounds of an output are two arrays of doubles.
+            size = sum(values.nbytes for case in cases for values in case.inputs) + 16 * elements
+            self._kept[key], self._size = (cases, size), self._size + size
+        self._kept.move_to_end(key)
+        while len(self._kept) > (_MIN_KEPT_GROUPS if self._size > _MAX_KEPT_BYTES else MAX_KEPT_GROUPS):
+            _, (_, size) = self._kept.popitem(last=False)
+            self._size -= size
+        return self._kept[key][0]
 
 
 class CpuRunner(Runner):

@@ -9,20 +9,21 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
 
-from cinn_ray.backends.registry import AnySchedule, backend_for
+from cinn_ray.backends.registry import AnySchedule, Workload, backend_for
+from cinn_ray.errors import BuildError
 from cinn_ray.formats.buckets import GENERIC
 from cinn_ray.formats.records import Binary, Check, KernelRecord, Point, Status, Timing, Trial
-from cinn_ray.tuning.bucket_state import MIN_SPEEDUP, BucketState, nearest_bucket
+from cinn_ray.tuning.bucket_state import MIN_SPEEDUP, BucketState, nearest_bucket, stored_form
 from cinn_ray.tuning.builder import Builder, Rejected
 from cinn_ray.tuning.candidates import Candidates
 from cinn_ray.tuning.library_search import LibrarySearch, without_library
 from cinn_ray.tuning.runner import Runner
 from cinn_ray.tuning.task import BucketRequest, History, Task, TaskResult, Winners
-from cinn_ray.tuning.workers import Workers
+from cinn_ray.tuning.workers import T, Workers
 
 Report: TypeAlias = Callable[[float], None]
 
@@ -60,6 +61,14 @@ def tune(task: Task, workers: Workers, report: Report = lambda share: None) -> T
     return replace(result, checks=checks)
 
 
+def _required(result: T | Rejected | None, what: str) -> T:
+    """Return the result of a call without a deadline, which the search cannot do without."""
+    if isinstance(result, Rejected):
+        raise BuildError(f"its {what} failed ({result.reason}). {result.detail}")
+    assert result is not None
+    return result
+
+
 def _share_at(number: int, part: float) -> float:
     """Return about how much of a search is done at a part of a round. The defaults count for half a round."""
     return (number - 0.5 + part) / (len(_ROUNDS) + 1)
@@ -90,20 +99,37 @@ class Search:
         self._task, self._workers, self._started = task, workers, time.monotonic()
         self._candidates = Candidates(task, workers)
         self._was_cut_short = False
-        self._info = info = task.info
-        self._backend = backend_for(task.target, info, task.features)
+        self._backend = backend_for(task.target, task.info, task.features)
         self._library = LibrarySearch.of(task, workers, self._candidates, self._backend)
         self._buckets = []
-        for request in map(self._within_time, task.buckets):
-            workload = self._backend.measure(info, request.points[-1])
+        workloads = self._measure_workloads()
+        for request in (self._within_time(each, workloads) for each in task.buckets):
+            workload = workloads[request.points[-1]]
             self._buckets.append(BucketState(request, workload, self._backend.generic, task.history.get(request.label)))
         self._budget = task.trials if task.device else 0
 
-    def _within_time(self, request: BucketRequest) -> BucketRequest:
+    @cached_property
+    def _draw(self) -> int:
+        """The draw of inputs at which candidates are timed."""
+        task = self._task
+        assert task.device
+        (draw,) = self._workers.run(task.device, Runner.choose_draw, [(task.record, task.check_points)], False)
+        return _required(draw, "reference")
+
+    def _measure_workloads(self) -> dict[Point, Workload]:
+        """Describe the group at each shape. A builder does it, since lowering would hold up all other searches."""
+        task = self._task
+        points = {point for each in task.buckets for point in (*each.points, each.smallest or each.points[0])}
+        if not points:
+            return {}
+        (found,) = self._workers.build(Builder.measure, [(task.record, task.target, task.features, frozenset(points))])
+        return _required(found, "lowering")
+
+    def _within_time(self, request: BucketRequest, workloads: Mapping[Point, Workload]) -> BucketRequest:
         """Leave out the shapes that would take this target too long to time. They are only more of the same blocks."""
 
         def seconds(point: Point) -> float:
-            return self._backend.seconds(self._backend.measure(self._info, point))
+            return self._backend.seconds(workloads[point])
 
         limit = seconds(request.smallest or request.points[0]) + _MAX_TIMED_SECONDS
         points = tuple(point for point in request.points if seconds(point) <= limit)
@@ -153,7 +179,7 @@ class Search:
 
     def _generic_row(self, label: str, generic: Binary, trial_budget: int = 0) -> KernelRecord:
         """Return a row that serves a bucket with the generic kernel."""
-        return KernelRecord(label, "untuned", asdict(self._backend.generic), generic, None, trial_budget)
+        return KernelRecord(label, "untuned", stored_form(self._backend.generic), generic, None, trial_budget)
 
     def _checks(self, kernels: Sequence[KernelRecord]) -> dict[str, Check]:
         """Return the verdicts on the binaries that are to be stored, and on those that were found wrong."""
@@ -200,7 +226,7 @@ class Search:
         return {
             label: replace(history.winner, binary=built[schedules[label]])
             if history.is_current or history.winner.status == "untuned"
-            else KernelRecord(label, "inherited", self._stored_form(history), built[schedules[label]])
+            else KernelRecord(label, "inherited", self._winner_as_stored(history), built[schedules[label]])
             for label, history in stored.items()
             if schedules[label] in built
         }
@@ -210,10 +236,10 @@ class Search:
         schedule = self._backend.schedule(history.winner.schedule)
         return schedule if history.is_current or history.rebuild_only else without_library(schedule)
 
-    def _stored_form(self, history: History) -> dict[str, Any]:
+    def _winner_as_stored(self, history: History) -> dict[str, Any]:
         """Return a winner's schedule in its stored spelling if it is unchanged, since a pin needs an equal one."""
         stored, schedule = history.winner.schedule, self._stored_winner(history)
-        return stored if schedule == self._backend.schedule(stored) else asdict(schedule)
+        return stored if schedule == self._backend.schedule(stored) else stored_form(schedule)
 
     def _resume(self, buckets: Sequence[BucketState]) -> None:
         """Start from the stored winners, and note the sources of earlier trials, so that none is raced twice."""
@@ -257,7 +283,7 @@ class Search:
         weights: dict[AnySchedule, float] = defaultdict(float)
         proposers: dict[AnySchedule, list[BucketState]] = defaultdict(list)
         for bucket in buckets:
-            known = {*candidates.outcomes, *bucket.earlier}
+            known = set(candidates.outcomes).union(bucket.earlier)
             proposals = [each for each in dict.fromkeys(self._proposals(bucket)) if each not in known]
             for rank, proposal in enumerate(proposals, start=1):
                 weights[proposal] += bucket.weight / rank
@@ -278,20 +304,27 @@ class Search:
 
     def _proposals(self, bucket: BucketState) -> Iterator[AnySchedule]:
         """Yield the schedules that a bucket would try next, the most promising first."""
-        for winners in (self._task.stored_winners, self._task.hints):
+        for winners in self._known_winners:
             if known := self._nearest_suitable(bucket, winners):
                 yield known
         for before, after in bucket.improvements:  # Changes that helped apart may help together.
-            changes = {name: value for name, value in asdict(after).items() if value != getattr(before, name)}
+            changes = {name: value for name, value in stored_form(after).items() if value != getattr(before, name)}
             combined = replace(bucket.best, **changes)
             if self._backend.suits(combined, bucket.workload):
                 yield combined
         for start in (bucket.best, *bucket.earlier[:_RESTARTS]):  # An earlier job may have tried all around the best.
             yield from self._backend.neighbours(start, bucket.workload)
 
-    def _nearest_suitable(self, bucket: BucketState, winners: Winners) -> AnySchedule | None:
+    @cached_property
+    def _known_winners(self) -> list[dict[str, AnySchedule]]:
+        """The winners that are stored for this group, and then those of similar groups."""
+        return [self._schedules_of(winners) for winners in (self._task.stored_winners, self._task.hints)]
+
+    def _schedules_of(self, winners: Winners) -> dict[str, AnySchedule]:
+        return {label: self._backend.schedule(schedule) for label, schedule in winners.items()}
+
+    def _nearest_suitable(self, bucket: BucketState, schedules: Mapping[str, AnySchedule]) -> AnySchedule | None:
         """Return the winner of the nearest bucket whose schedule suits this one, or None."""
-        schedules = {label: self._backend.schedule(schedule) for label, schedule in winners.items()}
         suitable = (label for label, schedule in schedules.items() if self._backend.suits(schedule, bucket.workload))
         return schedules.get(nearest_bucket(bucket.label, suitable) or "")
 
@@ -302,9 +335,9 @@ class Search:
 
         def call(bucket: BucketState, lineup: Mapping[str, AnySchedule]) -> tuple[object, ...]:
             codes = {name: built[schedule].code for name, schedule in lineup.items()}
-            return task.record, task.check_points, bucket.request.points, built[self._backend.generic].code, codes
+            return task.record, self._draw, bucket.request.points, built[self._backend.generic].code, codes
 
-        lineups = {bucket: lineup for bucket in buckets if (lineup := self._lineup(bucket))}
+        lineups = {bucket: lineup for bucket in buckets if (lineup := self._lineup(bucket, built))}
         calls = [call(bucket, lineup) for bucket, lineup in lineups.items()]
         outcomes = self._workers.time_each(task.device, Runner.race, calls, deadline)
         for count, ((bucket, lineup), results) in enumerate(zip(lineups.items(), outcomes, strict=True), start=1):
@@ -316,9 +349,9 @@ class Search:
             if results:
                 bucket.note_race(lineup, results, built[bucket.default].hash)
 
-    def _lineup(self, bucket: BucketState) -> dict[str, AnySchedule]:
+    def _lineup(self, bucket: BucketState, built: Mapping[AnySchedule, Binary]) -> dict[str, AnySchedule]:
         """Return a bucket's best schedule and its unraced ones, by binary hash, or none if all have been raced."""
-        built, mandatory = self._candidates.built, self._mandatory_candidates(bucket)
+        mandatory = self._mandatory_candidates(bucket)
         lineup = {built[bucket.best].hash: bucket.best}
         for schedule, binary in built.items():
             is_new = binary.hash not in bucket.raced and binary.source not in bucket.earlier_sources
@@ -371,7 +404,7 @@ class Search:
         """Time each bucket's pair of schedules. A pair that kills its runner is left out, and noted as a trial."""
         task, built = self._task, self._candidates.built
         calls = [
-            (task.record, task.check_points, bucket.request.points, *(built[schedule].code for schedule in pair))
+            (task.record, self._draw, bucket.request.points, *(built[schedule].code for schedule in pair))
             for bucket, pair in pairs.items()
         ]
         timings = {}
@@ -379,7 +412,7 @@ class Search:
         for bucket, outcome in zip(pairs, outcomes, strict=True):
             if isinstance(outcome, Rejected):
                 bucket.trials.append(
-                    Trial(bucket.label, asdict(pairs[bucket][0]), outcome.reason, detail=outcome.detail)
+                    Trial(bucket.label, stored_form(pairs[bucket][0]), outcome.reason, detail=outcome.detail)
                 )
             elif outcome:
                 timings[bucket] = outcome
@@ -398,7 +431,8 @@ class Search:
             schedule = self._backend.schedule(timed_here[nearest])
             return schedule if self._library.can_inherit(schedule) else None
 
-        schedules = {bucket: from_library(bucket) or self._nearest_suitable(bucket, winners) for bucket in buckets}
+        known = self._schedules_of(winners) if buckets else {}
+        schedules = {bucket: from_library(bucket) or self._nearest_suitable(bucket, known) for bucket in buckets}
         self._candidates.add(filter(None, schedules.values()))
         built = self._candidates.built
         return [
@@ -418,4 +452,6 @@ class Search:
             budget = max(self._budget, bucket.spent)
         else:
             budget = bucket.spent
-        return KernelRecord(bucket.label, status, asdict(schedule), self._candidates.built[schedule], timing, budget)
+        return KernelRecord(
+            bucket.label, status, stored_form(schedule), self._candidates.built[schedule], timing, budget
+        )

@@ -63,6 +63,13 @@ class CpuCapabilities:
         )
 
 
+def can_serve(capabilities: object, device: DeviceSpec) -> bool:
+    """Return whether a runner that reports these capabilities can take calls for a device."""
+    if isinstance(device, CpuSpec):
+        return isinstance(capabilities, CpuCapabilities) and capabilities.can_run(device)
+    return capabilities == device
+
+
 @dataclass(frozen=True)
 class BucketRequest:
     """A bucket that needs a kernel, and the shapes (points) at which its candidates are timed."""

@@ -1,6 +1,7 @@
 """Run by test_actors.py, in the environment that keeps Ray on loopback."""
 
 import json
+import math
 import os
 import platform
 import sys
@@ -13,7 +14,7 @@ import ray  # noqa: E402
 
 from cinn_ray.backends.cpu.compiler import compile_launcher  # noqa: E402
 from cinn_ray.scheduler import driver  # noqa: E402
-from cinn_ray.scheduler.client import Setup  # noqa: E402
+from cinn_ray.scheduler.messages import Setup  # noqa: E402
 from cinn_ray.scheduler.placement import HardwareRequest  # noqa: E402
 from cinn_ray.scheduler.pool import ActorPool  # noqa: E402
 from cinn_ray.tuning.builder import Builder  # noqa: E402
@@ -31,7 +32,7 @@ entry = GPU_ENTRY if on_gpu else ENTRY
 
 
 class FaultyPool(ActorPool):
-    def build(self, method, calls, deadline):
+    def build(self, method, calls, deadline=math.inf):
         if method is Builder.compile:
             calls = [(target, source.replace(entry, next(faults, "") + entry), False) for target, source, _ in calls]
         return super().build(method, calls, deadline)

@@ -76,7 +76,7 @@ def test_the_cache_is_cleared_only_where_the_data_would_not_stay_in_it(emulator,
     runner, code = GpuRunner(["cuda"]), cubin(GpuSchedule(threads=64, team=8))
     names = "cuMemsetD8Async", "cuEventElapsedTime"
     before = [emulator.calls(name) for name in names]
-    timing = runner.perform(None, Runner.confirm, (only_info(SOFTMAX).text, ((3, 5),), [(rows, 32)], code, code))
+    timing = runner.perform(None, Runner.confirm, (only_info(SOFTMAX).text, 0, [(rows, 32)], code, code))
     fills, samples = (emulator.calls(name) - count for name, count in zip(names, before, strict=True))
     assert timing.time_us > 0
     assert samples >= 7

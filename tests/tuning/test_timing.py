@@ -91,7 +91,7 @@ def test_candidates_go_round_one_set_of_copies_as_large_as_their_models_weights(
     benches = []
     monkeypatch.setattr(CpuBench, "_program", spy)
     runner = CpuRunner({HOST.machine: build_launcher(HOST.name)})
-    arguments = demand.info.text, demand.check_points, [(9,)], code, {"one": code, "other": code}
+    arguments = demand.info.text, 0, [(9,)], code, {"one": code, "other": code}
     runner.perform(CpuSpec(HOST.name, weight_bytes=demand.weight_bytes), Runner.race, arguments)
     assert len(offsets) > 10
     assert offsets == [number % 5 * PAGE for number in range(len(offsets))]

@@ -116,7 +116,8 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python -m benchmarks.scheduler builders --rounds 2
-	$(BIN)/python -m benchmarks.scheduler driver
+	$(BIN)/python -m benchmarks.scheduler calls
+	$(BIN)/python -m benchmarks.scheduler processes
 	$(BIN)/python -m benchmarks.database
 
 # Serve a small model beside a watcher, until it runs tuned. See docs/guide/service.md.

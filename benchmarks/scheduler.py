@@ -1,58 +1,57 @@
 """What the scheduler costs.
 
-    python -m benchmarks.scheduler builders               real builds on Ray, against bare processes
-    python -m benchmarks.scheduler driver [--groups N] [--db URL]   STAND-IN WORK THAT ONLY SLEEPS
+    python -m benchmarks.scheduler builders                      real builds on Ray, against bare processes
+    python -m benchmarks.scheduler calls [--baseline CHECKOUT]   the CPU that a call takes from the job
+    python -m benchmarks.scheduler processes                     the rate of calls by the number of search processes
 
-Both run the real coordinator, searches, actors and database. No worker runs a kernel.
+All run the real coordinator, searches, actors and database. The last two give them STAND-IN WORK THAT ONLY SLEEPS.
 """
 
 import argparse
-import hashlib
+import json
 import math
 import os
+import pickle
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from multiprocessing import get_context
 from pathlib import Path
 
 import onnx
 
+from benchmarks.stand_ins import SleepingBuilder, SleepingRunner, Usage, measure, prepare
 from cinn_ray.backends.cpu.target import TARGETS
+from cinn_ray.backends.registry import backend_for
 from cinn_ray.backends.targets import parse_target
-from cinn_ray.formats.records import Binary
 from cinn_ray.frontends.onnx.source import OnnxSource
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.planning.demand import Demand, collect_demands
 from cinn_ray.planning.planner import plan_model
-from cinn_ray.scheduler.client import RayJob, Setup
-from cinn_ray.scheduler.placement import HardwareRequest, Placement
+from cinn_ray.scheduler.client import RayJob
+from cinn_ray.scheduler.messages import Setup
+from cinn_ray.scheduler.placement import HardwareRequest, Placement, place_targets
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.leases import Leases
+from cinn_ray.tuning.builder import Builder
 from cinn_ray.tuning.search import tune
 from cinn_ray.tuning.task import Task
 from cinn_ray.tuning.workers import LocalWorkers
-from cinn_ray.warming.coordinator import Coordinator, OnProgress
+from cinn_ray.warming.coordinator import Coordinator
 from cinn_ray.warming.job import Job
 from cinn_ray.warming.worklist import find_work
+from tests.scheduler.cluster import running_cluster
 
 TARGET = parse_target("cpu")
 RANGES = {"n": (1, 4096)}
-SLEEP_SECONDS = 0.005
-BINARY_BYTES = 16_000  # About what a real kernel and its source take.
-
-
-class SleepingBuilder:
-    def lower(self, record: str, target: str, schedule: object, disabled: tuple[str, ...]) -> str:
-        time.sleep(SLEEP_SECONDS)
-        return f"{record}{schedule}".ljust(BINARY_BYTES)
-
-    def compile(self, target: str, source: str, may_spill: bool) -> Binary:
-        time.sleep(SLEEP_SECONDS)
-        return Binary(hashlib.sha256(source.encode()).digest().ljust(BINARY_BYTES), source)
+MEASURING_LABEL = {"role": "measure"}
 
 
 def layer_norms(size: int, first: int = 0) -> list[Demand]:
@@ -76,9 +75,7 @@ def workloads() -> list[Demand]:
     return collect_demands(models, {})
 
 
-def on_ray(
-    demands: list[Demand], targets: list[str], db: str | Path, setup: Setup, progress: OnProgress = lambda *_: None
-) -> float:
+def on_ray(demands: list[Demand], targets: list[str], db: str | Path, setup: Setup) -> float:
     """Seconds until the last group is stored, from when the workers have built a few other groups."""
     job, database = Job((), RANGES, tuple(targets), trials=0), Database(db)
     placements = [Placement(target, None) for target in targets]
@@ -86,7 +83,7 @@ def on_ray(
         warm_up = find_work(layer_norms(8, first=-8), placements[:1], job, database)
         Coordinator(job, database, ray_job, math.inf, lambda *_: None).run(warm_up, leases)
         works, start = find_work(demands, placements, job, database), time.perf_counter()
-        Coordinator(job, database, ray_job, math.inf, progress).run(works, leases)
+        Coordinator(job, database, ray_job, math.inf, lambda *_: None).run(works, leases)
         seconds = time.perf_counter() - start
     assert all(work.made and not work.missing for work in works), {work.failure for work in works}
     return seconds
@@ -123,44 +120,96 @@ def compare_builders(rounds: int, folder: Path) -> None:
         print(f"{name}: {statistics.median(plain / ours for plain, ours in times):.0%} of the bare rate ({spelled})")
 
 
-def usage(pid: int) -> tuple[float, float]:
-    """Resident megabytes, and CPU seconds."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return int(fields[21]) * os.sysconf("SC_PAGESIZE") / 1e6, sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK")
+def prepare_stand_ins(folder: Path) -> dict[str, str]:
+    (demand,) = layer_norms(1)
+    points = {point for each in demand.buckets.values() for point in (*each.points, each.smallest) if point}
+    (folder / "workloads").write_bytes(pickle.dumps(Builder().measure(demand.info.text, TARGET, frozenset(), points)))
+    return prepare(folder, demand.info.text, TARGET, backend_for(TARGET, demand.info).generic)
 
 
-def stress_driver(groups: int, db: str | Path) -> None:
-    from benchmarks.scheduler import SleepingBuilder  # By a name that workers can import.
+def stand_in_setup(**options: object) -> Setup:
+    setup = Setup(HardwareRequest([TARGET]), {"stand-in": b""}, builder=SleepingBuilder, cpu_runner=SleepingRunner)
+    return replace(setup, **options)
 
-    demands, marks = layer_norms(groups), []
 
-    def note(done: int, total: int) -> None:
-        if 5 * done // total >= len(marks):
-            (child,) = map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_text().split())
-            marks.append((done / total, time.perf_counter(), *usage(os.getpid()), *usage(child)))
+def stand_in_job(setup: Setup, groups: int, db: str | Path, first: int = 0) -> Usage:
+    """Tune some groups with the default trials, after others that start all workers."""
+    job, database, warm_up = Job((), RANGES, (TARGET,)), Database(db), 2 * setup.workers
+    with RayJob(setup) as ray_job, Leases(database) as leases:
+        placements = place_targets(setup.requested, ray_job.start())
+        while ray_job.process_count < (setup.search_processes or 1):
+            ray_job.receive(0.1)
+        for demands in (layer_norms(warm_up, first), layer_norms(groups, first + warm_up)):
+            works = find_work(demands, placements, job, database)
+            coordinator = Coordinator(job, database, ray_job, math.inf, lambda *_: None)
+            usage = measure(partial(coordinator.run, works, leases))
+            assert all(work.made and not work.missing for work in works), {work.failure for work in works}
+    return usage
 
-    seconds = on_ray(demands, [TARGET], db, Setup(HardwareRequest([]), {}, workers=4, builder=SleepingBuilder), note)
-    print(f"Stand-in work that only sleeps. {groups} groups of {len(demands[0].labels)} kernels, in {Database(db)}")
-    print(f"{'done':>6}{'seconds':>9}{'writer MB':>11}{'CPU s':>8}{'searches MB':>13}{'CPU s':>8}")
-    _, start, _, writer_before, _, searches_before = marks[0]
-    for share, when, writer_mb, writer_cpu, searches_mb, searches_cpu in marks:
-        writer = f"{writer_mb:11.0f}{writer_cpu - writer_before:8.0f}"
-        print(f"{share:6.0%}{when - start:9.0f}{writer}{searches_mb:13.0f}{searches_cpu - searches_before:8.0f}")
-    print(f"{2 * groups / seconds:.0f} tasks a second; each group is two")
+
+def baseline_job(checkout: Path, groups: int, builders: int, db: Path) -> Usage:
+    command = [sys.executable, Path(__file__).with_name("scheduler_baseline.py"), str(groups), str(builders), db]
+    environment = os.environ | {"PYTHONPATH": str(checkout.absolute())}
+    return Usage(*json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout))
+
+
+def cost_of_calls(args: argparse.Namespace, folder: Path) -> Iterator[tuple[str, Usage]]:
+    firsts = count(step=100_000)  # Each job has groups of its own, since --db is one database for all.
+    for builders in args.builders:
+        if args.baseline:
+            yield (
+                f"d920932, {builders} builders",
+                baseline_job(args.baseline, args.groups, builders, folder / f"old-{builders}.db"),
+            )
+        db = args.db or folder / f"{builders}.db"
+        yield f"{builders} builders", stand_in_job(stand_in_setup(workers=builders), args.groups, db, next(firsts))
+
+
+def rate_by_processes(args: argparse.Namespace, folder: Path) -> Iterator[tuple[str, Usage]]:
+    """Run jobs on a cluster with a node that builds and one that measures for each of the most processes."""
+    most, builders, firsts = max(args.processes), max(args.builders), count(step=100_000)
+    with running_cluster(has_cinn_ray=True, head={"num_cpus": 0, "include_dashboard": False}) as cluster:
+        for _ in range(most):
+            cluster.add_machine(num_cpus=builders // most)
+            cluster.add_machine(labels=MEASURING_LABEL)
+        os.environ |= cluster.client_environment
+        requested = HardwareRequest([TARGET], measuring_nodes=["role=measure"])
+        for number, processes in enumerate(args.processes):
+            setup = stand_in_setup(
+                requested=requested, address=cluster.address, workers=builders, search_processes=processes
+            )
+            db = args.db or folder / f"{number}.db"
+            yield f"{processes} of them", stand_in_job(setup, args.groups, db, next(firsts))
+
+
+def print_usage(rows: Iterator[tuple[str, Usage]], groups: int) -> None:
+    print(f"Stand-in work that only sleeps: {groups} groups of eight kernels, with 24 trials. Costs are CPU time.")
+    print(f"{'':22}{'calls':>9}{'calls':>9}{'searches':>22}{'writer':>33}")
+    print(f"{'':22}{'a group':>9}{'a second':>9}{'us a call':>14}{'MB':>8}{'us a call':>14}{'ms a group':>11}{'MB':>8}")
+    for name, usage in rows:
+        rates = f"{usage.calls / groups:9.0f}{usage.calls / usage.seconds:9.0f}"
+        searches = f"{1e6 * usage.search_seconds / usage.calls:14.0f}{usage.search_megabytes:8.0f}"
+        writer = f"{1e6 * usage.writer_seconds / usage.calls:14.0f}{1e3 * usage.writer_seconds / groups:11.1f}"
+        print(f"{name:22}{rates}{searches}{writer}{usage.writer_megabytes:8.0f}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("builders", "driver"))
-    parser.add_argument("--groups", type=int, default=10_000)
+    parser.add_argument("what", choices=("builders", "calls", "processes"))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--groups", type=int, default=300)
+    parser.add_argument("--builders", type=int, nargs="+", default=[4, 32], help="processes takes the largest")
+    parser.add_argument("--processes", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--baseline", type=Path, help="a checkout of d920932, to run first")
     parser.add_argument("--db", help="an empty database that you can throw away: it fills with rubbish")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
         if args.what == "builders":
-            compare_builders(args.rounds, Path(folder))
+            compare_builders(args.rounds, folder)
         else:
-            stress_driver(args.groups, args.db or Path(folder, "kernels.db"))
+            os.environ |= prepare_stand_ins(folder)
+            print_usage((cost_of_calls if args.what == "calls" else rate_by_processes)(args, folder), args.groups)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,12 @@
 A task that waits for resources is the one request that Ray withdraws by itself when its job dies.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import ray
 
+from cinn_ray.scheduler.nodes import NodeSpec
 from cinn_ray.scheduler.placement import HardwareRequest, Resources
 from cinn_ray.scheduler.slots import device_options
 
@@ -46,12 +48,19 @@ def for_missing_hardware(requested: HardwareRequest, found: Resources) -> dict[o
         for resource, families in requested.families.items():
             if not any(each.family in families for each in found.gpus):
                 wanted[resource] = {"num_cpus": 0} | device_options({resource: 1})
-    if requested.threads or requested.uses_cpus:
+    if requested.measuring_nodes:
+        # An autoscaler can bring a node with a label, but none with a given name or address.
+        labels = (name.partition("=") for name in found.absent_names if "=" in name)
+        wanted |= {(key, value): {"num_cpus": 1, "label_selector": {key: value}} for key, _, value in labels}
+    elif requested.threads or requested.uses_cpus:
         max_threads = max((cores.threads for cores in found.cores or ()), default=0)
         wanted |= {count: {"num_cpus": count} for count in requested.threads or [1] if count > max_threads}
     return wanted
 
 
-def for_more_builders(count: int) -> dict[object, dict[str, Any]]:
+def for_more_builders(count: int, nodes: Sequence[NodeSpec]) -> dict[object, dict[str, Any]]:
     """Return the options of a placeholder for each of so many more CPUs."""
-    return {number: {"num_cpus": 1} for number in range(min(count, _MAX_CPU_REQUESTS))}
+    options: dict[str, Any] = {"num_cpus": 1}
+    if measuring := [node.id for node in nodes if node.measuring_names]:  # Their CPUs look free to Ray.
+        options["label_selector"] = {"ray.io/node-id": f"!in({','.join(measuring)})"}
+    return dict.fromkeys(range(min(count, _MAX_CPU_REQUESTS)), options)

@@ -1,20 +1,21 @@
-"""The child process that owns Ray for the length of one job. `client.py` starts it."""
+"""A search process: a child that starts or joins Ray, and runs searches on its share of the nodes."""
 
+import gc
 import logging
 import os
 import shutil
 import socket
 import sys
-import threading
 import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from queue import Empty, SimpleQueue
+from threading import Lock
 
 import ray
 from ray._private.node import Node
@@ -22,20 +23,20 @@ from ray.exceptions import RayError
 
 from cinn_ray.backends.cpu.target import available_threads
 from cinn_ray.backends.gpu.families import family_of
+from cinn_ray.backends.headers import abridge, unabridge
 from cinn_ray.errors import BuildError, CinnRayError
-from cinn_ray.formats.jobs import Progress
 from cinn_ray.scheduler.autoscaling import ResourceRequests, for_missing_hardware, for_more_builders
-from cinn_ray.scheduler.client import Setup
+from cinn_ray.scheduler.messages import Finished, JobState, Setup, Share, Survey
 from cinn_ray.scheduler.metrics import JobMetrics
 from cinn_ray.scheduler.placement import HardwareRequest, Resources, local_resources, place_targets
-from cinn_ray.scheduler.pool import ActorPool
+from cinn_ray.scheduler.pool import MAX_SEARCHES, ActorPool, NoWorkerError
 from cinn_ray.scheduler.slots import device_options
 from cinn_ray.tuning.search import tune
 from cinn_ray.tuning.task import Task, TaskResult
 
 _CONNECT_SECONDS = 10
 _RUNNER_START_SECONDS = 120
-_MAX_SEARCHES = 512  # Each is a thread. Their batches are enough for several times as many workers.
+_STATUS_SECONDS = 0.5
 _OBJECT_STORE_BYTES = 80 << 20  # This is about the least that Ray accepts. Only sources and binaries travel.
 # One node that lives for one job needs no autoscaler, dashboard or log forwarder. `ray.init` has no switch for them,
 # and they take a third of its time.
@@ -88,59 +89,82 @@ def _await_resources(pool: ActorPool, requested: HardwareRequest, requests: Reso
         time.sleep(0.05)
 
 
-def _run_task(task: Task, pool: ActorPool, report: Callable[[float], None]) -> TaskResult:
+def _run_task(ticket: int, task: Task, pool: ActorPool, report: Callable[[float], None]) -> Finished:
+    """Run a search, in which sources lack their headers, and return its result with whole sources."""
     try:
-        return tune(task, pool, report)
+        if task.generic:
+            task = replace(task, generic=replace(task.generic, source=abridge(task.generic.source)))
+        result = tune(task, pool, report)
+        binaries = {id(kernel.binary): kernel.binary for kernel in result.kernels}
+        whole = {key: replace(binary, source=unabridge(binary.source)) for key, binary in binaries.items()}
+        kernels = tuple(replace(each, binary=whole[id(each.binary)]) for each in result.kernels)
+        return Finished(ticket, replace(result, kernels=kernels))
     except CinnRayError as error:
-        return TaskResult(failure=str(error))
+        return Finished(ticket, TaskResult(failure=str(error)), isinstance(error, NoWorkerError))
     except Exception:  # One group's failure must not cost the others their kernels.
-        return TaskResult(failure=f"this is a bug in cinn-ray.\n{traceback.format_exc()}")
+        return Finished(ticket, TaskResult(failure=f"this is a bug in cinn-ray.\n{traceback.format_exc()}"))
 
 
-def _schedule(connection: Connection, setup: Setup, pool: ActorPool, tasks: SimpleQueue[tuple[int, Task]]) -> None:
-    """Run each task's search in a thread, report to the parent, and ask the autoscaler for builders. Never return."""
-    sending, requests = threading.Lock(), ResourceRequests()
+class _Searches:
+    """The searches of this process, each in a thread, and what the parent is told of them."""
 
-    def send(message: object) -> None:
-        with sending:
-            connection.send(message)
+    def __init__(self, connection: Connection, setup: Setup, pool: ActorPool) -> None:
+        self._connection, self._setup, self._pool = connection, setup, pool
+        self._threads, self._sending, self._reporting = ThreadPoolExecutor(MAX_SEARCHES), Lock(), Lock()
+        self._done: dict[int, float] = {}
 
-    def work(number: int, task: Task) -> None:
-        send((number, _run_task(task, pool, lambda share: send((number, share)))))
+    def start(self, ticket: int, task: Task) -> None:
+        def report(share: float) -> None:
+            with self._reporting:
+                self._done[ticket] = share
 
-    resources = _await_resources(pool, setup.requested, requests)
-    capacity = pool.capacity
-    send((resources, capacity))
-    searches, next_poll = ThreadPoolExecutor(_MAX_SEARCHES), 0.0
-    while True:
-        with suppress(Empty):
-            searches.submit(work, *tasks.get(timeout=1))
-        if time.monotonic() > next_poll:
-            next_poll = time.monotonic() + 1
-            requests.keep(for_more_builders((setup.workers or 0) - pool.builder_count if pool.has_backlog else 0))
-            if capacity != min(pool.capacity, _MAX_SEARCHES):
-                capacity = min(pool.capacity, _MAX_SEARCHES)
-                send(capacity)
+        self._threads.submit(lambda: self._send(_run_task(ticket, task, self._pool, report)))
+
+    def watch(self, is_first: bool) -> None:
+        """Keep the parent informed, and never return. The first process also speaks for the cluster as a whole."""
+        pool, setup, requests = self._pool, self._setup, ResourceRequests()
+        resources = _await_resources(pool, setup.requested, requests) if is_first else None
+        last_status = last_nodes = None
+        while True:
+            with self._reporting:
+                done, self._done = self._done, {}
+            status, nodes = replace(pool.status(), done=done), pool.cluster
+            if status != last_status:
+                self._send(last_status := status)
+            if resources:
+                if nodes != last_nodes:
+                    self._send(Survey(resources, last_nodes := nodes))
+                lacking = (setup.workers or 1) - sum(node.builders for node in nodes)
+                requests.keep(for_more_builders(lacking if pool.has_backlog else 0, nodes))
+            time.sleep(_STATUS_SECONDS)
+
+    def _send(self, message: object) -> None:
+        with self._sending:
+            self._connection.send(message)
 
 
 def _serve(connection: Connection) -> None:
     """Take tasks from the parent until it closes its end or dies, or one of our threads fails."""
-    setup: Setup = connection.recv()
+    setup, is_first = connection.recv()
     try:
         start_ray(setup)
     except CinnRayError as error:
         connection.send(error)
         return
-    pool, tasks = ActorPool(setup), SimpleQueue[tuple[int, Task]]()
-    threads, metrics = ThreadPoolExecutor(), JobMetrics(pool)
-    running = [threads.submit(pool.serve), threads.submit(_schedule, connection, setup, pool, tasks)]
+    # What the imports made lives as long as the process, so the collector need not look at it again.
+    gc.freeze()
+    pool = ActorPool(setup, None if is_first else Share(frozenset(), 0))
+    threads, searches, metrics = ThreadPoolExecutor(), _Searches(connection, setup, pool), JobMetrics()
+    running = [threads.submit(pool.serve), threads.submit(searches.watch, is_first)]
     while not any(thread.done() for thread in running):
         if connection.poll(0.5):
             message = connection.recv()
-            if isinstance(message, Progress):
+            if isinstance(message, JobState):
                 metrics.publish(message)
+            elif isinstance(message, Share):
+                pool.own(message)
             else:
-                tasks.put(message)
+                searches.start(*message)
     next(thread for thread in running if thread.done()).result()
 
 

@@ -2,8 +2,7 @@
 
 from ray.util.metrics import Gauge
 
-from cinn_ray.formats.jobs import Progress
-from cinn_ray.scheduler.pool import ActorPool
+from cinn_ray.scheduler.messages import JobState
 
 _GAUGES = {
     "kernels": "Kernels that the job has to build or tune.",
@@ -19,19 +18,19 @@ _GAUGES = {
 class JobMetrics:
     """The gauges of one job, whose id is their tag `job_id`. Prometheus keeps the label `job` for itself."""
 
-    def __init__(self, pool: ActorPool) -> None:
-        self._pool = pool
+    def __init__(self) -> None:
         self._gauges = {name: Gauge(f"cinn_job_{name}", text, ("job_id",)) for name, text in _GAUGES.items()}
 
-    def publish(self, progress: Progress) -> None:
+    def publish(self, state: JobState) -> None:
+        progress = state.progress
         values = {
             "kernels": progress.total,
             "kernels_done": progress.done,
             "kernels_failed": progress.failed,
             "trials": progress.trials,
             "seconds_left": progress.seconds_left,
-            "builders": self._pool.builder_count,
-            "waiting_calls": self._pool.waiting_calls,
+            "builders": state.builders,
+            "waiting_calls": state.waiting_calls,
         }
         for name, value in values.items():
             if value is not None:

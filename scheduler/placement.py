@@ -21,6 +21,7 @@ class HardwareRequest:
     gpus: Sequence[str] = ()  # Each is part of a model's name. If there are none, all models are used.
     threads: Sequence[int] = ()  # If there are none, all the cores of any one node are used.
     wait: float = 0  # Nodes that have this hardware get so many seconds to appear.
+    measuring_nodes: Sequence[str] = ()  # These build nothing, and no others time CPU kernels.
 
     @property
     def uses_gpus(self) -> bool:
@@ -49,6 +50,7 @@ class Resources:
     last_error: str = ""  # It says why a runner could not start.
     is_starting: bool = False  # Some runners have yet to say what they can run.
     may_find_more: bool = False  # Some of those should answer soon, and may have other hardware.
+    absent_names: Sequence[str] = ()  # No node has these names, which the job gives to measuring nodes.
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,11 @@ def local_resources(requested: HardwareRequest) -> Resources:
 
 def place_targets(requested: HardwareRequest, found: Resources) -> list[Placement]:
     """Return a placement for each target, thread count and kind of device. Raise if named hardware is absent."""
+    if found.absent_names:
+        raise BuildError(
+            f"The job names the measuring node {found.absent_names[0]!r}, and no node of the Ray cluster has that host "
+            f"name, address or label. `ray list nodes --detail` shows them.{_waited(requested)}"
+        )
     if requested.uses_gpus:
         for name in requested.gpus:
             if not any(gpu.is_a(name) for gpu in found.gpus):

@@ -1,10 +1,12 @@
 """Worker slots. A node has a builder's slot for each CPU, a runner's for its cores, and a runner's for each GPU."""
 
+import pickle
 import time
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
 from functools import cache, partial
 from typing import Any
 
@@ -13,10 +15,12 @@ from ray._private.worker import global_worker
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cinn_ray.backends.gpu.family import RAY_GPU
+from cinn_ray.scheduler.calls import Call
+from cinn_ray.scheduler.nodes import NodeSpec
+from cinn_ray.scheduler.worker import Chunk, KeptArguments, SentCall, Worker
 from cinn_ray.tuning.gpu_runner import GpuRunner
-from cinn_ray.tuning.task import CpuCapabilities, CpuSpec, DeviceSpec
-
-_USUAL_START_SECONDS = 15
+from cinn_ray.tuning.runner import MAX_KEPT_GROUPS
+from cinn_ray.tuning.task import DeviceSpec, can_serve
 
 
 class AssignedGpuRunner(GpuRunner):
@@ -30,34 +34,84 @@ class AssignedGpuRunner(GpuRunner):
 
 @dataclass(frozen=True)
 class ActorSpec:
-    """The class and the arguments of a slot's actor, and the resources that it asks Ray for."""
+    """The class and the arguments of a slot's worker, and the resources that its actor asks Ray for."""
 
     worker: type
     arguments: tuple[object, ...] = ()
     cpus: int = 0
     resource: str = ""  # The actor takes one unit of this Ray resource.
+    ordinal: int = 0  # It uses this one of the node's devices, unless Ray chooses.
 
 
-@dataclass(eq=False)
-class Call:
-    """One call of a builder's or a runner's method, and the future of its result."""
-
-    method: Callable[..., Any]
-    arguments: tuple[object, ...]
-    device: DeviceSpec | None  # It is None for a call to a builder.
-    is_exclusive: bool  # The node's builders must pause for it.
-    deadline: float  # It must start by this time.monotonic().
-    result: Future[Any] = field(default_factory=Future)
-    crashes: int = 0
-    lost_nodes: int = 0  # So many nodes were lost while they worked on it.
-
-
-class State(Enum):
+class State(IntEnum):
     EMPTY = auto()
-    STARTING = auto()  # A slot stays so while another job has the CPU or GPU.
+    STARTING = auto()
+    DELAYED = auto()  # It has been starting for so long that another job must have its CPU or GPU.
     IDLE = auto()
+    DRAINING = auto()  # It is a CPU runner that waits for its node's builders to finish.
+    BLOCKED = auto()  # It waits for its machine's lock, which another job holds.
     BUSY = auto()
     BROKEN = auto()  # Its actors cannot start or cannot compile, and `last_error` says why.
+
+
+class Builders(Enum):
+    """The two kinds of builders' slots. A runner's kind is what it can run."""
+
+    FREE = auto()
+    PAUSED = auto()
+
+
+class Node:
+    """A node's slots. Its builders are paused while its CPU runner times, or is about to."""
+
+    def __init__(self, spec: NodeSpec) -> None:
+        self.spec, self.is_paused = spec, False
+        self.slots: list[WorkerSlot] = []
+        self.cpu_runner: WorkerSlot | None = None
+        self.building: set[WorkerSlot] = set()  # These builders use a CPU, or are about to.
+
+    def update_pause(self) -> None:
+        runner = self.cpu_runner
+        is_paused = runner is not None and (runner.state is State.DRAINING or runner.is_timing)
+        if is_paused != self.is_paused:
+            self.is_paused = is_paused
+            for slot in self.slots:
+                if slot.is_builder:
+                    slot.refile()
+
+
+class SlotIndex:
+    """All slots by kind and state, so that no event has to look through them."""
+
+    def __init__(self) -> None:
+        self._slots: dict[tuple[object, State], dict[WorkerSlot, None]] = defaultdict(dict)
+        self._places: dict[WorkerSlot, dict[WorkerSlot, None]] = {}
+        self._kinds: dict[object, None] = {}
+        self._kinds_serving: dict[DeviceSpec | None, list[object]] = {}
+        self.changed_nodes: set[Node] = set()
+
+    def file(self, slot: "WorkerSlot", kind: object) -> None:
+        self.remove(slot)
+        self._places[slot] = place = self._slots[kind, slot.state]
+        place[slot] = None
+        if kind not in self._kinds:
+            self._kinds[kind], self._kinds_serving = None, {}
+
+    def remove(self, slot: "WorkerSlot") -> None:
+        self._places.pop(slot, {}).pop(slot, None)
+
+    def find(self, device: DeviceSpec | None, *states: State) -> list[dict["WorkerSlot", None]]:
+        """Return the live sets of the slots in these states that serve a device. None means unpaused builders."""
+        if (kinds := self._kinds_serving.get(device)) is None:
+            kinds = [kind for kind in self._kinds if can_serve(kind, device)] if device else [Builders.FREE]
+            self._kinds_serving[device] = kinds
+        return [self._slots[kind, state] for kind in kinds for state in states]
+
+    def count(self, device: DeviceSpec | None, *states: State) -> int:
+        return sum(map(len, self.find(device, *states)))
+
+    def count_builders(self, *states: State) -> int:
+        return sum(len(self._slots[kind, state]) for kind in Builders for state in states)
 
 
 class WorkerSlot:
@@ -67,61 +121,95 @@ class WorkerSlot:
     """
 
     def __init__(
-        self, node: str, spec: ActorSpec, on_reply: Callable[["WorkerSlot", object, Future[Any]], None]
+        self,
+        node: Node,
+        spec: ActorSpec,
+        index: SlotIndex,
+        on_reply: Callable[["WorkerSlot", object, Future[Any]], None],
     ) -> None:
-        self.node, self.spec, self._on_reply = node, spec, on_reply
+        self.node, self.spec, self._index, self._on_reply = node, spec, index, on_reply
+        self.is_builder = bool(spec.cpus)
         self.actor: Any = None
         self.capabilities: object = None  # Its last actor said that it can run this.
-        self.call: Call | None = None
+        self.calls: list[Call] = []
+        self.groups: OrderedDict[object, None] = OrderedDict()  # Its runner has their cases. The newest is last.
         self.failed_starts, self.last_error = 0, ""
         self.started_at = 0.0
+        self._kept = KeptArguments()
         self.enter(State.EMPTY)
-
-    @property
-    def is_builder(self) -> bool:
-        return bool(self.spec.cpus)
 
     @property
     def seconds_in_state(self) -> float:
         return time.monotonic() - self._entered_at
 
     @property
-    def is_starting_up(self) -> bool:
-        """Whether its actor is starting, and not for so long that another job must have its CPU or GPU."""
-        return self.state is State.STARTING and self.seconds_in_state < _USUAL_START_SECONDS
+    def is_starting(self) -> bool:
+        return self.state in (State.STARTING, State.DELAYED)
 
     @property
-    def uses_cpu(self) -> bool:
-        return self.state is State.BUSY or self.is_starting_up
+    def is_timing(self) -> bool:
+        return bool(self.calls) and self.calls[0].batch.is_exclusive
 
     def enter(self, state: State) -> None:
         self.state, self._entered_at = state, time.monotonic()
+        if self.is_builder and state in (State.STARTING, State.BLOCKED, State.BUSY):
+            self.node.building.add(self)
+        else:
+            self.node.building.discard(self)
+        if self.node.is_paused or not self.is_builder:
+            self._index.changed_nodes.add(self.node)
+        self.refile()
+
+    def refile(self) -> None:
+        builders = Builders.PAUSED if self.node.is_paused else Builders.FREE
+        self._index.file(self, builders if self.is_builder else self.capabilities)
 
     def serves(self, device: DeviceSpec | None) -> bool:
         """Return whether the slot can take calls for this device. None stands for a builder."""
-        if isinstance(device, CpuSpec):
-            return isinstance(self.capabilities, CpuCapabilities) and self.capabilities.can_run(device)
-        return self.is_builder if device is None else self.capabilities == device
+        return self.is_builder if device is None else can_serve(self.capabilities, device)
 
     def start(self) -> None:
-        spec, here = self.spec, NodeAffinitySchedulingStrategy(self.node, soft=False)
+        spec, here = self.spec, NodeAffinitySchedulingStrategy(self.node.spec.id, soft=False)
         devices = device_options({spec.resource: 1} if spec.resource else {})
-        actor = _actor_class(spec.worker).options(num_cpus=spec.cpus, scheduling_strategy=here, **devices)
-        self.actor, self.started_at = actor.remote(*spec.arguments), time.monotonic()
+        actor = _actor_class().options(num_cpus=spec.cpus, scheduling_strategy=here, **devices)
+        self.actor = actor.remote(pickle.dumps((spec.worker, spec.arguments)), spec.resource, spec.ordinal)
+        self.started_at = time.monotonic()
         self._ask(State.STARTING, self.actor.__ray_ready__ if self.is_builder else self.actor.capabilities)
 
-    def perform(self, call: Call) -> None:
-        self.call = call
-        if call.device is None:
-            self._ask(State.BUSY, getattr(self.actor, call.method.__name__), *call.arguments)
+    def perform(self, calls: list[Call], seconds: float) -> None:
+        """Send a chunk of calls, of which the actor begins none after so many seconds, or after its deadline."""
+        self.calls, refer = calls, self._kept.refer
+        sent: list[SentCall]
+        if self.is_builder:  # Each source goes to a builder once, and pickle itself shares a chunk's records.
+            sent = [(None, call.batch.method, list(call.arguments)) for call in calls]
         else:
-            self._ask(State.BUSY, self.actor.perform, call.device, call.method, call.arguments)
+            sent = [(call.batch.device, call.batch.method, list(map(refer, call.arguments))) for call in calls]
+            for call in calls:
+                self.groups[call.batch.group] = None
+                self.groups.move_to_end(call.batch.group)
+            while len(self.groups) > MAX_KEPT_GROUPS:
+                self.groups.popitem(last=False)
+        seconds = min(seconds, min(call.batch.deadline for call in calls) - time.monotonic())
+        chunk = Chunk(sent, self.is_timing, seconds, *self._kept.take_changes())
+        self._ask(State.BUSY, self.actor.perform, pickle.dumps(chunk))
+
+    def await_lock(self) -> None:
+        self._ask(State.BLOCKED, self.actor.await_lock, self.is_timing)
+
+    def release_lock(self) -> None:
+        self.actor.release_lock.remote()
+        self.enter(State.IDLE)
+
+    def take_calls(self) -> list[Call]:
+        calls, self.calls = self.calls, []
+        return calls
 
     def kill_actor(self) -> None:
         """Kill the actor, which is the only way to stop native code, or to get a GPU back after a fault."""
         if self.actor is not None:
             ray.kill(self.actor)
-        self.actor = None
+        self.actor, self._kept = None, KeptArguments()
+        self.groups.clear()
         self.enter(State.EMPTY)
 
     def _ask(self, state: State, method: Any, *arguments: object) -> None:
@@ -135,5 +223,5 @@ def device_options(counts: Mapping[str, int]) -> dict[str, Any]:
 
 
 @cache
-def _actor_class(worker: type) -> Any:
-    return ray.remote(worker)
+def _actor_class() -> Any:
+    return ray.remote(Worker)

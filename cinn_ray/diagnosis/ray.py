@@ -7,7 +7,8 @@ from cinn_ray.backends.cpu.compiler import compile_launcher
 from cinn_ray.backends.cpu.target import runnable_targets
 from cinn_ray.diagnosis.finding import Finding
 from cinn_ray.errors import BuildError
-from cinn_ray.scheduler.client import RayJob, Setup
+from cinn_ray.scheduler.client import RayJob
+from cinn_ray.scheduler.messages import Setup
 from cinn_ray.scheduler.placement import HardwareRequest
 
 

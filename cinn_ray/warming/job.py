@@ -266,6 +266,33 @@ class Job:
         parse=partial(parse_time, "wait"),
         file=FileForm(int | float | str, 'seconds, or a time such as "10m"'),
     )
+    # These nodes build nothing for the job, and no others time its CPU kernels.
+    measuring_nodes: tuple[str, ...] = _option(
+        (),
+        "measuring_nodes",
+        parse=partial(listed_names, "measuring_nodes"),
+        file=FileForm(list, "a list of host names, addresses or labels"),
+        flag=Flag(
+            "--measuring-node",
+            "A node of the cluster that only measures: its host name, its address, or a label as KEY=VALUE.",
+            position=8,
+            metavar="NODE",
+            kind=list[str],
+        ),
+    )
+    search_processes: int | None = _option(
+        None,
+        "search_processes",
+        parse=partial(parse_count, "search_processes", least=1),
+        file=FileForm(int, "a number"),
+        flag=Flag(
+            "--search-processes",
+            "The most processes that feed a cluster's workers. Default: one for each 128 builders.",
+            position=8,
+            metavar="N",
+            kind=int,
+        ),
+    )
     # The user gave `trials` or `time_budget`. Only then is a row that was tuned with fewer trials searched again.
     has_explicit_budget: bool = False
     # A job file may give each model its own "dims" and "precision". This has them in the order of the models.

@@ -20,7 +20,8 @@ from cinn_ray.frontends.source import ModelSource
 from cinn_ray.kernel_lookup.lookup import split_outdated
 from cinn_ray.planning.demand import Demand, collect_demands
 from cinn_ray.planning.planner import PlannedModel
-from cinn_ray.scheduler.client import RayJob, Setup
+from cinn_ray.scheduler.client import RayJob
+from cinn_ray.scheduler.messages import Setup
 from cinn_ray.scheduler.placement import HardwareRequest, Resources, local_resources, place_targets
 from cinn_ray.storage import tuning_results
 from cinn_ray.storage.access import require_rights_to_store
@@ -54,6 +55,8 @@ def warm(
     *,
     precision: object = None,
     workers: int | None = None,
+    measuring_nodes: str | Sequence[str] | None = None,
+    search_processes: int | None = None,
     cache: bool = True,
     disable_passes: Sequence[str] | None = None,
     time_budget: float | str | None = None,
@@ -135,9 +138,11 @@ def _begin_ray(job: Job, database: Database, cleanup: ExitStack) -> RayJob | Non
 
 
 def _setup(job: Job, database: Database) -> Setup:
-    requested = HardwareRequest(job.targets, job.gpus, job.threads, job.wait if job.address else 0)
+    if job.measuring_nodes and not job.address:  # This is not known earlier, since `submit` brings its own address.
+        raise UsageError("measuring_nodes names nodes of a cluster, so give it together with an address, or drop it.")
+    requested = HardwareRequest(job.targets, job.gpus, job.threads, job.wait if job.address else 0, job.measuring_nodes)
     launchers = _launchers(database, job.targets)
-    return Setup(requested, launchers, job.address, job.workers)
+    return Setup(requested, launchers, job.address, job.workers, job.search_processes)
 
 
 def _launchers(database: Database, targets: Sequence[str]) -> dict[str, bytes]:

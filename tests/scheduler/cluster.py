@@ -37,6 +37,10 @@ class LocalCluster:
         """Its number, once it has joined. `options` are those of Ray's `Cluster.add_node`."""
         return self._ask("add", options)
 
+    def add_machine(self, **options):
+        """Add a node with its own temporary folder, and so with its own locks, as if it were another machine."""
+        return self.add_node(env_vars={"TMPDIR": tempfile.mkdtemp(dir=self.folder)}, **options)
+
     def kill_node(self, number):
         """SIGKILL its daemons and its workers, as if the machine had lost power."""
         self._ask("kill", number)

@@ -1,5 +1,6 @@
 """What only PyTorch can run: tensors that are more than their memory, and integers beyond 64 bits."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from cinn_ray.limits import MAX_COUNT
 from cinn_ray.util.pages import MIN_HUGE_BYTES, ask_for_huge_pages
 
 aten, prims = torch.ops.aten, torch.ops.prims
+
+_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
 
 
 def may_have_tangents() -> bool:
@@ -25,6 +28,13 @@ def is_plain(value: Any) -> bool:
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and not (may_have_tangents() and forward_ad.unpack_dual(value).tangent is not None)
     )
+
+
+def are_plain(values: Sequence[Any]) -> bool:
+    """Return whether all values are plain. A call has hundreds of weights, so the usual case loops in C."""
+    if _PLAIN_TYPES.issuperset(map(type, values)) and not may_have_tangents():
+        return all(map(torch._C._has_storage, values))
+    return all(map(is_plain, values))
 
 
 def as_aten(target: Any) -> Any:

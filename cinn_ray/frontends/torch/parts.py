@@ -11,7 +11,7 @@ from cinn_ray.dtypes import Array, DType
 from cinn_ray.formats.formulas import Formula, evaluate
 from cinn_ray.frontends.graph_keys import key_of_graph
 from cinn_ray.frontends.source import ReadWeight, Source
-from cinn_ray.frontends.torch.eager import as_aten, is_plain
+from cinn_ray.frontends.torch.eager import are_plain, as_aten
 from cinn_ray.frontends.torch.layouts import Layout, find_layout
 from cinn_ray.frontends.torch.reader import Reader
 from cinn_ray.frontends.torch.sizes import FxNode, Sizes, traced
@@ -181,7 +181,7 @@ class Part:
 
     def takes(self, values: Sequence[Any], dims: tuple[int, ...]) -> bool:
         """Return whether kernels can run it on these inputs, with these values of its dims."""
-        return self.binding(dims).fits and all(map(is_plain, values))
+        return self.binding(dims).fits and are_plain(values)
 
     def call_in_pytorch(self, values: Sequence[Any], dims: tuple[int, ...]) -> list[Any]:
         """Run its FX nodes in PyTorch instead."""

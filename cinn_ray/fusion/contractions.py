@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from heapq import heappop, heappush
 
+from cinn_ray.dtypes import DType
 from cinn_ray.fusion.rules import MAX_OPS
 from cinn_ray.graph.contractions.editing import is_elementwise, is_rounding, variables
 from cinn_ray.graph.contractions.tiles import joins_tiles
@@ -93,7 +94,9 @@ class _Finder:
             last = node
             run.append(node)
             inside.add(node)
-            if not any(unread.values()) and node.op != "reshape":  # A reshape has no memory of its own.
+            # A reshape has no memory of its own, and a half type is better stored before it is widened.
+            may_end = node.op != "reshape" and (node in self._results or not _is_widening(node))
+            if may_end and not any(unread.values()):
                 length = len(run)
             unread[node] = len(self._users[node])
             for user in self._users[node]:
@@ -135,7 +138,7 @@ class _Finder:
 
         def operands(item: tuple[Node, bool]) -> list[tuple[Node, bool]]:
             node, is_repeated = item
-            is_free = node.op in VIEWS or OPS[node.op].kind is Kind.GENERATOR
+            is_free = node.op in VIEWS or OPS[node.op].kind is Kind.GENERATOR or _is_widening(node)
             is_worthwhile = node in self._expansions and not is_repeated and len(found) < _MAX_OPERAND_OPS
             if node in self._taken or not (is_free or is_worthwhile):
                 return []
@@ -164,6 +167,12 @@ def _reads_a_window(node: Node) -> bool:
     while node.op != "window" and (node.op in VIEWS or (is_elementwise(node) and len(variables(node)) == 1)):
         (node,) = variables(node) or node.inputs
     return node.op == "window"
+
+
+def _is_widening(node: Node) -> bool:
+    """Return whether the op takes a half type to float32, which any reader can do as it loads."""
+    source = node.inputs[0].dtype if node.op == "cast" else None
+    return node.dtype is DType.F32 and source in (DType.F16, DType.BF16)
 
 
 def _is_quantizing(node: Node) -> bool:

@@ -63,6 +63,18 @@ def test_a_half_weight_is_never_widened(precision):
     )
 
 
+def test_a_half_residual_is_stored_once_and_widened_where_it_is_read():
+    model = parse(
+        """(float16[n, 32] x) => (y) {
+        a = MatMul(x, wq)  r = Relu(a)  b = MatMul(r, wk)  s = Add(b, r)
+        c = MatMul(s, wv)  d = MatMul(s, wo)  t = Tanh(d)  y = Add(c, t) }""",
+        **{name: WEIGHTS[name].astype(np.float16) for name in ("wq", "wk", "wv", "wo")},
+    )
+    assert [(len(it.contractions), it.outputs[0].dtype) for it in bodies(model)] == [(1, DType.F16)] * 4
+    feeds = {"x": random(19, 32, dtype=np.float16)}
+    assert_within_reference(model, feeds, build(model).run(feeds))
+
+
 def test_the_packer_rounds_a_weight_with_no_kernel_at_load():
     plan = planned(parse("(float[n, 32] x) => (y) { y = MatMul(x, wq) }", wq=WEIGHTS["wq"]), "bfloat16").plan
     (matrix,) = (spec for spec in plan["buffers"] if spec["kind"] == "matrix")

@@ -109,7 +109,9 @@ bench: .venv/installed-dev
 	-$(BIN)/python benchmarks/workloads/whole_models.py --trials 0 \
 		--cases resnet50,resnet50:bf16,vit,vit:bf16,whisper,whisper:bf16  # The docs explain the rows that it rejects.
 	$(BIN)/python benchmarks/workloads/first_token.py
-	$(BIN)/python benchmarks/workloads/torch_start.py
+	rm -rf build/bench/torch
+	$(BIN)/python benchmarks/workloads/torch_start.py --work build/bench/torch
+	$(BIN)/python benchmarks/workloads/torch_compile.py --work build/bench/torch
 	$(BIN)/python benchmarks/minilm.py
 	$(BIN)/python -m benchmarks.products
 	$(BIN)/python -m benchmarks.search --work build/bench/search

@@ -1,11 +1,11 @@
 """Time `torch.compile(backend="cinn_ray", dynamic=True)` on the CPU, beside eager mode and Inductor.
 
-    python torch_compile.py [--cases minilm,gpt2:bf16,distilbert:train] [--work DIR] [--trials N] [--json FILE]
+    python torch_compile.py [--cases minilm,gpt2:bf16,distilbert:train] [--work DIR] [--trials N | --no-warm]
 
 Needs transformers, and downloads the pretrained models. Each case runs once with on_miss="record", is tuned by
-`warm --misses` unless --trials is 0, and is then compiled afresh. Each engine has its own copy of the model, as
-`from_pretrained` gives it. They take turns, and a cell is the best median of any round. A training step is a forward
-and a backward pass with dropout, and no optimizer.
+`warm --misses`, and takes the new kernels by `refresh`. Each engine has its own copy of the model, as `from_pretrained`
+gives it. They take turns, and a cell is the best median of any round. A training step is a forward and a backward pass
+with dropout, and no optimizer.
 
 An error is the distance of the output, or of all gradients, from eager mode's in float32, relative to its length.
 Ours may be 1.5 times the worst peer's, or the floor of its form.
@@ -27,7 +27,6 @@ import torch
 import transformers
 
 import cinn_ray
-from cinn_ray.torch_backend import stats
 
 Point = tuple[int, int]  # This is the batch, and the length of a text or the side of a picture.
 Feeds = dict[str, torch.Tensor]
@@ -64,8 +63,22 @@ def make_feeds(model: str, point: Point) -> Feeds:
     return {"input_ids": torch.randint(1000, 20000, point, generator=generator), "attention_mask": mask.long()}
 
 
+def use_folder(work: Path, model: str) -> Path:
+    """Keep Inductor's cache in the model's own folder, and return the path of our database there."""
+    (folder := work / model).mkdir(parents=True, exist_ok=True)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    return folder / "kernels.db"
+
+
+def load_module(model: str, form: str) -> Any:
+    return MODELS[model].kind.from_pretrained(MODELS[model].name).train(form == "train")
+
+
 def open_engine(model: str, form: str, backend: str, **options: Any) -> Engine:
-    module = MODELS[model].kind.from_pretrained(MODELS[model].name).train(form == "train")
+    return as_engine(load_module(model, form), form, backend, **options)
+
+
+def as_engine(module: Any, form: str, backend: str, **options: Any) -> Engine:
     run = module if backend == "eager" else torch.compile(module, backend=backend, dynamic=True, options=options)
 
     def infer(feeds: Feeds) -> list[torch.Tensor]:
@@ -94,37 +107,38 @@ def median_seconds(call: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def tune(model: str, form: str, feeds: list[Feeds], db: Path, trials: int | None) -> None:
-    engine = open_engine(model, form, "cinn_ray", db=db, on_miss="record")
+def best_seconds(engines: dict[str, Engine], feeds: Feeds, rounds: int) -> dict[str, float]:
+    turns = [{name: median_seconds(partial(engine, feeds)) for name, engine in engines.items()} for _ in range(rounds)]
+    return {name: min(turn[name] for turn in turns) for name in engines}
+
+
+def tune(engine: Engine, feeds: list[Feeds], db: Path, trials: int | None) -> None:
     for each in feeds:
         engine(each)
-    del engine
-    torch.compiler.reset()
     summary = cinn_ray.warm(db=db, misses=True, trials=trials)
     if summary.failures:
         sys.exit("\n".join(summary.failures))
-    print(f"  tuned in {summary.seconds:.0f} s", flush=True)
+    print(f"  warmed {cinn_ray.torch_backend.refresh()} kernels in {summary.seconds:.0f} s", flush=True)
 
 
 def measure(case: str, work: Path, args: argparse.Namespace) -> list[dict]:
+    from cinn_ray.torch_backend import stats  # torch_start.py imports this file, and times the back end's import.
+
     model, _, form = case.partition(":")
     points = MODELS[model].small_points if form else MODELS[model].points
-    feeds, db = {point: make_feeds(model, point) for point in points}, work / "kernels.db"
+    feeds, db = {point: make_feeds(model, point) for point in points}, use_folder(work, model)
     print(case, flush=True)
     torch.compiler.reset()
-    if args.trials != 0:
-        tune(model, form, list(feeds.values()), db, args.trials)
     stats.reset()
-    engines = {"cinn_ray": open_engine(model, form, "cinn_ray", db=db)}
+    engines = {"cinn_ray": open_engine(model, form, "cinn_ray", db=db, on_miss="record")}
+    if not args.no_warm:
+        tune(engines["cinn_ray"], list(feeds.values()), db, args.trials)
     engines |= {name: open_engine(model, form, name) for name in args.peers.split(",")}
     oracle, rows = open_engine(model, form.replace("bf16", ""), "eager"), []
     for point, own in feeds.items():
         want = answer(oracle, own)
         errors = {name: float((answer(engine, own) - want).norm() / want.norm()) for name, engine in engines.items()}
-        rounds = [
-            {name: median_seconds(partial(engine, own)) for name, engine in engines.items()} for _ in range(args.rounds)
-        ]
-        seconds = {name: min(times[name] for times in rounds) for name in engines}
+        seconds = best_seconds(engines, own, args.rounds)
         # Inductor draws its own random numbers, so its gradients say nothing of rounding.
         allowed = 0 if form == "train" else 1.5 * max(list(errors.values())[1:])
         is_right = errors["cinn_ray"] <= max(ERROR_FLOORS[form], allowed)
@@ -145,15 +159,19 @@ def main() -> None:
     parser.add_argument("--cases", default=",".join(cases))
     parser.add_argument("--peers", default="eager,inductor")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--trials", type=int, help="0 times the kernels that the database has, and tunes none")
-    parser.add_argument("--work", type=Path, help="keep the kernel database and Inductor's cache here and reuse them")
+    parser.add_argument("--trials", type=int, help="as for `warm`: 0 builds each bucket's default schedule")
+    parser.add_argument(
+        "--no-warm", action="store_true", help="time the kernels that the database has, or generic ones"
+    )
+    parser.add_argument(
+        "--work", type=Path, help="keep each model's database and Inductor's cache here, and reuse them"
+    )
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
-        (work := (args.work or Path(scratch)).resolve()).mkdir(parents=True, exist_ok=True)
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(work / "inductor")
+        work = (args.work or Path(scratch)).resolve()
         rows = [row for case in args.cases.split(",") for row in measure(case, work, args)]
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1))

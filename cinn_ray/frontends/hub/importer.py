@@ -79,6 +79,8 @@ def import_model(
             raise
         except Exception as error:  # The errors of PyTorch and of transformers have no common base.
             cause = " ".join(str(error).strip().partition("\n\n")[0].split())[:300].rstrip(".")
+            if isinstance(error, ImportError):  # transformers names the library, and how to install it.
+                raise ModelError(f"Cannot compile {label}: {cause}.") from error
             raise ModelError(
                 f"Cannot compile {label}: transformers {transformers.__version__} cannot build its "
                 f"{model_class.__name__}, or torch.export cannot trace that for inputs of any size "

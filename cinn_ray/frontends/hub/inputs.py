@@ -83,6 +83,8 @@ def _interface(model: Any) -> Interface:
             optional[name] = main, fill
         elif name not in inputs and (name not in takes or main == "input_features"):
             optional[name] = None  # Tokenizers give it anyway, and Whisper reads its mask only in training.
+    if getattr(config, "type_vocab_size", None) == 0:
+        optional["token_type_ids"] = None  # DeBERTa's tokenizer gives them, and its model has no table for them.
     return Interface(inputs, _ranges(config, has_cache), has_cache, optional)
 
 

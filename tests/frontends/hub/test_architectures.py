@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 import cinn_ray
 from cinn_ray.errors import ModelError
+from cinn_ray.frontends.hub.inputs import interfaces
 from cinn_ray.frontends.opening import open_model
 from cinn_ray.graph.decoding import find_decoder
 from tests.frontends.hub.tiny_models import SETTINGS, assert_close, assert_like_transformers, by_reference, eager, make
@@ -23,6 +24,15 @@ def test_the_graph_computes_what_transformers_does(architecture, tmp_path):
     source = open_model(tmp_path)
     assert_like_transformers(model, *by_reference(source))
     assert (find_decoder(source.graph(source.value)) is not None) == model.can_generate()
+
+
+@pytest.mark.parametrize(("architecture", "is_ignored"), [("DebertaV2Model", True), ("GPT2LMHeadModel", False)])
+def test_token_types_are_ignored_only_where_transformers_ignores_them(architecture, is_ignored):
+    model, feeds = make(architecture), {"input_ids": [[5, 7]]}
+    without, given = (next(iter(eager(model, it).values())) for it in (feeds, feeds | {"token_type_ids": [[0, 1]]}))
+    (interface,) = interfaces(model)
+    assert "token_type_ids" not in interface.inputs
+    assert ("token_type_ids" in interface.optional) == np.array_equal(without, given) == is_ignored
 
 
 @exhaustive

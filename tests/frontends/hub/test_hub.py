@@ -223,6 +223,15 @@ def test_a_model_that_cannot_work_is_explained(change, message, folder):
         cinn_ray.load(folder)
 
 
+def test_a_library_that_a_class_lacks_is_named(folder, monkeypatch):
+    def build(*_):
+        raise ImportError("\nIt requires the timm library.\n")
+
+    monkeypatch.setattr("cinn_ray.frontends.hub.importer.build_model", build)
+    with pytest.raises(ModelError, match=r"^Cannot compile .*model: It requires the timm library\.$"):
+        open_model(folder).graph(None)
+
+
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [

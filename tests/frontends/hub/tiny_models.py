@@ -1,5 +1,6 @@
 """Tiny random models of transformers, saved as folders, and their comparison with a function of ours."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -86,6 +87,10 @@ SETTINGS = {
     "M2M100ForConditionalGeneration": PAIR,
     "PegasusForConditionalGeneration": PAIR,
     "WhisperForConditionalGeneration": PAIR | {"num_mel_bins": 6, "max_source_positions": 10},
+    "VisionEncoderDecoderModel": {
+        "encoder": PATCHES | {"model_type": "vit"},
+        "decoder": PAIR | {"model_type": "trocr", "is_decoder": True, "add_cross_attention": True},
+    },
     "ViTForImageClassification": PATCHES,
     "DeiTModel": PATCHES,
     "Dinov2Model": PATCHES,
@@ -104,7 +109,7 @@ def make(architecture, seed=0, **changes):
     """Return a model in which every parameter is random, so that no bias or scale is neutral."""
     model_class = getattr(transformers, architecture)
     torch.manual_seed(seed)
-    model = model_class(model_class.config_class(**SETTINGS.get(architecture, TEXT) | changes)).eval()
+    model = model_class(model_class.config_class(**deepcopy(SETTINGS.get(architecture, TEXT)) | changes)).eval()
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.requires_grad:

@@ -53,9 +53,12 @@ class PlanUse:
         is_newer = self.is_intact and self.revision > other.revision
         return is_newer and self.format == other.format and self.hashes >= other.hashes
 
-    def is_protected(self, protected: set[str]) -> bool:
-        """Return whether the plan's graph or any of its groups is leased, pinned or served."""
-        return self.model.graph_hash in protected or not protected.isdisjoint(self.hashes)
+
+def protected_plans(stored: Collection[PlanUse], protected: set[str]) -> set[PlanUse]:
+    """Return the plans whose graph or any of whose groups is leased, pinned or served, and the traces that call one."""
+    own = {plan for plan in stored if plan.model.graph_hash in protected or not protected.isdisjoint(plan.hashes)}
+    graphs = {plan.model.graph_hash for plan in own}
+    return own | {plan for plan in stored if not graphs.isdisjoint(plan.part_keys)}
 
 
 @dataclass

@@ -21,7 +21,7 @@ from cinn_ray.formats.versions import KNOWN_VERSIONS
 from cinn_ray.storage.access import require_rights_to_prune
 from cinn_ray.storage.checks import sweep_checks
 from cinn_ray.storage.connection import Database
-from cinn_ray.storage.gc_scan import BINARY_BYTES, PlanUse, Scanner, is_superseded_launcher
+from cinn_ray.storage.gc_scan import BINARY_BYTES, PlanUse, Scanner, is_superseded_launcher, protected_plans
 from cinn_ray.storage.leases import IMPORTING
 from cinn_ray.storage.plans import delete_model
 from cinn_ray.storage.raw_sql import batches
@@ -169,9 +169,11 @@ class _Pruner:
                     excess -= scan.groups[name].bytes
 
         drop_unneeded(scan.groups)
-        for model in sorted(scan.models, key=lambda model: (scan.used_at[model], model)):
+        in_use, traces = protected_plans(scan.plans, scan.protected), {it.model for it in scan.plans if it.part_keys}
+        # A trace is as old as its newest part, and must not go before that does.
+        for model in sorted(scan.models, key=lambda model: (scan.used_at[model], model in traces, model)):
             own = set(scan.models[model]) - self._doomed_plans
-            if is_due(scan.used_at[model]) and not any(plan.is_protected(scan.protected) for plan in own):
+            if is_due(scan.used_at[model]) and in_use.isdisjoint(own):
                 self._doomed_plans |= own
                 users.subtract(name for plan in own for name in plan.hashes)
                 if not self._has_targets:
@@ -184,11 +186,7 @@ class _Pruner:
         """Return the plans that stay and those that go. One that was warmed again after the scan stays."""
         stored = self._scanner.plans(connection)
         self.pruned.met_an_import |= IMPORTING in protected
-        kept = {
-            plan
-            for plan in stored
-            if plan not in self._doomed_plans or plan.is_protected(protected) or IMPORTING in protected
-        }
+        kept = stored if IMPORTING in protected else (stored - self._doomed_plans) | protected_plans(stored, protected)
         return kept, stored - kept
 
     def _sweep_models(self, connection: sa.Connection) -> _Removed:

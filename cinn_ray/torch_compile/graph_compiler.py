@@ -237,6 +237,8 @@ class GraphCompiler:
 
     def _save(self) -> None:
         self._is_unsaved = False
+        loaded = (key_with_precision(key, self._precision) for key in self._loader.graph_keys())
+        self._trace["part_keys"] = list(dict.fromkeys([*self._trace["part_keys"], *loaded]))
         try:
             with self._database() as database, self._unless_unstorable():
                 if database.trusted_keys is not None:

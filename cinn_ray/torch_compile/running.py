@@ -41,8 +41,12 @@ class PartLoader:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = {"target": "cpu", "threads": torch.get_num_threads(), **options}
-        self._models: dict[Hashable, Any] = {}
+        self._models: dict[tuple[Any, ...], Any] = {}
         self._unstored: dict[Hashable, int] = {}  # Each model was last found missing after so many refreshes.
+
+    def graph_keys(self) -> list[str]:
+        """Return the keys of the graphs that have been asked for. A weight that is read in place makes another."""
+        return [key[0] for key in list(self._models)]
 
     def model(self, part: Part, weights: Sequence[int]) -> CpuModel | None:
         """Return a part's model, still without its weights, or None if we fail to compile it."""

@@ -268,6 +268,19 @@ def test_a_module_is_one_model_with_the_users_dims(torch, start, stats, db, tmp_
     assert sorted(database.gc(max_size=0)["models"]) == ["Broken", "team/copy"] and not database.models()
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_gc_keeps_the_traces_of_a_model_that_is_served(torch, start, stats, db, is_shared):
+    layer, x, database = torch.nn.Linear(72, 72), torch.randn(3, 72), cinn_ray.KernelDatabase(db)
+    if is_shared:  # Its matrix is then read in place, by another plan than the trace first named.
+        layer.share_memory()
+    with torch.no_grad():
+        start(layer, on_miss="record")(x)
+        flush_all()
+        assert database.gc(max_size="1KB")["models"] == []
+        torch.testing.assert_close(start(layer, on_miss="error")(x), layer(x))
+    assert (stats.traced, stats.restored) == (0, 1)
+
+
 def test_dims_and_modules_are_named_through_decorators(torch, monkeypatch):
     from functools import wraps
 

@@ -95,9 +95,10 @@ class PackedModels:
             stats.unpacked["it keeps changing"] += len(changed)
             self._read_in_place(changed)
             return self._refresh(values)
+        # Loading may take seconds, and what another thread or process writes meanwhile must show in the next call.
+        snapshot, drop = Snapshot(tensors, list(digests.values())), _dropping(self, key)
         if not (template := self._load(self._positions)):
             return None
-        snapshot, drop = Snapshot(tensors, list(digests.values())), _dropping(self, key)
         storages = [weakref.ref(tensor.untyped_storage(), drop) for tensor in tensors]
         packed = _Packed(template.with_weights(_as_weights(values, digests)), _Usage(digests), snapshot, storages)
         self._packed[key], self._dropped = packed, None

@@ -110,6 +110,23 @@ def test_an_alias_that_is_taken_later_is_seen_and_may_go_again(layer, check, sta
     assert stats.packs == 3
 
 
+def test_a_write_while_a_part_loads_shows_in_the_next_call(torch, compiled, check, monkeypatch):
+    from cinn_ray.torch_compile.running import PartLoader
+
+    def load_beside_a_writer(*arguments):
+        layer.weight.data.fill_(1)
+        return load(*arguments)
+
+    layer, x = torch.nn.Linear(_SIZE, 8), torch.randn(3, _SIZE)  # So small a matrix is watched by its bytes.
+    check(layer)  # Another graph now holds it packed as it was.
+    load = PartLoader.model
+    monkeypatch.setattr(PartLoader, "model", load_beside_a_writer)
+    with torch.no_grad():
+        ours = compiled(lambda x: layer(x).relu())
+        ours(x)
+        torch.testing.assert_close(ours(x), layer(x).relu())
+
+
 def test_a_raw_pointer_that_was_kept_is_found_out(layer, check, stats):
     array = np.ctypeslib.as_array((ctypes.c_float * _SIZE * _SIZE).from_address(layer.weight.data_ptr()))
     for rows in (slice(None), 0, 1):

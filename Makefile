@@ -136,7 +136,7 @@ cluster-check: .venv/installed-dev
 	$(SEALED_PYTEST) tests/cluster/check_network.py
 
 # The stages of docs/internals/gpu-pack.md: on this machine's GPU, on an emulated one, and packed for a host without a network.
-GPU_STAGES := correctness models tuning groups decoding
+GPU_STAGES := correctness models tuning groups decoding pytorch
 EVERY_STAGE = status=0; for stage in $(GPU_STAGES); do $(BIN)/python -m benchmarks.gpu $$stage $(1) || status=1; done; exit $$status
 
 gpu-check: .venv/installed-gpu

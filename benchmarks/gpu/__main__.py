@@ -16,6 +16,7 @@ STAGES = {
     "tuning": ("models", "tune_minilm", 230),
     "groups": ("groups", "compare_groups", 320),
     "decoding": ("decoding", "compare_decoding", 360),
+    "pytorch": ("pytorch", "compare_back_ends", 550),
 }
 _REHEARSAL_SECONDS = 1800
 

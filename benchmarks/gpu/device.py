@@ -3,7 +3,8 @@
 import os
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from cinn_ray.errors import DeviceError
 from cinn_ray.formats.records import DEFAULT_TRIALS
 from cinn_ray.runtime.cuda.arrays import DeviceArray
 
+Function = Callable[..., Sequence[torch.Tensor]]
 _CYCLES_PER_US = 2000
 _PACKAGES = ("torch", "triton", "transformers", "cuda-bindings", "ray", "pycuda")
 
@@ -49,6 +51,37 @@ class Device:
     def keep_busy(self, microseconds: float) -> None:
         """Queue a wait on the GPU, behind which the host can queue more."""
         torch.cuda._sleep(int(_CYCLES_PER_US * microseconds))
+
+    def admit_tensors(self) -> None:
+        """Have our back end of torch.compile take this process's tensors for the GPU's."""
+
+    @contextmanager
+    def on_another_stream(self) -> Iterator[None]:
+        """Make a new stream the current one. Inside the block, PyTorch raises where an op would wait for the GPU."""
+        torch.cuda.synchronize()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+            torch.cuda.synchronize()
+
+    def capture(self, function: Function, examples: Sequence[torch.Tensor]) -> Function:
+        """Return a function that copies its arguments into a CUDA graph of this one, and replays that."""
+        graph, inputs = torch.cuda.CUDAGraph(), [each.clone() for each in examples]
+        function(*inputs)  # Compiling may wait for the GPU.
+        with self.on_another_stream():  # PyTorch's own ops want to be warmed up there.
+            function(*inputs)
+        with torch.cuda.graph(graph):
+            results = function(*inputs)
+
+        def replay(*arguments: torch.Tensor) -> Sequence[torch.Tensor]:
+            torch._foreach_copy_(inputs, arguments)
+            graph.replay()
+            return results
+
+        return replay
 
     def _name(self) -> str:
         try:
@@ -90,6 +123,21 @@ class EmulatedDevice(Device):
 
     def keep_busy(self, microseconds: float) -> None:
         """The emulator's clock stands still while the host works."""
+
+    def admit_tensors(self) -> None:
+        import pytest
+
+        from tests.torch_on_emulator import EmulatedCuda
+
+        EmulatedCuda(pytest.MonkeyPatch())
+
+    @contextmanager
+    def on_another_stream(self) -> Iterator[None]:
+        """PyTorch's ops run at once on the CPU, so they can be in no stream or graph with ours."""
+        yield
+
+    def capture(self, function: Function, examples: Sequence[torch.Tensor]) -> Function:
+        return function
 
     def _name(self) -> str:
         return "emulated"

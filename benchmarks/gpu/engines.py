@@ -18,11 +18,11 @@ from benchmarks.gpu.timing import Call, latency_us, relative_error
 from benchmarks.gpu.zoo import Case, Point
 from cinn_ray.warming.summary import Summary
 
-_MODES = ("default", "reduce-overhead")
+MODES = ("default", "reduce-overhead")
 _SLOWEST_GROUPS = 12
 
 
-class _AsServed(torch.nn.Module):
+class AsServed(torch.nn.Module):
     """Autocast lies inside the module, so that torch.compile traces it and no call pays for entering it."""
 
     def __init__(self, module: torch.nn.Module, case: Case, device: Device) -> None:
@@ -50,7 +50,7 @@ class Served:
         self._summary = self._job.warm(0, builders)
         self._model = self._job.load(self._path)
 
-        eager = _AsServed(module.to(device.torch_device), case, device)
+        eager = AsServed(module.to(device.torch_device), case, device)
         exact = copy.deepcopy(module).double()
         self._feeds, self._references = {}, {}
         for point in points:
@@ -93,16 +93,11 @@ class Compiled:
     def __init__(self, device: Device, case: Case, points: Sequence[Point]) -> None:
         torch._inductor.config.compile_threads = 1  # The other workers take the other cores.
         self._device = device
-        module = _AsServed(case.module().to(device.torch_device), case, device)
-        compiled = {mode: device.compile(module, mode) for mode in _MODES}
+        module = AsServed(case.module().to(device.torch_device), case, device)
+        compiled = {mode: device.compile(module, mode) for mode in MODES}
         self._calls: dict[Point, dict[str, Call]] = {}
         for point in points:
-            inputs = case.inputs(point, device.torch_device)
-            for name, axes in case.network.axes().items():
-                for axis in axes:
-                    if inputs[name].shape[axis] > 1:
-                        torch._dynamo.maybe_mark_dynamic(inputs[name], axis)
-            arguments = case.network.arguments(inputs)
+            arguments = marked_arguments(device, case, point)
             self._calls[point] = {mode: partial(each, *arguments) for mode, each in compiled.items()}
             self.latencies(point)  # The first calls compile, tune, and record CUDA graphs.
 
@@ -114,6 +109,16 @@ class Compiled:
 
     def facts(self) -> dict[str, object]:
         return compilation_facts()
+
+
+def marked_arguments(device: Device, case: Case, point: Point) -> tuple[object, ...]:
+    """Return a model's arguments, whose dims torch.compile will take for dynamic."""
+    inputs = case.inputs(point, device.torch_device)
+    for name, axes in case.network.axes().items():
+        for axis in axes:
+            if inputs[name].shape[axis] > 1:
+                torch._dynamo.maybe_mark_dynamic(inputs[name], axis)
+    return case.network.arguments(inputs)
 
 
 def compilation_facts() -> dict[str, object]:

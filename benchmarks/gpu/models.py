@@ -28,10 +28,15 @@ class Engines(NamedTuple):
     ours: Callable[..., object]
     peer: Callable[..., object]
     graph_of: Callable[[Point], Hashable]
+    starts_with_a_job: bool = True  # If so, our worker has that job's `summary`.
 
 
-# PyTorch compiles sizes of 0 and 1 apart in any case, so each such graph gets a core of its own.
-_WHOLE_MODELS = Engines(Served, Compiled, lambda point: tuple(min(size, 2) for size in point))
+def pattern_of_sizes(point: Point) -> Hashable:
+    """PyTorch compiles sizes of 0 and 1 apart in any case, so each such graph gets a core of its own."""
+    return tuple(min(size, 2) for size in point)
+
+
+_WHOLE_MODELS = Engines(Served, Compiled, pattern_of_sizes)
 
 
 class _Contest:
@@ -40,7 +45,7 @@ class _Contest:
     def __init__(
         self, stage: Stage, name: str, case: Case, ranges: Ranges, builders: int, engines: Engines, stack: ExitStack
     ) -> None:
-        self.name, self.case, self._stage = name, case, stage
+        self.name, self.case, self._stage, self._engines = name, case, stage, engines
         folder = stage.work / name.replace(" ", "-")
         self.ours = stack.enter_context(Worker(stage, engines.ours, stage.device, case, folder, ranges, builders))
         graphs = defaultdict(list)
@@ -60,7 +65,7 @@ class _Contest:
                 worker.receive(deadline)
                 on_failure.pop_all()
                 self._stage.report.add("ready", case=label)
-        if self.ours.is_alive:
+        if self.ours.is_alive and self._engines.starts_with_a_job:
             with reporting(self._stage, self.name):
                 self._stage.report.add_job(self.name, self.ours.ask(self._stage.deadline, "summary"))
 

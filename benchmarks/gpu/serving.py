@@ -5,6 +5,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -28,20 +29,12 @@ class Job:
     precision: str = "float32"
 
     def warm(self, trials: int, workers: int, seconds: float | None = None) -> Summary | None:
-        """Return None if the job overran its seconds and was interrupted. What it had finished is then stored."""
         pinned = {name: size for shape in self.shapes for name, size in shape.items()}
         lines = [f"models = {json.dumps(list(map(str, self.models)))}", f"dims = {_table(pinned | self.ranges)}"]
         lines += (f"[[shapes]]\ndims = {_table(shape)}" for shape in self.shapes)
         (file := self.folder / "job.toml").write_text("\n".join(lines))  # Only a job file can name shapes.
-        options = {"precision": self.precision, "workers": workers, "time_budget": seconds, "fallback": False}
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.alarm(round(seconds + OVERRUN_SECONDS) if seconds else 0)
-        try:
-            return cinn_ray.warm(file, targets="cuda", db=self._db, trials=trials, **options)
-        except KeyboardInterrupt:
-            return None
-        finally:
-            signal.alarm(0)
+        options = {"precision": self.precision, "workers": workers, "fallback": False}
+        return warm_within(seconds, model=file, targets="cuda", db=self._db, trials=trials, **options)
 
     def load(self, model: Path) -> Model:
         return cinn_ray.load(model, self._db, "cuda", on_miss="error", fallback=False, precision=self.precision)
@@ -49,6 +42,18 @@ class Job:
     @property
     def _db(self) -> Path:
         return self.folder / "kernels.db"
+
+
+def warm_within(seconds: float | None, **options: Any) -> Summary | None:
+    """Return None if the job overran its seconds and was interrupted. What it had finished is then stored."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(round(seconds + OVERRUN_SECONDS) if seconds else 0)
+    try:
+        return cinn_ray.warm(time_budget=seconds, **options)
+    except KeyboardInterrupt:
+        return None
+    finally:
+        signal.alarm(0)
 
 
 def share_inputs(device: Device, tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:

@@ -76,7 +76,8 @@ def test_binaries_ask_for_nothing_that_glibc_2_28_lacks(command, target, tmp_pat
     for code, expected in ((kernel, "fmod"), (compiler.compile_launcher.__wrapped__(target.machine), "pthread_create")):
         imports = set(re.findall(r" UND (\S+)", readelf(code, tmp_path, "--dyn-syms")))  # With any version, after an @.
         assert expected in imports
-        assert {name for name in imports if not name.startswith("Py")} <= IN_GLIBC_2_28
+        # Python has the first kind, and OpenMP's are weak.
+        assert {name for name in imports if not name.startswith(("Py", "GOMP_", "omp_"))} <= IN_GLIBC_2_28
         assert not re.findall("NEEDED|VERNEED|RELR", readelf(code, tmp_path, "--dynamic"))
     if target is HOST:
         assert NativeKernel(kernel).scratch_bytes([5, 4], 2) == 4**4 + 9 % 4

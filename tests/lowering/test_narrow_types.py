@@ -258,6 +258,36 @@ def test_attention_in_bfloat16(way):
         assert_within_reference(model, feeds, loaded.run(feeds), "bfloat16")
 
 
+@pytest.mark.parametrize(
+    ("way", "channels", "is_gathered"),
+    [(f"{AMX}/vdpbf16ps", 62, True), (f"{AMX}/vdpbf16ps", 3, False), (f"{AMX}/vpdpbusd", 124, True)]
+    + [(f"{AMX}/vpdpbusd", 6, False), ("cpu:aarch64/bfdot", 6, True), ("cpu:aarch64/sdot", 8, False)] * EXHAUSTIVE,
+)
+def test_windows_of_whole_words_are_read_in_place(way, channels, is_gathered):
+    shape, weights = (2, channels, 7, 6), (21, channels, 3, 3)
+    if "bf" in way:
+        kind, op, precision, x, k = "float", "Conv", "bfloat16", random(*shape), random(*weights)
+    else:
+        kind, op, precision = "uint8", "ConvInteger", ""
+        x, k = integers(0, 255, *shape), integers(-128, 127, *weights, dtype=np.int8)
+    model = parse(f"({kind}[b, {channels}, h, w] x) => (y) {{ y = {op}<pads = [1, 0, 1, 2]>(x, k) }}", k=k)
+    with patch(f"{__name__}.compiled", wraps=compiled) as compiling:
+        loaded = load(model, way, precision, block_m=24)
+    assert any("#define GATHERED 1" in call.args[0] for call in compiling.call_args_list) == is_gathered
+    assert_within_reference(model, {"x": x}, loaded.run({"x": x}), precision)
+
+
+@pytest.mark.skipif("avx512_bf16" not in usable_features(), reason="It needs the real instruction.")
+def test_the_twin_of_vdpbf16ps_gives_its_bits():
+    a, b = random(35, 1102).astype(BF16), random(1102, 71).astype(BF16)
+    a[2], b[:, 3] = 1e-39, 1e30
+    model, real = Product("dot", ["a"], a=a, b=b), compiled
+    with patch(f"{__name__}.compiled", lambda source, target: real(f"#define TWIN\n{source}", target)):
+        twin = load(model, f"{AMX}/vdpbf16ps", tile_m=2, tile_panels=1)
+    got, want = (it.run(model.feeds(35))["y"] for it in (twin, load(model, f"{AMX}/vdpbf16ps")))
+    np.testing.assert_array_equal(got, want)
+
+
 @pytest.mark.parametrize("way", ways(DType.BF16))
 def test_no_operand_sees_the_infinity_after_its_end_and_denormals_stay_within_the_bound(way):
     a, b = random(max(ROWS), 1103).astype(BF16), random(1103, 71).astype(BF16)

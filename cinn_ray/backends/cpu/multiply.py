@@ -9,7 +9,7 @@ from cinn_ray.backends.headers import read_native
 from cinn_ray.dtypes import DType
 from cinn_ray.lowering.contraction.cpu_cache import find_cache
 from cinn_ray.lowering.contraction.cpu_gather import find_gather
-from cinn_ray.lowering.contraction.cpu_methods import Method, method_of
+from cinn_ray.lowering.contraction.cpu_methods import READ_IN_PLACE, Method, method_of
 from cinn_ray.lowering.contraction.description import Attention, Contraction
 from cinn_ray.lowering.contraction.quantization import Quantization
 from cinn_ray.lowering.contraction.schedules import CpuContractionSchedule
@@ -41,7 +41,8 @@ def _pieces(
     method, accumulator = method_of(contraction, schedule), contraction.operands.accumulator
     rows, panels, packed = schedule.tile_m, schedule.tile_panels, contraction.packed
     stored = packed.dtype if packed and method is Method.WIDENING else accumulator
-    if gather := find_gather(contraction, schedule):
+    gather = find_gather(contraction, schedule)
+    if gather and method is Method.FLOATS:
         yield float_tiles(rows, panels, accumulator, stored, target, gather.terms_per_entry)
         yield "#define multiply multiply_floats"
         return
@@ -70,7 +71,9 @@ def _pieces(
         yield _own_headers(instruction, contraction)
         return
     if method is Method.WORDS:
-        yield f"typedef {_short(contraction.operands.dtype)} narrow;"
+        yield f"typedef {_short(contraction.operands.dtype)} narrow;\n#define GATHERED {int(bool(gather))}"
+        if schedule.instruction in READ_IN_PLACE:
+            yield "#define READS_IN_PLACE"
         if not instruction:
             yield "#define PREPARES_ROWS"
             yield read_native("cpu/words.h", "cpu/byte_pairs.h")

@@ -12,7 +12,7 @@ from cinn_ray.ir.expr import TRUE, Buffer, Expr, var, walk
 from cinn_ray.ir.index import ONE, ZERO
 from cinn_ray.ir.stmt import Block, For, LoopKind, Store, Tile
 from cinn_ray.lowering.context import LoweringContext
-from cinn_ray.lowering.contraction.cpu_methods import Method, method_of
+from cinn_ray.lowering.contraction.cpu_methods import READ_IN_PLACE, Method, method_of, packing_of
 from cinn_ray.lowering.contraction.description import Contraction
 from cinn_ray.lowering.contraction.schedules import CpuContractionSchedule
 from cinn_ray.lowering.cpu.loops import Range
@@ -48,9 +48,15 @@ class Gather(NamedTuple):
 
 def find_gather(gemm: Contraction, schedule: CpuContractionSchedule) -> Gather | None:
     """Return how micro-kernels gather A, or None where one stride reaches all its rows, or it has to be copied."""
-    if not gemm.has_window or schedule.copy_a or method_of(gemm, schedule) is not Method.FLOATS:
+    method = method_of(gemm, schedule)
+    in_words = method is Method.WORDS and schedule.instruction in READ_IN_PLACE and gemm.packed is not None
+    if not gemm.has_window or schedule.copy_a or not (method is Method.FLOATS or in_words):
         return None
-    value = gemm.a(_ROW, _K)
+    value, run = gemm.a(_ROW, _K), UNROLLED_TERMS
+    if in_words:
+        if value.op != "cast" or value.args[0].dtype.size != gemm.operands.dtype.size:
+            return None
+        (value,), run = value.args, packing_of(gemm.operands.dtype).interleave
     if value.op != "load" or value.args[1] is not TRUE:
         return None
     offset = value.args[0]
@@ -59,12 +65,13 @@ def find_gather(gemm: Contraction, schedule: CpuContractionSchedule) -> Gather |
     of_row = index.sub(offset, of_term)
     if _ROW in of_term.variables or (of_term is _K and index.stride(of_row, _ROW) is not None):
         return None
-    # The quotients by a multiple of the unrolled terms are the same for all of those.
-    aligned = [it for it in _quotients(of_term, _K) if index.modulo_terms(it.args[1], UNROLLED_TERMS) is ZERO]
+    # The quotients by a multiple of the run are the same for all of its terms.
+    aligned = [it for it in _quotients(of_term, _K) if index.modulo_terms(it.args[1], run) is ZERO]
     shared = {it: var(f"gathered_run{number}") for number, it in enumerate(aligned)}
     is_contiguous = index.stride(index.rewrite(of_term, shared.get, lambda it: _K in it.variables), _K) is ONE
-    is_whole = index.modulo_terms(gemm.k, UNROLLED_TERMS) is ZERO
-    return Gather(value.attr, of_row, of_term, UNROLLED_TERMS if is_contiguous and is_whole else 1)
+    if is_contiguous and index.modulo_terms(gemm.k, run) is ZERO:
+        return Gather(value.attr, of_row, of_term, run)
+    return None if in_words else Gather(value.attr, of_row, of_term, 1)
 
 
 def in_runs(store: Store, variable: Expr, span: Range, kind: LoopKind, context: LoweringContext) -> For:

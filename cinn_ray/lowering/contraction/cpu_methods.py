@@ -13,6 +13,8 @@ _WORD = 4  # It is in bytes.
 _MAX_INTEGER_BLOCK = 1 << 15  # The sum of a longer block could leave int32.
 # These follow words.h and amx_floats.h. The copy of B also has room for the panels that widening.h makes.
 _PANELS_BYTES, _ROW_BYTES, _ROW_MULTIPLE = 1 << 16, 1024 + CACHE_LINE, 32
+# These instructions take A a word at a time and as it is. The others need a copy of its rows.
+READ_IN_PLACE = frozenset({"vpdpbusd", "vdpbf16ps", "bfdot"})
 
 
 class Method(Enum):

@@ -4,15 +4,17 @@ enum { LINE_TERMS = 1 }; /* Its depth is counted in words. */
 
 INLINE void any_narrow_tile(const narrow_tile *t, const int rows, const int vectors) {
     wi32 sums[NARROW_ROWS][3 * PARTS];
-    const char *next = t->next;
+    const char *next = t->next, *starts[NARROW_ROWS];
+    EACH(row, rows) starts[row] = t->left + (GATHERED ? t->rows[row] * (i64)sizeof(narrow) : row * t->left_stride);
     EACH(row, rows) EACH(at, vectors) sums[row][at] = (wi32){0};
     ROLLED for (i64 line = 0; line < t->depth; line++, next += t->pace) {
         EACH(panel, vectors / PARTS) {
             __builtin_prefetch(PANEL_OF(t, right, panel_stride, panel * PARTS) + (line + 8) * LINE, 0, 3);
             __builtin_prefetch(next + panel * t->panel_stride, 0, 2);
         }
+        i64 term = GATHERED ? t->terms[line] : WORD_TERMS * line;
         EACH_SUM(row, rows, at, vectors) {
-            wi32 a = repeat_word(t->left + row * LEFT_STRIDE + 4 * line);
+            wi32 a = repeat_word((const narrow *)starts[row] + term);
             wi32 b = (wi32)line_part(PANEL_OF(t, right, panel_stride, at), line, at % PARTS);
             sums[row][at] = WORD_TERMS == 4 ? dot_bytes(sums[row][at], a, b) : (wi32)dot_halves((wf32)sums[row][at], a, b);
         }
@@ -24,8 +26,6 @@ INLINE void any_narrow_tile(const narrow_tile *t, const int rows, const int vect
         SUM_OF(wi32, t, row, at) = sum;
     }
 }
-
-static void cover_with_tiles(narrow_tile t, i64 rows, i64 panels);
 
 static void multiply_words(char *sums, i64 sums_stride, const char *left, const char *right, i64 panel_stride,
         i64 rows, i64 panels, i64 words, i64 adds) {

@@ -136,6 +136,7 @@ typedef struct {
     const char *left, *right, *scales, *zero_points;
     const char *next; /* Panels to fetch meanwhile, moving on by `pace` for each line. */
     const i32 *offsets;
+    const i64 *rows, *terms; /* These offsets from `left` add up to that of a word of a gathered A. */
     i64 sums_stride, left_stride, panel_stride, scales_stride, zero_points_stride;
     i64 panel, depth, done, pace;
 } narrow_tile;

@@ -17,6 +17,9 @@ static void prepare_rows(char *left, i64 rows, i64 words);
 static void prepare_rows(char *left, i64 rows, i64 words) {}
 #endif
 
+/* With READS_IN_PLACE, whole words of A go to these micro-kernels from where they lie. */
+static void cover_with_tiles(narrow_tile t, i64 rows, i64 panels);
+
 /* A wide element has the accumulator's type, and a value that the narrow type holds exactly. */
 enum { NARROW_BITS = 8 * sizeof(narrow), WIDE_SHIFT = WORD_TERMS == 2 ? 16 : 0 };
 
@@ -49,9 +52,19 @@ static void narrow_panel(char *into, const char *panel, i64 terms) {
     }
 }
 
+#if GATHERED
+#define AND_TABLES , const i64 *row_offsets, const i64 *term_offsets
+#define LEFT_FROM(term) .left = left, .rows = row_offsets, .terms = term_offsets + term / WORD_TERMS
+#define LAST_ARGUMENTS(row_offsets, term_offsets, workspace, _) (char *)(workspace), row_offsets, term_offsets
+#else
+#define AND_TABLES
+#define LEFT_FROM(term) .left = left + term * sizeof(narrow)
+#define LAST_ARGUMENTS(workspace, _) (char *)(workspace)
+#endif
+
 static __attribute__((noinline)) void multiply_in_words(char *sums, i64 sums_stride, const char *left, i64 left_stride,
         i64 left_size, const char *right, i64 panel_stride, i64 right_size, i64 rows, i64 columns, i64 depth, i64 done,
-        char *workspace) {
+        char *workspace AND_TABLES) {
     enum { CHUNK = CHUNK_WORDS * WORD_TERMS, EDGE = LINE / sizeof(narrow), PANEL_BYTES = CHUNK_WORDS * LINE };
     if (rows < 1) return;
     i64 panels = (columns + COLUMNS - 1) / COLUMNS, chunks = depth > CHUNK ? (depth + CHUNK - 1) / CHUNK : 1;
@@ -60,6 +73,14 @@ static __attribute__((noinline)) void multiply_in_words(char *sums, i64 sums_str
     for (i64 first = 0; first == 0 || first < depth; first += chunk) {
         i64 terms = lesser(chunk, depth - first), words = (terms + WORD_TERMS - 1) / WORD_TERMS;
         const char *own = right + first * COLUMNS * right_size;
+#if defined(READS_IN_PLACE)
+        if (left_size < 4 && right_size < 4 && terms % WORD_TERMS == 0) {
+            narrow_tile t = {LEFT_FROM(first), .sums = sums, .right = own, .sums_stride = sums_stride,
+                .left_stride = left_stride, .panel_stride = panel_stride, .depth = words, .done = done + first};
+            cover_with_tiles(t, rows, panels);
+            continue;
+        }
+#endif
         for (i64 row = 0; row < rows; row++)
             copy_row(copy + row * LEFT_STRIDE, left + row * left_stride + first * left_size, left_size == 4, terms);
         prepare_rows(copy, rows, words);
@@ -72,7 +93,7 @@ static __attribute__((noinline)) void multiply_in_words(char *sums, i64 sums_str
     }
 }
 
-#define multiply(sums, sums_stride, left, left_stride, right, panel_stride, rows, columns, depth, done, workspace, _) \
-    multiply_in_words((char *)(sums), 4 * (sums_stride), (const char *)(left), sizeof *(left) * (left_stride),        \
-        sizeof *(left), (const char *)(right), sizeof *(right) * (panel_stride), sizeof *(right), rows, columns,      \
-        depth, done, (char *)(workspace))
+#define multiply(sums, sums_stride, left, left_stride, right, panel_stride, rows, columns, depth, done, ...)     \
+    multiply_in_words((char *)(sums), 4 * (sums_stride), (const char *)(left), sizeof *(left) * (left_stride),   \
+        sizeof *(left), (const char *)(right), sizeof *(right) * (panel_stride), sizeof *(right), rows, columns, \
+        depth, done, LAST_ARGUMENTS(__VA_ARGS__))

@@ -46,7 +46,7 @@ class CpuContractionBackend:
     def __init__(self, target: CpuTarget, info: FusionInfo, features: frozenset[str] = frozenset()) -> None:
         self._target, contraction = target, describe_contraction(with_layouts(info, packing_of))
         self.compile = CpuBackend(target).compile
-        self._is_attention = isinstance(contraction, Attention)
+        self._is_attention, self._is_packed = isinstance(contraction, Attention), bool(contraction.packed)
         method = method_of(contraction, CpuContractionSchedule())
         self._tiles = [
             it for it in (_BLOCK_TILES if method is Method.BLOCKS else _TILES) if fits_registers(*it, target)
@@ -95,8 +95,14 @@ class CpuContractionBackend:
     def usual_with(self, instruction: str) -> CpuContractionSchedule:
         """Return the generic schedule with an instruction, and with blocks that suit its tile."""
         usual, row = replace(self.generic, instruction=instruction), self._instructions.get(instruction)
-        if not row or not row.tile:
+        if not row:
             return usual
+        if not row.tile and self._is_attention:
+            return replace(usual, block_m=2 * usual.block_m)  # Each block narrows the keys and values anew.
+        if not row.tile:
+            # Each block rounds its rows of A anew, which at twice the rate of FMA takes a wide block to pay off.
+            is_wide = row.operands is DType.BF16 and self._is_packed
+            return replace(usual, block_m=8 * usual.tile_m, block_n=768, tasks=8) if is_wide else usual
         rows, panels = row.tile
         # AMX outruns memory unless each fetched weight meets some hundreds of rows.
         block_m = max(usual.block_m, (2 if self._is_attention else 8) * rows) // rows * rows

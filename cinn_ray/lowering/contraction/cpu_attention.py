@@ -7,9 +7,10 @@ so that no more than one block of scores exists.
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from cinn_ray.ir import index
-from cinn_ray.ir.expr import FALSE, Expr, apply, const, load
+from cinn_ray.ir.expr import FALSE, Expr, apply, cast, const, load
 from cinn_ray.ir.index import ONE, ZERO
 from cinn_ray.ir.stmt import Block, For, Let, Mma, Stage, Store, Tile
 from cinn_ray.lowering.context import LoweringContext
@@ -27,7 +28,7 @@ from cinn_ray.lowering.contraction.cpu_tiles import (
 )
 from cinn_ray.lowering.contraction.description import Attention
 from cinn_ray.lowering.contraction.schedules import CpuContractionSchedule
-from cinn_ray.lowering.contraction.softmax import Partials, as_operand, normalized, shift_for, weight_of
+from cinn_ray.lowering.contraction.softmax import Partials, normalized, shift_for, weight_of
 from cinn_ray.lowering.cpu.loops import Range, in_blocks
 from cinn_ray.lowering.nests import Nest, Result
 from cinn_ray.lowering.values import reshaped
@@ -131,13 +132,17 @@ class _Lowering:
 
         values = tiles.advance_k(packed_values, skipped)
         queries, workspace = tiles.a_operand(attention.a, rows), tiles.workspace(rows)
-        pv_dot = Mma(state.sums, scores, values, length(rows), attention.n, length(keys), k_offset, workspace)
+        # Only an instruction for narrow types needs the weights rounded. FMA takes them as they are.
+        is_narrow = bool(self._schedule.instruction)
+        weights = tiles.accumulators(rows.max_length, size, attention.weights.dtype) if is_narrow else scores
+        softmax = partial(self._softmax, scores, weights, state, keys)
+        pv_dot = Mma(state.sums, weights, values, length(rows), attention.n, length(keys), k_offset, workspace)
         qk_dot = tiles.multiply(scores, queries, key_panels, rows, keys, attention.k, workspace)
         body = (
             *name_keys,
             *only_if(self._is_gemv, self._score_in_place(scores, rows, keys)),
             *unless(self._is_gemv, qk_dot),
-            *in_blocks(rows, self._schedule.softmax_rows, lambda few: self._softmax(scores, state, few, keys), context),
+            *in_blocks(rows, self._schedule.softmax_rows, softmax, context),
             *only_if(index.less(0, k_offset), self._change_sums(state, rescaled)),
             *only_if(self._is_gemv, self._add_values(scores, state, keys, k_offset)),
             *unless(self._is_gemv, (pv_dot,)),
@@ -162,24 +167,27 @@ class _Lowering:
             index.add(own.start, index.mul(index.floordiv(hidden, panel), panel)), stop, own.max_length
         )
 
-    def _softmax(self, scores: Tile, state: "_State", rows: Range, keys: Range) -> Block:
-        """Turn a few rows of scores into weights while they stay in the L1 cache, and update their state."""
+    def _softmax(self, scores: Tile, weights: Tile, state: "_State", keys: Range, rows: Range) -> Block:
+        """Turn a few rows of scores into weights while they stay in the L1 cache, and update their state.
+
+        A GEMV finds its weights in place of the scores.
+        """
         attention, row, key = self._attention, self._context.fresh("line"), self._context.fresh("j")
         masked = self._tiles.accumulators(rows.max_length, keys.max_length)
         in_scores, in_masked = offset_in(scores, state.rows, keys, row, key), offset_in(masked, rows, keys, row, key)
         score = attention.score(load(scores.buffer, in_scores), row, key)
         weight = weight_of(load(masked.buffer, in_masked), state.get("shift", row))
-        # Only an instruction for narrow types needs the weights rounded. FMA takes them as they are.
-        operand = as_operand(weight, attention) if self._schedule.instruction else weight
+        stores_weights = tuple(
+            Result((it.buffer,), offset_in(it, state.rows, keys, row, key), (cast(weight, it.buffer.dtype),))
+            for it in ((weights,) if weights is scores or self._is_gemv is FALSE else (weights, scores))
+        )
+        # A sum of known length needs no wider total.
+        one_block = replace(keys, max_length=const(self._schedule.block_n))
 
-        one_block = replace(
-            keys, max_length=const(self._schedule.block_n)
-        )  # A sum of known length needs no wider total.
-
-        def sweep(stored: Result, term: Expr, combiner: str) -> Block:
-            """Store `stored` for each key, and in the same loop reduce `term` into each row's `block`."""
+        def sweep(stores: tuple[Result, ...], term: Expr, combiner: str) -> Block:
+            """Make the stores for each key, and in the same loop reduce `term` into each row's `block`."""
             reduced = Result((state.buffers["block"],), state.slot(row), (term,), combiner)
-            return self._tiles.nest(Nest((row,), (key,), (stored, reduced)), {row: rows, key: one_block}, key)
+            return self._tiles.nest(Nest((row,), (key,), (*stores, reduced)), {row: rows, key: one_block}, key)
 
         def new_peak(row: Expr) -> dict[str, Expr]:
             old = state.get("peak", row)
@@ -191,9 +199,9 @@ class _Lowering:
             return {"total": apply("add", earlier, state.get("block", row))}
 
         return (
-            *sweep(Result((masked.buffer,), in_masked, (score,)), score, "max"),
+            *sweep((Result((masked.buffer,), in_masked, (score,)),), score, "max"),
             *self._update(state, rows, new_peak),
-            *sweep(Result((scores.buffer,), in_scores, (operand,)), weight, "sum"),
+            *sweep(stores_weights, weight, "sum"),
             *self._update(state, rows, new_total),
         )
 

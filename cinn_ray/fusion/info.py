@@ -7,7 +7,7 @@ model's file. Equal records are equal computations, and a record alone rebuilds 
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from cinn_ray.dtypes import DType
 from cinn_ray.formats.fusion_record import Entry, FusionRecord, SpelledDim, evaluate_dim
@@ -96,7 +96,8 @@ class FusionInfo:
         record = self.record
         symbols = tuple(dims.symbol(f"d{position}") for position in range(record.dim_count))
 
-        def sizes(spelled: Sequence[SpelledDim]) -> dims.Shape:
+        @cache  # Most nodes have the same few shapes.
+        def sizes(spelled: tuple[SpelledDim, ...]) -> dims.Shape:
             return tuple(dims.canonical(evaluate_dim(dim, symbols)) for dim in spelled)
 
         nodes: list[Node] = []

@@ -42,6 +42,7 @@ class BucketState:
         self.failures: dict[str, str] = {}  # Each binary that gave wrong results has its fault here, by its hash.
         self.library: list[AnySchedule] = []  # cuBLASLt's candidates come here once ours have had their rounds.
         self.improvements: list[tuple[AnySchedule, AnySchedule]] = []  # Each is a (from, to) that helped last race.
+        self.neighbours: dict[AnySchedule, list[AnySchedule]] = {}  # The search has climbed from these schedules.
         self.trials: list[Trial] = []
         # Its proposals count by this weight. Larger buckets have more time to save, but must not starve the others.
         self.weight = math.log2(workload.elements + 2) ** 2 * (1 + _WEIGHT_OF_A_NAMED_SHAPE * math.sqrt(request.calls))

@@ -313,7 +313,9 @@ class Search:
             if self._backend.suits(combined, bucket.workload):
                 yield combined
         for start in (bucket.best, *bucket.earlier[:_RESTARTS]):  # An earlier job may have tried all around the best.
-            yield from self._backend.neighbours(start, bucket.workload)
+            if start not in bucket.neighbours:
+                bucket.neighbours[start] = list(self._backend.neighbours(start, bucket.workload))
+            yield from bucket.neighbours[start]
 
     @cached_property
     def _known_winners(self) -> list[dict[str, AnySchedule]]:

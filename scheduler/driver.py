@@ -23,7 +23,6 @@ from ray.exceptions import RayError
 
 from cinn_ray.backends.cpu.target import available_threads
 from cinn_ray.backends.gpu.families import family_of
-from cinn_ray.backends.headers import abridge, unabridge
 from cinn_ray.errors import BuildError, CinnRayError
 from cinn_ray.scheduler.autoscaling import ResourceRequests, for_missing_hardware, for_more_builders
 from cinn_ray.scheduler.messages import Finished, JobState, Setup, Share, Survey
@@ -31,12 +30,14 @@ from cinn_ray.scheduler.metrics import JobMetrics
 from cinn_ray.scheduler.placement import HardwareRequest, Resources, local_resources, place_targets
 from cinn_ray.scheduler.pool import MAX_SEARCHES, ActorPool, NoWorkerError
 from cinn_ray.scheduler.slots import device_options
+from cinn_ray.scheduler.sources import abridge, unabridge
 from cinn_ray.tuning.search import tune
 from cinn_ray.tuning.task import Task, TaskResult
 
 _CONNECT_SECONDS = 10
 _RUNNER_START_SECONDS = 120
 _STATUS_SECONDS = 0.5
+_COLLECTION_THRESHOLD = 20_000  # Hundreds of searches hold many objects, and make few cycles.
 _OBJECT_STORE_BYTES = 80 << 20  # This is about the least that Ray accepts. Only sources and binaries travel.
 # One node that lives for one job needs no autoscaler, dashboard or log forwarder. `ray.init` has no switch for them,
 # and they take a third of its time.
@@ -90,7 +91,7 @@ def _await_resources(pool: ActorPool, requested: HardwareRequest, requests: Reso
 
 
 def _run_task(ticket: int, task: Task, pool: ActorPool, report: Callable[[float], None]) -> Finished:
-    """Run a search, in which sources lack their headers, and return its result with whole sources."""
+    """Run a search, in which sources are abridged, and return its result with whole sources."""
     try:
         if task.generic:
             task = replace(task, generic=replace(task.generic, source=abridge(task.generic.source)))
@@ -153,6 +154,7 @@ def _serve(connection: Connection) -> None:
         return
     # What the imports made lives as long as the process, so the collector need not look at it again.
     gc.freeze()
+    gc.set_threshold(_COLLECTION_THRESHOLD)
     pool = ActorPool(setup, None if is_first else Share(frozenset(), 0))
     threads, searches, metrics = ThreadPoolExecutor(), _Searches(connection, setup, pool), JobMetrics()
     running = [threads.submit(pool.serve), threads.submit(searches.watch, is_first)]

@@ -10,16 +10,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import ray
 
 from cinn_ray.backends.gpu.family import RAY_GPU
 from cinn_ray.backends.gpu.target import Gpu
 from cinn_ray.errors import BuildError, DeviceError
+from cinn_ray.formats.records import Binary
 from cinn_ray.scheduler.calls import Batch, Call, CallQueue
 from cinn_ray.scheduler.messages import Setup, Share, Status
 from cinn_ray.scheduler.nodes import NodeSpec
@@ -119,7 +121,12 @@ class ActorPool:
     def build(
         self, method: Callable[..., T], calls: Sequence[tuple[object, ...]], deadline: float = math.inf
     ) -> list[T | Rejected | None]:
-        return list(self._submit(Batch(method, calls, None, False, deadline), calls))
+        results = list(self._submit(Batch(method, calls, None, False, deadline), calls))
+        for position, result in enumerate(results):
+            if isinstance(result, Binary):  # It comes back without its source.
+                _, source, _ = calls[position]
+                results[position] = replace(result, source=cast(str, source))
+        return results
 
     def run(
         self,

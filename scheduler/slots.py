@@ -224,4 +224,4 @@ def device_options(counts: Mapping[str, int]) -> dict[str, Any]:
 
 @cache
 def _actor_class() -> Any:
-    return ray.remote(Worker)
+    return ray.remote(enable_task_events=False)(Worker)  # Ray would report each chunk to the cluster's head.

@@ -16,10 +16,10 @@ from urllib.parse import quote
 import ray
 
 from cinn_ray.backends.gpu.family import RAY_GPU
-from cinn_ray.backends.headers import abridge, unabridge
 from cinn_ray.errors import CinnRayError
 from cinn_ray.formats.records import Binary
 from cinn_ray.scheduler.locks import WorkerLock
+from cinn_ray.scheduler.sources import abridge, unabridge
 
 _MIN_KEPT_BYTES = 256
 _MAX_KEPT_BYTES = 32 << 20
@@ -145,4 +145,4 @@ class Worker:
             return abridge(result) if isinstance(result, str) else result
         target, source, may_spill = arguments
         result = build(target, unabridge(source), may_spill)
-        return replace(result, source=source) if isinstance(result, Binary) else result
+        return replace(result, source="") if isinstance(result, Binary) else result  # The caller has the source.

@@ -17,6 +17,7 @@ from cinn_ray.scheduler import driver  # noqa: E402
 from cinn_ray.scheduler.messages import Setup  # noqa: E402
 from cinn_ray.scheduler.placement import HardwareRequest  # noqa: E402
 from cinn_ray.scheduler.pool import ActorPool  # noqa: E402
+from cinn_ray.scheduler.sources import abridge, unabridge  # noqa: E402
 from cinn_ray.tuning.builder import Builder  # noqa: E402
 from cinn_ray.tuning.search import tune  # noqa: E402
 from tests.tuning.test_gpu_search import GPU_ENTRY, make_gpu_task  # noqa: E402
@@ -34,7 +35,8 @@ entry = GPU_ENTRY if on_gpu else ENTRY
 class FaultyPool(ActorPool):
     def build(self, method, calls, deadline=math.inf):
         if method is Builder.compile:
-            calls = [(target, source.replace(entry, next(faults, "") + entry), False) for target, source, _ in calls]
+            sources = [(target, unabridge(source)) for target, source, _ in calls]
+            calls = [(to, abridge(source.replace(entry, next(faults, "") + entry)), False) for to, source in sources]
         return super().build(method, calls, deadline)
 
 

@@ -5,11 +5,12 @@ import pickle
 
 import pytest
 
-from cinn_ray.backends.headers import abridge, unabridge
 from cinn_ray.backends.registry import backend_for
 from cinn_ray.errors import BuildError
+from cinn_ray.formats.manifest import as_last_line, read_manifest, without_manifest
 from cinn_ray.scheduler import worker
 from cinn_ray.scheduler.calls import Batch, Call, CallQueue
+from cinn_ray.scheduler.sources import abridge, unabridge
 from cinn_ray.scheduler.worker import Chunk, KeptArguments, Worker
 from cinn_ray.tuning.builder import Builder
 from cinn_ray.tuning.runner import Runner
@@ -73,9 +74,14 @@ def test_a_binary_travels_to_a_runner_once_and_again_when_it_was_forgotten(monke
     assert sizes == [1, 1, 0, 1, 0, 1]
 
 
-def test_a_source_travels_without_its_headers():
+@pytest.mark.parametrize("manifest", [{}, {"features": ["amx_tile"]}])
+def test_a_source_travels_short_and_its_manifest_stays_readable(manifest, monkeypatch):
     task = make_task(trials=0)
     source = Builder().lower(task.record, task.target, backend_for(task.target, task.info).generic, ())
-    assert len(abridge(source)) < len(source) / 3 and unabridge(abridge(source)) == source
+    source = without_manifest(source.encode()).decode() + (as_last_line(manifest) if manifest else "")
+    short = abridge(source)
+    assert len(short) < len(source) / 8 and (unabridge(short), read_manifest(short.encode())) == (source, manifest)
+    assert unabridge(abridge("")) == ""
+    monkeypatch.setattr("cinn_ray.scheduler.sources._headers", dict)
     with pytest.raises(BuildError, match="different versions"):
-        unabridge(abridge(source).replace("\0", "\0f", 1))
+        unabridge(short)

@@ -12,6 +12,7 @@ import json
 import math
 import os
 import pickle
+import signal
 import statistics
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -27,7 +29,7 @@ from pathlib import Path
 
 import onnx
 
-from benchmarks.stand_ins import SleepingBuilder, SleepingRunner, Usage, measure, prepare
+from benchmarks.stand_ins import SleepingBuilder, SleepingRunner, Usage, measure, prepare, searches_held_to
 from cinn_ray.backends.cpu.target import TARGETS
 from cinn_ray.backends.registry import backend_for
 from cinn_ray.backends.targets import parse_target
@@ -132,17 +134,22 @@ def stand_in_setup(**options: object) -> Setup:
     return replace(setup, **options)
 
 
-def stand_in_job(setup: Setup, groups: int, db: str | Path, first: int = 0) -> Usage:
-    """Tune some groups with the default trials, after others that start all workers."""
-    job, database, warm_up = Job((), RANGES, (TARGET,)), Database(db), 2 * setup.workers
+def stand_in_job(setup: Setup, groups: int, db: str | Path, first: int, cores: float | None) -> Usage:
+    """Tune some groups with the default trials, after others that start all workers and are not held to `cores`."""
+    job, database, warm_up = Job((), RANGES, (TARGET,)), Database(db), setup.workers
     with RayJob(setup) as ray_job, Leases(database) as leases:
         placements = place_targets(setup.requested, ray_job.start())
         while ray_job.process_count < (setup.search_processes or 1):
             ray_job.receive(0.1)
-        for demands in (layer_norms(warm_up, first), layer_norms(groups, first + warm_up)):
+        held = searches_held_to(cores) if cores else nullcontext()
+        for demands, limit in (
+            (layer_norms(warm_up, first), nullcontext()),
+            (layer_norms(groups, first + warm_up), held),
+        ):
             works = find_work(demands, placements, job, database)
             coordinator = Coordinator(job, database, ray_job, math.inf, lambda *_: None)
-            usage = measure(partial(coordinator.run, works, leases))
+            with limit:
+                usage = measure(partial(coordinator.run, works, leases))
             assert all(work.made and not work.missing for work in works), {work.failure for work in works}
     return usage
 
@@ -162,7 +169,10 @@ def cost_of_calls(args: argparse.Namespace, folder: Path) -> Iterator[tuple[str,
                 baseline_job(args.baseline, args.groups, builders, folder / f"old-{builders}.db"),
             )
         db = args.db or folder / f"{builders}.db"
-        yield f"{builders} builders", stand_in_job(stand_in_setup(workers=builders), args.groups, db, next(firsts))
+        yield (
+            f"{builders} builders",
+            stand_in_job(stand_in_setup(workers=builders), args.groups, db, next(firsts), args.cores),
+        )
 
 
 def rate_by_processes(args: argparse.Namespace, folder: Path) -> Iterator[tuple[str, Usage]]:
@@ -179,7 +189,7 @@ def rate_by_processes(args: argparse.Namespace, folder: Path) -> Iterator[tuple[
                 requested=requested, address=cluster.address, workers=builders, search_processes=processes
             )
             db = args.db or folder / f"{number}.db"
-            yield f"{processes} of them", stand_in_job(setup, args.groups, db, next(firsts))
+            yield f"search processes: {processes}", stand_in_job(setup, args.groups, db, next(firsts), args.cores)
 
 
 def print_usage(rows: Iterator[tuple[str, Usage]], groups: int) -> None:
@@ -200,9 +210,11 @@ def main() -> None:
     parser.add_argument("--groups", type=int, default=300)
     parser.add_argument("--builders", type=int, nargs="+", default=[4, 32], help="processes takes the largest")
     parser.add_argument("--processes", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--cores", type=float, help="the share of a core that each search process is held to")
     parser.add_argument("--baseline", type=Path, help="a checkout of d920932, to run first")
     parser.add_argument("--db", help="an empty database that you can throw away: it fills with rubbish")
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or a stopped search process would stay behind.
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         if args.what == "builders":

@@ -35,7 +35,7 @@ class SleepingBuilder(stand_ins.SleepingBuilder):
 def main(groups: int, builders: int, db: str, folder: Path) -> None:
     from scheduler_baseline import SleepingBuilder  # Workers can import it by this name.
 
-    warm_up, demands = layer_norms(2 * builders, first=-2 * builders), layer_norms(groups)
+    warm_up, demands = layer_norms(builders, first=-builders), layer_norms(groups)
     info = demands[0].info
     os.environ |= stand_ins.prepare(folder, info.text, TARGET, backend_for(TARGET).generic)
     job, database = Job((), RANGES, (TARGET,)), Database(db)

@@ -6,11 +6,15 @@ The baseline's script uses this file with an older cinn-ray, so it imports only 
 import hashlib
 import os
 import pickle
+import signal
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from threading import Event
 from typing import Any, NamedTuple
 
 from cinn_ray.tuning.builder import Binary, Builder
@@ -100,15 +104,45 @@ def measure(work: Callable[[], object]) -> Usage:
     return Usage(*(end - start for start, end in zip(before[:4], after[:4], strict=True)), *after[4:])
 
 
-def _usage() -> Usage:
+@contextmanager
+def searches_held_to(cores: float) -> Iterator[None]:
+    """Stop each search process whenever it has had more than its share of a core."""
+
+    def throttle() -> None:
+        start, before = time.perf_counter(), {pid: _of(pid)[0] for pid in pids}
+        while not has_ended.wait(0.01):
+            for pid in pids:
+                is_ahead = _of(pid)[0] - before[pid] > cores * (time.perf_counter() - start)
+                os.kill(pid, signal.SIGSTOP if is_ahead else signal.SIGCONT)
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+
+    pids, has_ended = _search_processes(), Event()
+    with ThreadPoolExecutor() as threads:
+        throttling = threads.submit(throttle)
+        try:
+            yield
+        finally:
+            has_ended.set()
+        throttling.result()
+
+
+def _search_processes() -> list[int]:
     children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
-    searches = [_of(pid) for pid in children if b"scheduler.driver" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    return [int(pid) for pid in children if b"scheduler.driver" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+
+
+def _usage() -> Usage:
+    searches = map(_of, _search_processes())
     calls = sum(file.stat().st_size for file in Path(os.environ[COUNTS_VARIABLE]).iterdir())
-    (writer_seconds, writer_size), (search_seconds, search_size) = _of("self"), map(sum, zip(*searches, strict=True))
+    (writer_seconds, writer_size), (search_seconds, search_size) = (
+        _of(os.getpid()),
+        map(sum, zip(*searches, strict=True)),
+    )
     return Usage(calls, time.perf_counter(), writer_seconds, search_seconds, writer_size, search_size)
 
 
-def _of(pid: str) -> tuple[float, float]:
+def _of(pid: int) -> tuple[float, float]:
     """Return a process's CPU seconds and resident megabytes."""
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK"), int(fields[21]) * os.sysconf("SC_PAGESIZE") / 1e6

@@ -174,9 +174,9 @@ def test_a_submitted_watcher_tunes_what_a_server_records_until_it_is_cancelled(t
         assert time.monotonic() < deadline, run("jobs", "logs", job_id)
         time.sleep(0.5)
     model.refresh()
-    untuned_calls = model.stats.untuned_calls + model.stats.generic_calls
+    assert model.stats.untuned_calls == 1
     np.testing.assert_allclose(model.run({"x": x})["y"], x * WEIGHTS["w"] + 0.5, atol=1e-6)
-    assert model.stats.untuned_calls + model.stats.generic_calls == untuned_calls == 1
+    assert model.stats.untuned_calls == 1
     assert "is stopped" in run("jobs", "cancel", job_id)[0]
     listed = [(job["id"] == job_id, job["kind"], job["status"], job["done"]) for job in database.jobs()]
     assert listed == [(True, "watch", "stopped", 1), (False, "round", "succeeded", 1)]

@@ -171,7 +171,10 @@ class WorkerSlot:
     def start(self) -> None:
         spec, here = self.spec, NodeAffinitySchedulingStrategy(self.node.spec.id, soft=False)
         devices = device_options({spec.resource: 1} if spec.resource else {})
-        actor = _actor_class().options(num_cpus=spec.cpus, scheduling_strategy=here, **devices)
+        # With task events, Ray would report each chunk to the cluster's head.
+        actor = _actor_class().options(
+            num_cpus=spec.cpus, scheduling_strategy=here, enable_task_events=False, **devices
+        )
         self.actor = actor.remote(pickle.dumps((spec.worker, spec.arguments)), spec.resource, spec.ordinal)
         self.started_at = time.monotonic()
         self._ask(State.STARTING, self.actor.__ray_ready__ if self.is_builder else self.actor.capabilities)
@@ -224,4 +227,4 @@ def device_options(counts: Mapping[str, int]) -> dict[str, Any]:
 
 @cache
 def _actor_class() -> Any:
-    return ray.remote(enable_task_events=False)(Worker)  # Ray would report each chunk to the cluster's head.
+    return ray.remote(Worker)

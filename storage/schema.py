@@ -191,7 +191,7 @@ jobs = sa.Table(
     "jobs",
     metadata,
     sa.Column("id", sa.Text, primary_key=True),
-    sa.Column("kind", sa.String(16), nullable=False),  # It is warm, submit or watch.
+    sa.Column("kind", sa.String(16), nullable=False),  # It is warm, submit, watch or round.
     sa.Column("started_by", _AnyText, nullable=False),
     sa.Column("host", _AnyText, nullable=False),
     sa.Column("version", sa.Text, nullable=False),

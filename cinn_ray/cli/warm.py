@@ -17,7 +17,9 @@ from cinn_ray.warming.job import FLAGS, Job, make_job
 if TYPE_CHECKING:
     from cinn_ray.warming.summary import Summary
 
-_ModelsArgument = Annotated[list[str] | None, typer.Argument(metavar="MODEL...", help="Model files, or one JOB.toml.")]
+_ModelsArgument = Annotated[
+    list[str] | None, typer.Argument(metavar="MODEL...", help="Models' files, folders or hf:// names, or one JOB.toml.")
+]
 
 
 def warm(models: _ModelsArgument, as_json: JsonOption, **flags: Any) -> None:

@@ -50,7 +50,9 @@ def rows_over(formulas: Sequence[Formula], dims: Collection[int]) -> set[int]:
     """Return the rows that depend on any of these dims."""
     rows: set[int] = set()
     for row, (name, left, right) in enumerate(formulas):
-        if left in dims if name == "dim" else name != "int" and (left in rows or right in rows):
+        is_such_a_dim = name == "dim" and left in dims
+        reads_such_a_row = name not in ("dim", "int") and (left in rows or right in rows)
+        if is_such_a_dim or reads_such_a_row:
             rows.add(row)
     return rows
 

@@ -189,4 +189,5 @@ def is_module_name(name: str) -> bool:
 
 
 def shown_name(name: str) -> str:
+    """Return a stored name as listings give it, without a compiled module's prefix."""
     return name.removeprefix(MODULE_PREFIX)

@@ -114,7 +114,7 @@ def compute_sizes(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> list[int]:
 def _check_addressable(buffers: Sequence[BufferSpec], sizes: Sequence[int]) -> None:
     """Raise if a tensor would be too large for a kernel's indices."""
     for spec in buffers:
-        if not spec["shape"]:  # A subplan's blanks have no type either.
+        if not spec["shape"]:  # A scalar always fits, and a buffer that a subplan does not touch has no type.
             continue
         shape = [sizes[row] for row in spec["shape"]]
         # Even an empty array has strides, which must fit 64 bits.

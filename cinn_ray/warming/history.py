@@ -52,7 +52,7 @@ class JobHistory:
         self.summary: Summary | None = None
         self._row: Row = {"kind": kind, "started_by": job.submitted_by or whoami(), "host": platform.node()}
         self._has_ended = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="cinn-ray heartbeat", daemon=True)
+        self._heartbeat_thread = threading.Thread(target=self._beat, name="cinn-ray heartbeat", daemon=True)
 
     @property
     def id(self) -> str:
@@ -60,14 +60,14 @@ class JobHistory:
 
     @property
     def has_begun(self) -> bool:
-        return self._heart.ident is not None
+        return self._heartbeat_thread.ident is not None
 
     def begin(self, job: Job, models: Sequence[PlannedModel]) -> None:
         """Store the job as running. A second call only brings the settings up to date."""
         self._row |= {"version": RELEASE, "status": "running", "settings": _settings(job, models)}
         if not self.has_begun:
             self._database.retry(self._save)
-            self._heart.start()
+            self._heartbeat_thread.start()
 
     def note(self, progress: Progress) -> None:
         self.progress = progress
@@ -89,7 +89,7 @@ class JobHistory:
         self._row = self._row | ending
         self._has_ended.set()
         # Neither driver can bound its wait for a stuck database, and whoever stops a job wants it gone.
-        self._heart.join(_EXIT_SECONDS if error else None)
+        self._heartbeat_thread.join(_EXIT_SECONDS if error else None)
 
     def _beat(self) -> None:
         while not self._has_ended.wait(jobs.HEARTBEAT_SECONDS):

@@ -33,7 +33,7 @@ RunRound = Callable[[Job, RecordedShapes], Summary]
 
 
 @dataclass(frozen=True)
-class _Rest:
+class _Pause:
     """The time for which a model's shapes on a target are left alone."""
 
     until: float
@@ -54,7 +54,7 @@ class Watcher:
         self._run_round, self._on_summary, self._on_error = run_round, on_summary, on_error
         self._job, self._database = job, database.without_retries()
         self._history = JobHistory(self._database, job, "watch")
-        self._rests: dict[ModelOnTarget, _Rest] = {}
+        self._pauses: dict[ModelOnTarget, _Pause] = {}
         self._last_error = ""
 
     def run(self) -> NoReturn:
@@ -95,23 +95,23 @@ class Watcher:
         One whose last round went wrong comes after the others and alone, so that it cannot spoil theirs.
         """
         now, calls = time.monotonic(), recorded.calls
-        self._rests = {key: rest for key, rest in self._rests.items() if key in calls or rest.until > now}
+        self._pauses = {key: pause for key, pause in self._pauses.items() if key in calls or pause.until > now}
         due = [
             key
             for key, _ in calls.most_common()
-            if (not job.targets or target_matches(key.target, job.targets)) and self._rest_of(key).until <= now
+            if (not job.targets or target_matches(key.target, job.targets)) and self._pause_of(key).until <= now
         ]
         by_target = Counter[str]()
         for key in due:
-            if not self._rest_of(key).backoff:
+            if not self._pause_of(key).backoff:
                 by_target[key.target] += calls[key]
         if not by_target:
             return due[:1]
         ((busiest, _),) = by_target.most_common(1)
-        return [key for key in due if key.target == busiest and not self._rest_of(key).backoff]
+        return [key for key in due if key.target == busiest and not self._pause_of(key).backoff]
 
-    def _rest_of(self, key: ModelOnTarget) -> _Rest:
-        return self._rests.get(key, _Rest(until=0))
+    def _pause_of(self, key: ModelOnTarget) -> _Pause:
+        return self._pauses.get(key, _Pause(until=0))
 
     def _round(self, job: Job, recorded: RecordedShapes, due: list[ModelOnTarget]) -> None:
         """Run one job, and decide when each of its models is looked at again."""
@@ -129,12 +129,12 @@ class Watcher:
         now = time.monotonic()
         for key in due:
             if key not in recorded.settled:
-                doubled = 0 if has_advanced else 2 * self._rest_of(key).backoff
+                doubled = 0 if has_advanced else 2 * self._pause_of(key).backoff
                 backoff = min(max(doubled, MIN_BACKOFF_SECONDS), MAX_BACKOFF_SECONDS)
-                self._rests[key] = _Rest(now + backoff, backoff)
+                self._pauses[key] = _Pause(now + backoff, backoff)
             else:
                 pause = 0 if has_tuned else min((now - start) / _IDLE_DUTY, MIN_BACKOFF_SECONDS)
-                self._rests[key] = _Rest(now + pause)
+                self._pauses[key] = _Pause(now + pause)
 
     def _count(self, summary: Summary) -> None:
         """Add a round to the watcher's own row, and report it unless it found nothing to do."""

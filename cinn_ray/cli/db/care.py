@@ -56,7 +56,7 @@ def verify(
 def gc(
     db: DbOption = None,
     older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Remove models that were last warmed before, as in 30d.")
+        str | None, typer.Option(metavar="AGE", help="Remove models not warmed or served for this long, as in 30d.")
     ] = None,
     max_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Remove the oldest models until it fits, as in 2GB.")

@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterator
 from copy import copy
 from functools import cache, partial
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from cinn_ray.frontends.hub.checkpoint import Checkpoint, StoredTensor, read_jso
 from cinn_ray.frontends.hub.repository import Folder, Repository
 from cinn_ray.frontends.model_file import ModelFile, Stamp
 from cinn_ray.frontends.source import ReadWeight, RunPartition, Source
+from cinn_ray.util.installation import lacking
 
 if TYPE_CHECKING:
     from cinn_ray.frontends.hub.importer import ImportedModel
@@ -105,9 +105,9 @@ class HubSource(Source):
         return import_model(self._config, self._checkpoint, self.label, self._allows_fallback)
 
     def _require(self, purpose: str, *packages: str) -> None:
-        if lacking := [package for package in packages if not find_spec(package)]:
+        if absent := lacking(*packages):
             raise ModelError(
-                f"{purpose} {self.label} needs {' and '.join(lacking)}. Install that: pip install 'cinn-ray[hub]'"
+                f"{purpose} {self.label} needs {' and '.join(absent)}. Install that: pip install 'cinn-ray[hub]'"
             )
 
     def _find(self, name: str) -> tuple[StoredTensor, DType]:

@@ -129,7 +129,7 @@ class CudaStepper:
         return results
 
     def _look_ahead(self, key: _Key) -> None:
-        """Prepare a call with as many tokens again, if this one followed the last in that way."""
+        """Prepare the next call for the same number of tokens, if this call had as many as the last."""
         count = key.shapes[self._tokens][1]
         shapes = [
             tuple([size + count if grows else size for size, grows in zip(shape, axes, strict=True)])

@@ -22,7 +22,8 @@ from cinn_ray.ir.printer import format_kernel
 from cinn_ray.ir.stmt import Kernel
 from cinn_ray.kernel_lookup.lookup import look_up, look_up_stored, split_outdated
 from cinn_ray.passes.pipeline import check_optional
-from cinn_ray.planning.planner import PlannedGroup, PlannedModel
+from cinn_ray.planning.plan_builder import PlannedGroup
+from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.planning.specializations import plan_specializations
 from cinn_ray.runtime.host import imagine_host
 from cinn_ray.storage.connection import Database, Location

@@ -8,7 +8,8 @@ from typing import Any
 from cinn_ray.formats.plan import KernelCall, Plan, kernel_steps, signed_dims
 from cinn_ray.fusion.info import Described, FusionInfo
 from cinn_ray.fusion.leaves import Leaf
-from cinn_ray.planning.planner import PlannedGroup, PlannedModel
+from cinn_ray.planning.plan_builder import PlannedGroup
+from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.symbolic.constraints import Constraints
 from cinn_ray.symbolic.dims import FormulaTable, from_formulas
 

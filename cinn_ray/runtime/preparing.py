@@ -77,8 +77,9 @@ class _Preparation(Generic[T]):
                 self._held[key] = self._matrix(key, next(staging))
             for expired in [key for key in self._held if last_use.get(key) == position and key not in in_calls]:
                 del self._held[expired]
-        for key in in_calls & self._origins.keys():
-            self._held[key] = self._weights.shared.setdefault(self._identity(key), self._held[key])
+        for number in self._origins:
+            if number in in_calls:
+                self._held[number] = self._weights.shared.setdefault(self._identity(number), self._held[number])
         return {key: self._constant(key) for key in in_calls if self._kind(key) in _CONSTANT_KINDS}
 
     def _note_origins(self, call: KernelCall) -> None:
@@ -126,6 +127,7 @@ class _Preparation(Generic[T]):
 
     def _matrix(self, key: tuple[int, Packing], staging: Array) -> T:
         """Return a packed matrix, which the model's other plans share."""
+        shared: MutableMapping[Hashable, T]
         shared = self._weights.shared if self._computed_parts(key) else self._weights.packed
         return _once(shared, (self._layout(key), self._identity(key[0])), partial(self._pack, key, staging))
 

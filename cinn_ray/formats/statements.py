@@ -1,7 +1,7 @@
 """What a signature says. Each statement binds all that decides what native code runs, and on which memory.
 
-Buckets, pins, times and revisions of kernels are left out. They only choose among a group's signed binaries, each of
-which is right for every shape.
+Buckets, statuses, pins, times and revisions of kernels are left out. They must only choose among a group's signed
+binaries, each of which is right for every shape.
 """
 
 import hashlib

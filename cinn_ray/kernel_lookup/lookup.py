@@ -180,14 +180,18 @@ def look_up_stored(
     return found
 
 
-def look_up(database: Database, stored: Plan, host: Host, prober: Prober | None = None) -> LookupResult:
+def look_up(
+    database: Database, stored: Plan, host: Host, prober: Prober | None = None, launcher: bytes | None = None
+) -> LookupResult:
     """Return the kernels and the launcher that are stored for one plan and host.
 
-    With a prober, a kernel that was never checked is taken only once it has passed.
+    With a prober, a kernel that was never checked is taken only once it has passed. A model that is serving gives its
+    own launcher, so that the checks run even if the database no longer has one.
     """
     plan = upgrade_plan(stored, host.is_gpu)
     rows = find_kernels(database, fusion_hashes(plan), host.stored_names)
-    launcher = b"" if host.is_gpu else find_launcher(database, launcher_name(host.targets[0]))
+    if launcher is None:
+        launcher = b"" if host.is_gpu else find_launcher(database, launcher_name(host.targets[0]))
     candidates, wrong = [row for row in rows if row.is_intact], []
     while True:
         kernels, skipped = best_runnable(candidates, host)

@@ -10,9 +10,9 @@ from cinn_ray.compat.library_calls import (
     StoredMatmulCall,
     limit_openblas_callers,
 )
-from cinn_ray.compat.plans import calls_library
+from cinn_ray.compat.plans import MATMUL, calls_library
 from cinn_ray.formats.plan import Plan
-from cinn_ray.formats.records import LIBRARY, StoredKernel
+from cinn_ray.formats.records import StoredKernel
 from cinn_ray.runtime.cpu.model import CpuModel
 from cinn_ray.runtime.dispatch import KernelTable
 from cinn_ray.runtime.executor import AnyExecutor
@@ -39,7 +39,7 @@ def _cpu_model(
     launcher = load_launcher(code)
 
     def load(kernel: StoredKernel) -> CpuKernel:
-        return OpenBlasCall(launcher) if kernel.status == LIBRARY else NativeKernel(kernel.binary.code)
+        return OpenBlasCall(launcher) if kernel.fusion_hash == MATMUL else NativeKernel(kernel.binary.code)
 
     execute, threads = launcher.run_with_openmp if host.uses_openmp else launcher.run, host.threads
     if calls_library(plan):
@@ -57,7 +57,7 @@ def _cuda_model(plan: Plan, weights: Weights, kernels: KernelTable, host: Host, 
         library = CublasCall(context) if calls_library(plan) else None
 
     def load(kernel: StoredKernel) -> GpuKernel:
-        if library and kernel.status == LIBRARY:
+        if library and kernel.fusion_hash == MATMUL:
             return library
         return LoadedBinary(Module(context, kernel.binary.code), cublaslt_in(context))
 
@@ -71,7 +71,7 @@ def _gpu_model(plan: Plan, weights: Weights, kernels: KernelTable, host: Host, s
     gpu = open_gpu(family_name(host.targets[0]), host.ordinal)
 
     def load(kernel: StoredKernel) -> GpuKernel:
-        if kernel.status == LIBRARY:
+        if kernel.fusion_hash == MATMUL:
             return StoredMatmulCall(gpu.load(kernel.binary.code), gpu_target(kernel.target))
         return LoadedBinary(gpu.load(kernel.binary.code))
 

@@ -83,7 +83,7 @@ class PlanFinder:
             # A value that no stored plan was made for should get the one plan for all values, where that can be made.
             is_detour = any(each["is_optional"] and name not in source.fixed_inputs for name, each in left.items())
             if not (is_detour and can_compile()) and all(
-                name in left or source.digest(name) == value for name, value in entry.constants.items()
+                name in left or source.constant(name) == value for name, value in entry.constants.items()
             ):
                 found.insert(len(found) if is_detour else 0, next(iter(left.values())))
         return NeedsSpecialization(**found[0]["need"]) if found else None
@@ -145,7 +145,7 @@ class PlanFinder:
 
         Servers that record shapes store unsigned plans, and must not be locked out by those.
         """
-        if not entries and find_plans(self.database, source.key, source.digest, untrusted=True):
+        if not entries and find_plans(self.database, source.key, source.constant, untrusted=True):
             problem = f"{NO_TRUSTED_KEY} signed the plan of {source.label}"
             if not self.may_compile:
                 raise TrustError(f"{self.database} is refused, since {problem}. {SIGN_IT}")

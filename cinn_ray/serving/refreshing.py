@@ -2,7 +2,7 @@
 
 import threading
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from cinn_ray.formats.plan import Plan, fusion_hashes
@@ -29,6 +29,7 @@ class _ServedPlan:
     stored: Plan
     hashes: set[str]
     host: Host
+    launcher: bytes | None
     kernels: KernelTable
     executors: Executors = field(default_factory=Executors)
     digest: str = ""  # This sums up its rows as they were at the last refresh.
@@ -49,7 +50,7 @@ class Refresher:
 
     def track(self, found: LookupResult) -> Executors:
         """Note a plan that is being loaded, under the lock. Return the collection that its executors must join."""
-        plan = _ServedPlan(found.stored, fusion_hashes(found.plan), found.host, found.kernels)
+        plan = _ServedPlan(found.stored, fusion_hashes(found.plan), found.host, found.launcher, found.kernels)
         self._plans = [*(each for each in self._plans if each.executors), plan]
         return plan.executors
 
@@ -73,9 +74,10 @@ class Refresher:
         kernels, changed = plan.kernels, {}
         digest = digest_of_kernels(self._database, plan.hashes, plan.host.stored_names)
         if digest != plan.digest:
-            found = look_up(self._database, plan.stored, plan.host, self._prober)
+            found = look_up(self._database, plan.stored, plan.host, self._prober, plan.launcher)
             self._prober.save(self._database)
-            found.report_faults(self._database)
+            # The model has all that it needs, so an unsigned generic kernel must not keep it from the signed ones.
+            replace(found, missing=set(), launcher=plan.launcher).report_faults(self._database)
             changed = {cell: row for cell, row in found.kernels.items() if not _is_same(row, kernels.get(cell))}
         if changed:
             kernels = {**kernels, **changed}  # A bucket whose rows are gone keeps the kernel that it has.

@@ -170,18 +170,22 @@ def test_a_refresh_that_fails_leaves_the_model_serving_and_can_be_repeated(tuned
         model.refresh()
     db.write_bytes(sound)
     with monkeypatch.context() as patch, pytest.raises(BuildError):
-        patch.setattr("cinn_ray.backends.cpu.launcher.open_library", refuse)
+        patch.setattr(model, "_load", refuse)  # The search may have kept the generic binary, which is loaded already.
         patch.setattr(model, "_loaded", {})
         model.refresh()
     np.testing.assert_array_equal(model.run(FEEDS)["y"], expected)
     assert (runs_tuned(model), model.refresh(), runs_tuned(model)) == (False, 2, True)
 
 
-def test_a_kernel_that_fails_its_first_check_is_not_taken(tmp_path, db):
+@pytest.mark.parametrize("has_launcher", [True, False])
+def test_a_kernel_that_fails_its_first_check_is_not_taken(tmp_path, db, has_launcher):
     file, x = save(tmp_path, "(float[n] x) => (y) { y = Sub(x, c) }", c=np.float32(1.5)), random(3)
-    model = cinn_ray.load(file, db)
+    cinn_ray.load(file, db)
+    model = cinn_ray.load(file, db, on_miss="compile" if has_launcher else "error")
     execute(db, "DELETE FROM kernels")
     cross_build(file, db, miscompiles=True)
+    if not has_launcher:
+        execute(db, "DELETE FROM runners")
     with pytest.warns(UserWarning, match="failed its first check"):
         model.refresh()
     np.testing.assert_array_equal(model.run({"x": x})["y"], x - 1.5)

@@ -85,6 +85,8 @@ def test_it_serves_a_signed_bundle_and_records_and_refreshes(model, db, tmp_path
         assert check(model, 50).stats.generic_calls == 1
         model.profile({"x": np.ones(3, "f")})
         check(pickle.loads(pickle.dumps(cinn_ray.load("model.onnx", "release.db"))))
+        session = cinn_ray.InferenceSession("model.onnx", db="release.db")
+        assert session.run(None, {session.get_inputs()[0].name: np.ones(3, "f")})[0].tolist() == [-0.5] * 3
         assert "is refused" in error_of(TrustError, cinn_ray.load, "model.onnx", "kernels.db")
         del os.environ["CINN_RAY_TRUSTED_KEYS"]
         check(cinn_ray.load("model.onnx", "kernels.db", on_miss="record"), 7)

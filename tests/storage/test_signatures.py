@@ -22,7 +22,7 @@ from cinn_ray.storage.signatures import is_harmless
 from cinn_ray.submission.job_archive import pack, unpack
 from cinn_ray.tuning.builder import Builder
 from cinn_ray.warming.job import make_job
-from tests.helpers import EXHAUSTIVE, HOST, save
+from tests.helpers import EXHAUSTIVE, HOST, parse, save
 from tests.kernel_lookup.test_probing import elsewhere
 from tests.storage import released
 from tests.storage.keys import KeyFiles, write_key
@@ -225,6 +225,26 @@ def test_a_forgery_with_sound_checksums_is_refused(site, trust, db, tmp_path, wh
         KernelDatabase(db).export(tmp_path / "new.db", sign=site.ours.private)
 
 
+def test_an_unsigned_plan_of_a_session_is_refused_beside_its_decoders_signed_one(site, trust, db, tmp_path):
+    decoder = parse("""(float[b, s, 4] x, float[b, p, 4] past) => (y, present) {
+        present = Concat<axis = 1>(past, x)  y = ReduceMax(present) }""")
+    cinn_ray.load(decoder, db)
+    KernelDatabase(db).export(tmp_path / "plain.db", sign=site.ours.private)
+    KernelDatabase(db).import_(tmp_path / "plain.db")
+    cinn_ray.load(decoder, db).session()
+    trust(site.ours)
+    with pytest.raises(TrustError, match="signed the plan"):
+        cinn_ray.load(decoder, db, on_miss="error").session()
+
+
+def test_a_status_does_not_decide_what_code_runs(site, trust, db, monkeypatch):
+    """No signature covers it. OpenBLAS would take the kernel's arguments for a product's."""
+    execute(imported(site, db), "UPDATE kernels SET status = 'library'")
+    monkeypatch.setattr("cinn_ray.runtime.assembly.OpenBlasCall", lambda _: pytest.fail("OpenBLAS was called."))
+    trust(site.ours)
+    assert_serves(site.model, db)
+
+
 def test_a_forged_plan_is_passed_over_where_the_model_may_be_planned(site, trust, db):
     forge_plan(imported(site, db))
     trust(site.ours)
@@ -240,6 +260,17 @@ def test_an_unsigned_bucket_is_passed_over_until_a_refresh_finds_it_signed(site,
         assert (loaded.stats.generic_calls, loaded.refresh()) == (1, 0)
     imported(site, db)
     assert loaded.refresh() == 1
+
+
+def test_a_refresh_takes_a_signed_bucket_beside_an_unsigned_generic_kernel_and_launcher(site, trust, db):
+    execute(imported(site, db), "DELETE FROM kernels WHERE bucket != 'generic'")
+    trust(site.ours)
+    loaded = assert_serves(site.model, db)
+    execute(imported(site, db), """UPDATE kernels SET schedule = '{"unroll": 3}' WHERE bucket = 'generic'""")
+    forge_binary(db, "runners")
+    with pytest.warns(UserWarning, match="kernels for 1 bucket that no key"):
+        assert loaded.refresh() == 1
+    np.testing.assert_array_equal(loaded.run({"x": X})["y"], X - 1.5)
 
 
 def test_what_is_absent_is_compiled_and_not_stored(site, trust, db):

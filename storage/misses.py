@@ -51,5 +51,12 @@ def copy_uses(source: Database, destination: Database) -> None:
 
 
 def forget_misses(database: Database, tuned: Collection[Miss]) -> None:
+    """Delete these shapes. The one without dims loses only its calls, since it also says that its model is loaded."""
+
+    def write(connection: sa.Connection) -> None:
+        delete_rows(connection, misses, [miss.key for miss in tuned if miss.dims])
+        for miss in (miss for miss in tuned if not miss.dims):
+            connection.execute(sa.update(misses).filter_by(**miss.key).values(calls=0))
+
     if tuned:
-        database.write(lambda connection: delete_rows(connection, misses, [miss.key for miss in tuned]))
+        database.write(write)

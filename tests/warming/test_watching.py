@@ -135,3 +135,12 @@ def test_gc_keeps_a_model_that_a_server_uses_though_it_runs_tuned(tuned, db, tmp
         assert KernelDatabase(db).gc(**limit, dry_run=True)["kernels"] == kernels
     execute(db, "UPDATE misses SET seen_at = '2020-01-01 00:00:00'")
     assert KernelDatabase(db).gc(older_than="30d")["models"] == ["model.onnx"]
+
+
+def test_gc_keeps_a_served_model_without_dims_after_its_shape_is_tuned(db, without_ray):
+    model = cinn_ray.load(parse("(float[3] x) => (y) { y = Neg(x) }"), db, on_miss="record")
+    model.run({"x": random(3)})
+    model.flush()
+    assert cinn_ray.warm(db=db, misses=True, trials=1).compiled == 1
+    assert KernelDatabase(db).misses() == []
+    assert KernelDatabase(db).gc(max_size="1kB", dry_run=True)["kernels"] == 0

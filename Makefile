@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run serving-wheel serving-check quick test floors floors-torch floors-cuda lint digests fuzz conformance opinfo bench closed-loop cluster-check gpu-check gpu-rehearsal gpu-pack arm-check conda-check hip-check sycl-check paddle-check hub-check pycuda
+.PHONY: run serving-wheel serving-check quick test floors floors-torch floors-cuda lint digests fuzz conformance opinfo bench closed-loop cluster-check autoscaler-check gpu-check gpu-rehearsal gpu-pack arm-check conda-check hip-check sycl-check paddle-check hub-check pycuda
 
 # Warm a small transformer block, serve it, and print its time and error.
 run: .venv/installed
@@ -134,6 +134,10 @@ SEALED_PYTEST := unshare --net --pid --fork --kill-child --mount-proc sh -c 'ip 
 # A job on four hosts and a database on a fifth, with delay, a partition and a lost host. See docs/internals/testing.md.
 cluster-check: .venv/installed-dev
 	$(SEALED_PYTEST) tests/cluster/check_network.py
+
+# Jobs that grow a cluster from no workers under Ray's autoscaler, with emulated GPUs, and let it shrink.
+autoscaler-check: pycuda
+	$(SEALED_PYTEST) tests/cluster/check_autoscaler.py
 
 # The stages of docs/internals/gpu-pack.md: on this machine's GPU, on an emulated one, and packed for a host without a network.
 GPU_STAGES := correctness models tuning groups decoding pytorch

@@ -24,7 +24,13 @@ from ray.exceptions import RayError
 from cinn_ray.backends.cpu.target import available_threads
 from cinn_ray.backends.gpu.families import family_of
 from cinn_ray.errors import BuildError, CinnRayError
-from cinn_ray.scheduler.autoscaling import ResourceRequests, for_missing_hardware, for_more_builders
+from cinn_ray.scheduler.autoscaling import (
+    NewNodes,
+    ResourceRequests,
+    for_lost_device,
+    for_missing_hardware,
+    for_more_builders,
+)
 from cinn_ray.scheduler.messages import Finished, JobState, Setup, Share, Survey
 from cinn_ray.scheduler.metrics import JobMetrics
 from cinn_ray.scheduler.placement import HardwareRequest, Resources, local_resources, place_targets
@@ -74,7 +80,7 @@ def start_ray(setup: Setup) -> None:
 
 def _await_resources(pool: ActorPool, requested: HardwareRequest, requests: ResourceRequests) -> Resources:
     """Return the runners' hardware, once every target has a device or the time to wait is over."""
-    started = time.monotonic()
+    started, new_nodes = time.monotonic(), NewNodes()
     while True:
         found, waited = pool.resources(), time.monotonic() - started
         try:
@@ -83,10 +89,10 @@ def _await_resources(pool: ActorPool, requested: HardwareRequest, requests: Reso
             is_enough = False
         timeout = max(requested.wait, _RUNNER_START_SECONDS) if found.is_starting else requested.wait
         if waited > timeout or (is_enough and not found.may_find_more):
-            requests.keep({})
+            requests.keep([])
             return found
         if requested.wait:
-            requests.keep(for_missing_hardware(requested, found))
+            requests.keep(new_nodes.unmet(for_missing_hardware(requested, found), pool.cluster))
         time.sleep(0.05)
 
 
@@ -125,18 +131,22 @@ class _Searches:
         """Keep the parent informed, and never return. The first process also speaks for the cluster as a whole."""
         pool, setup, requests = self._pool, self._setup, ResourceRequests()
         resources = _await_resources(pool, setup.requested, requests) if is_first else None
-        last_status = last_nodes = None
+        new_nodes, last_status, last_nodes = NewNodes(), None, None
         while True:
             with self._reporting:
                 done, self._done = self._done, {}
             status, nodes = replace(pool.status(), done=done), pool.cluster
             if status != last_status:
                 self._send(last_status := status)
+            lost = pool.lost_devices()
+            needs = [need for each in lost for need in for_lost_device(each, setup.requested, pool.resources())]
+            wanted = new_nodes.unmet(needs, nodes)
             if resources:
                 if nodes != last_nodes:
                     self._send(Survey(resources, last_nodes := nodes))
                 lacking = (setup.workers or 1) - sum(node.builders for node in nodes)
-                requests.keep(for_more_builders(lacking if pool.has_backlog else 0, nodes))
+                wanted += for_more_builders(lacking if pool.has_backlog else 0, nodes)
+            requests.keep(wanted)
             time.sleep(_STATUS_SECONDS)
 
     def _send(self, message: object) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle
 from typing import Any
 
@@ -21,6 +21,7 @@ class NodeSpec:
     times_cpus: bool  # It has a runner for its cores.
     devices: tuple[tuple[str, int], ...] = ()  # These are the counts of its GPUs, by their Ray resource.
     measuring_names: tuple[str, ...] = ()  # These of the job's names for measuring nodes mean it.
+    resources: Mapping[str, float] = field(default_factory=dict, compare=False)  # These are all that Ray counts there.
 
     @classmethod
     def of(cls, node: Mapping[str, Any], requested: HardwareRequest, has_launchers: bool) -> "NodeSpec":
@@ -36,6 +37,7 @@ class NodeSpec:
             times_cpus=has_launchers and bool(measuring_names if requested.measuring_nodes else cpus),
             devices=tuple((resource, count) for resource, count in counts if count),
             measuring_names=measuring_names,
+            resources=node["Resources"],
         )
 
     @property

@@ -103,6 +103,11 @@ class ActorPool:
             sum(map(len, queues.values())),
         )
 
+    def lost_devices(self) -> set[DeviceSpec]:
+        """Return the devices that calls wait for and that no node has."""
+        wanted = {device for (device, _), queue in self._queues.copy().items() if device and queue}
+        return {device for device in wanted if not any(slot.serves(device) for slot in self._slots)}
+
     def resources(self) -> Resources:
         """Return the hardware that the runners have reported so far."""
         runners = [slot for slot in self._slots if not slot.is_builder]

@@ -171,9 +171,12 @@ class WorkerSlot:
     def start(self) -> None:
         spec, here = self.spec, NodeAffinitySchedulingStrategy(self.node.spec.id, soft=False)
         devices = device_options({spec.resource: 1} if spec.resource else {})
-        # With task events, Ray would report each chunk to the cluster's head.
         actor = _actor_class().options(
-            num_cpus=spec.cpus, scheduling_strategy=here, enable_task_events=False, **devices
+            num_cpus=spec.cpus,
+            memory=1,  # An autoscaler takes a node for idle while an actor that holds nothing is starting there.
+            scheduling_strategy=here,
+            enable_task_events=False,  # Or Ray would report each chunk to the cluster's head.
+            **devices,
         )
         self.actor = actor.remote(pickle.dumps((spec.worker, spec.arguments)), spec.resource, spec.ordinal)
         self.started_at = time.monotonic()
@@ -220,7 +223,7 @@ class WorkerSlot:
         method.remote(*arguments).future().add_done_callback(partial(self._on_reply, self, self.actor))
 
 
-def device_options(counts: Mapping[str, int]) -> dict[str, Any]:
+def device_options(counts: Mapping[str, float]) -> dict[str, Any]:
     """Return Ray's options for these counts of resources. It takes GPUs apart from all others."""
     return {"num_gpus": counts.get(RAY_GPU, 0), "resources": {name: counts[name] for name in counts.keys() - {RAY_GPU}}}
 

@@ -8,7 +8,7 @@ import pytest
 from tests.cluster.network import require_no_way_out
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def folder(request):
     """A short path, as Ray's sockets need, that PostgreSQL's user may enter. It stays if the check fails."""
     require_no_way_out()
@@ -21,7 +21,7 @@ def folder(request):
         shutil.rmtree(path)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def cleanup(folder):
     with ExitStack() as stack:
         yield stack

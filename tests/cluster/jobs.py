@@ -3,11 +3,9 @@
 import json
 import os
 import secrets
-import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 from urllib.request import Request, urlopen
 
@@ -43,7 +41,7 @@ class Cluster:
         variables = ray_environment(folder, embedded=True) | self._token | _SLOW_STARTS
         del variables["PYTHONPATH"]
         variables |= {"HOME": home, "TMPDIR": home, "PATH": f"{self._python.parent}{os.pathsep}{os.environ['PATH']}"}
-        parameters |= {"node_ip_address": address, "temp_dir": f"{home}/ray", "dashboard_agent_listen_port": 0}
+        parameters |= {"node_ip_address": address, "temp_dir": f"{home}/ray"}
         if is_head:
             parameters |= {"gcs_server_port": RAY_PORT, "dashboard_host": address, "dashboard_port": HTTP_PORT}
         else:
@@ -69,17 +67,6 @@ class Cluster:
         headers = {"Authorization": f"Bearer {self._token['RAY_AUTH_TOKEN']}"}
         with urlopen(Request(f"{self._url}/api/v0/nodes?detail=1", headers=headers), timeout=120) as answer:
             return {node["node_id"]: node for node in json.load(answer)["data"]["result"]["result"]}
-
-    def kill_node(self, node_id):
-        """Kill the raylet of a node that this cluster's autoscaler started, as a cloud ends a spot instance."""
-        raylets = []
-        for path in Path("/proc").glob("[0-9]*/cmdline"):  # The check has a PID namespace of its own.
-            with suppress(OSError):
-                program, *arguments = path.read_text().split("\0")
-                if program.endswith("/raylet") and f"--node_id={node_id}" in arguments:
-                    raylets.append(int(path.parent.name))
-        (raylet,) = raylets
-        os.kill(raylet, signal.SIGKILL)
 
     def command(self, *arguments, **options):
         """Start a cinn-ray command on this machine."""

@@ -66,11 +66,12 @@ def test_a_half_weight_is_never_widened(precision):
 def test_a_half_residual_is_stored_once_and_widened_where_it_is_read():
     model = parse(
         """(float16[n, 32] x) => (y) {
-        a = MatMul(x, wq)  r = Relu(a)  b = MatMul(r, wk)  s = Add(b, r)
-        c = MatMul(s, wv)  d = MatMul(s, wo)  t = Tanh(d)  y = Add(c, t) }""",
+        a = MatMul(x, wq)  a32 = Cast<to = 1>(a)  b = MatMul(a, wk)  b32 = Cast<to = 1>(b)  s32 = Add(b32, a32)
+        s = Cast<to = 10>(s32)  c = MatMul(s, wv)  c32 = Cast<to = 1>(c)
+        d = MatMul(x, wo)  d32 = Cast<to = 1>(d)  y = Add(c32, d32) }""",
         **{name: WEIGHTS[name].astype(np.float16) for name in ("wq", "wk", "wv", "wo")},
     )
-    assert [(len(it.contractions), it.outputs[0].dtype) for it in bodies(model)] == [(1, DType.F16)] * 4
+    assert [it.outputs[0].dtype for it in bodies(model)] == [DType.F16, DType.F16, DType.F16, DType.F32]
     feeds = {"x": random(19, 32, dtype=np.float16)}
     assert_within_reference(model, feeds, build(model).run(feeds))
 

@@ -106,6 +106,7 @@ bench: .venv/installed-dev
 		--cases minilm:bf16,minilm:int8,bert:bf16,bert:int8,smollm2:bf16,smollm2:int4
 	$(BIN)/python benchmarks/workloads/decoding.py --work build/bench/whole
 	$(BIN)/python benchmarks/workloads/tuning_gains.py --work build/bench/whole
+	$(BIN)/python benchmarks/workloads/fallback.py --work build/bench/whole
 	-$(BIN)/python benchmarks/workloads/whole_models.py --trials 0 \
 		--cases resnet50,resnet50:bf16,vit,vit:bf16,whisper,whisper:bf16  # The docs explain the rows that it rejects.
 	$(BIN)/python benchmarks/workloads/first_token.py

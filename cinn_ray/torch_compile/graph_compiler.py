@@ -11,7 +11,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 
-from cinn_ray.errors import DatabaseError
+from cinn_ray.errors import DatabaseError, TrustError, UsageError
 from cinn_ray.errors.quoting import warn
 from cinn_ray.formats.precision import key_with_precision, parse_precision
 from cinn_ray.formats.records import MODULE_PREFIX, shown_name
@@ -103,8 +103,8 @@ class GraphCompiler:
     def _restore(self, assumptions: Assumptions) -> Callable[..., Any] | None:
         """Return the function of a stored trace whose guards the inputs pass, if there is one."""
         traces = []
-        # The first call raises a database's errors, where Dynamo does not wrap them.
-        with suppress(DatabaseError), self._database() as database:
+        # The first call raises the errors of a database or of its keys, where Dynamo does not wrap them.
+        with suppress(DatabaseError, TrustError, UsageError), self._database() as database:
             traces = find_traces(database, self._key)
         if not (trace := next((each for each in traces if assumptions.allow(each["guards"])), None)):
             return None

@@ -64,7 +64,10 @@ class PartLoader:
         if self._unstored.get(key := (source.key, ordinal, precision)) != self.refreshes:
             try:
                 return self._load(source, **options, on_miss="error")  # type: ignore[no-any-return]
-            except (MissError, DatabaseError, TrustError):  # Loading the smaller parts reports a fault of the database.
+            except TrustError as error:
+                warnings.warn(f"cinn_ray leaves a part's products to PyTorch. {error}", stacklevel=1)
+                self._unstored[key] = self.refreshes
+            except (MissError, DatabaseError):  # Loading the smaller parts reports a fault of the database.
                 self._unstored[key] = self.refreshes
         return None
 

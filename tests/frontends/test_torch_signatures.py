@@ -24,3 +24,6 @@ def test_a_compiled_function_runs_only_signed_kernels(db, tmp_path, monkeypatch)
     run(db=bundle, on_miss="error")
     with pytest.raises(TrustError, match="is refused"):
         run(db=db)
+    monkeypatch.setenv("CINN_RAY_TRUSTED_KEYS", write_key(tmp_path, "theirs").public)
+    with pytest.raises(TrustError):
+        run(db=bundle)

@@ -208,7 +208,7 @@ class ActorPool:
         if spec.times_cpus:  # A CPU runner asks for no CPU, because it borrows the builders' while they pause.
             actors.append(ActorSpec(setup.cpu_runner, (setup.launchers,)))
         node.slots = [WorkerSlot(node, actor, self._index, self._post_reply) for actor in actors]
-        node.cpu_runner = node.slots[-1] if spec.times_cpus else None
+        node.runners = [slot for slot in node.slots if not slot.is_builder]
         return node
 
     def _post_reply(self, slot: WorkerSlot, actor: object, reply: Future[Any]) -> None:
@@ -219,9 +219,10 @@ class ActorPool:
         index = self._index
         queues = [(device, queue, is_timing) for (device, is_timing), queue in self._queues.items() if device and queue]
         queues.sort(key=lambda entry: not entry[2])
-        for node in list(index.changed_nodes):  # A node whose builders have stopped goes on timing while it can.
-            runner = node.cpu_runner
-            if runner and node.is_paused and not node.building and runner.state in (State.DRAINING, State.IDLE):
+        # A node whose builders have stopped goes on timing while it can.
+        quiet = [node for node in index.changed_nodes if node.is_paused and not node.building]
+        for runner in chain.from_iterable(node.runners for node in quiet):
+            if runner.state in (State.DRAINING, State.IDLE):
                 runner.enter(State.IDLE)
                 for device, queue, is_timing in queues:
                     if is_timing and runner.state is State.IDLE and runner.serves(device):

@@ -48,7 +48,7 @@ class State(IntEnum):
     STARTING = auto()
     DELAYED = auto()  # It has been starting for so long that another job must have its CPU or GPU.
     IDLE = auto()
-    DRAINING = auto()  # It is a CPU runner that waits for its node's builders to finish.
+    DRAINING = auto()  # It is to time on its node's cores, and waits for the builders there to finish.
     BLOCKED = auto()  # It waits for its machine's lock, which another job holds.
     BUSY = auto()
     BROKEN = auto()  # Its actors cannot start or cannot compile, and `last_error` says why.
@@ -62,17 +62,16 @@ class Builders(Enum):
 
 
 class Node:
-    """A node's slots. Its builders are paused while its CPU runner times, or is about to."""
+    """A node's slots. Its builders are paused while a runner times on its cores, or is about to."""
 
     def __init__(self, spec: NodeSpec) -> None:
         self.spec, self.is_paused = spec, False
         self.slots: list[WorkerSlot] = []
-        self.cpu_runner: WorkerSlot | None = None
+        self.runners: list[WorkerSlot] = []
         self.building: set[WorkerSlot] = set()  # These builders use a CPU, or are about to.
 
     def update_pause(self) -> None:
-        runner = self.cpu_runner
-        is_paused = runner is not None and (runner.state is State.DRAINING or runner.is_timing)
+        is_paused = any(runner.state is State.DRAINING or runner.is_timing for runner in self.runners)
         if is_paused != self.is_paused:
             self.is_paused = is_paused
             for slot in self.slots:

@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import tarfile
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -39,6 +40,15 @@ def private_default_database(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True, scope="session")
 def no_gpu_unless_asked():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_timing_locks():
+    """Jobs that share a temporary folder wait for each other's timings, as would those of pytest's processes."""
+    with tempfile.TemporaryDirectory(prefix="", dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
+        Path(folder).chmod(0o1777)
+        patch.setenv("TMPDIR", folder)
+        yield
 
 
 @pytest.fixture

@@ -72,6 +72,9 @@ class _ReferenceModel:
     def plan(self):
         return plan_model(self.source).plan
 
+    def refresh(self):
+        return 0
+
     def with_weights(self, weights):
         return _ReferenceModel(self.source, self.fed, weights)
 

@@ -53,4 +53,6 @@ def stored_name(label: str) -> str:
     """Return what a database calls a model: its name on the hub, or that of its module, file or folder."""
     if is_hub_name(label) or is_module_name(label):
         return label
+    if (name := Path(label).name) not in ("", ".."):
+        return name  # The current folder may be gone by now.
     return Path(os.path.abspath(label)).name  # noqa: PTH100  # It resolves "..".

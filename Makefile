@@ -108,7 +108,9 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/workloads/tuning_gains.py --work build/bench/whole
 	$(BIN)/python benchmarks/workloads/fallback.py --work build/bench/whole
 	-$(BIN)/python benchmarks/workloads/whole_models.py --trials 0 \
-		--cases resnet50,resnet50:bf16,vit,vit:bf16,whisper,whisper:bf16  # The docs explain the rows that it rejects.
+		--cases resnet50,resnet50:bf16,vit,vit:bf16,whisper,whisper:bf16,mobilenet  # It may reject rows, as the docs explain.
+	$(BIN)/pip install --quiet --no-binary llama-cpp-python llama-cpp-python gguf
+	$(BIN)/python benchmarks/workloads/generation.py --work build/bench/generation --trials 0
 	$(BIN)/python benchmarks/workloads/first_token.py
 	rm -rf build/bench/torch
 	$(BIN)/python benchmarks/workloads/torch_start.py --work build/bench/torch

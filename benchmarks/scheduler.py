@@ -165,7 +165,7 @@ def cost_of_calls(args: argparse.Namespace, folder: Path) -> Iterator[tuple[str,
     for builders in args.builders:
         if args.baseline:
             yield (
-                f"d920932, {builders} builders",
+                f"release 0.1.0, {builders} builders",
                 baseline_job(args.baseline, args.groups, builders, folder / f"old-{builders}.db"),
             )
         db = args.db or folder / f"{builders}.db"
@@ -211,7 +211,7 @@ def main() -> None:
     parser.add_argument("--builders", type=int, nargs="+", default=[4, 32], help="processes takes the largest")
     parser.add_argument("--processes", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--cores", type=float, help="the share of a core that each search process is held to")
-    parser.add_argument("--baseline", type=Path, help="a checkout of d920932, to run first")
+    parser.add_argument("--baseline", type=Path, help="a checkout of release 0.1.0, to run first")
     parser.add_argument("--db", help="an empty database that you can throw away: it fills with rubbish")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or a stopped search process would stay behind.

@@ -1,4 +1,4 @@
-"""The stand-in job of `benchmarks.scheduler calls`, for the release d920932, whose checkout must be on the path.
+"""The stand-in job of `benchmarks.scheduler calls`, for release 0.1.0, whose checkout must be on the path.
 
 python scheduler_baseline.py GROUPS BUILDERS DB
 """

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from cinn_ray.scheduler.environment import ray_environment
+from tests.helpers import EXHAUSTIVE
 
 
 def run_sealed(script, *arguments):
@@ -20,7 +21,7 @@ def run_sealed(script, *arguments):
         return json.loads(Path(folder, "result.json").read_text())
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"], ids=["cpu", "gpu-runner"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"] if EXHAUSTIVE else ["cpu"])
 def test_a_crash_or_a_hang_costs_only_its_candidate(device, request):
     for fixture in ("emulator", "pycuda") if device == "cuda" else ():
         request.getfixturevalue(fixture)

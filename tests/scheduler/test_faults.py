@@ -129,6 +129,7 @@ def test_four_drivers_tune_each_group_once(tmp_path, any_db):
     assert_every_kernel_serves(any_db, WIDTHS)
 
 
+@pytest.mark.skipif(not EXHAUSTIVE, reason="It waits for 40 s.")
 @pytest.mark.usefixtures("emulator", "pycuda")
 def test_a_job_waits_for_the_gpu_that_it_names_only_if_told_to(tmp_path, db):
     with running_cluster(has_cinn_ray=True) as cluster:

@@ -122,7 +122,7 @@ bench: .venv/installed-dev
 	$(BIN)/python benchmarks/limits.py
 	$(BIN)/python -m benchmarks.scheduler builders --rounds 2
 	$(BIN)/python -m benchmarks.scheduler calls
-	$(BIN)/python -m benchmarks.scheduler processes --builders 16 --groups 64 --cores 0.15
+	$(BIN)/python -m benchmarks.scheduler processes --builders 16 --groups 40 --cores 0.15
 	$(BIN)/python -m benchmarks.database
 
 # Serve a small model beside a watcher, until it runs tuned. See docs/guide/service.md.

@@ -22,6 +22,7 @@ from cinn_ray.storage.pins import set_pins
 from cinn_ray.storage.plans import list_models, model_id
 from cinn_ray.storage.pruning import prune
 from cinn_ray.storage.rows import Row, timestamp
+from cinn_ray.storage.selection import Selection
 from cinn_ray.storage.stats import count_contents, stored_revisions
 from cinn_ray.storage.verifying import verify
 from cinn_ray.util.keys import read_signing_key
@@ -221,9 +222,21 @@ def stream_differences(
         stored = stored_revisions(side)
         if revision not in stored:
             raise UsageError(f"{side} holds no revision {revision}, only {', '.join(map(str, stored)) or 'none'}.")
-    try:
-        selection = select(old_side, **filters)
-    except UsageError:
-        selection = select(new_side, **filters)  # A model or a group may be in only one of the two.
+    selection = _select_in_either(old_side, new_side, filters) if other else select(database, **filters)
     old, new = (replace(selection, revision=revision) for revision in revisions or (None, None))
     return differences(Side(old_side, old), Side(new_side, new), with_sources)
+
+
+def _select_in_either(old: Database, new: Database, filters: Mapping[str, Any]) -> Selection:
+    """Select what the filters match in either database. A model may be in only one, or have other groups in each."""
+    try:
+        in_old = select(old, **filters)
+    except UsageError:
+        return select(new, **filters)
+    try:
+        in_new = select(new, **filters)
+    except UsageError:
+        return in_old
+    if in_old.hashes is None or in_new.hashes is None:
+        return in_old
+    return replace(in_old, hashes={*in_old.hashes, *in_new.hashes})

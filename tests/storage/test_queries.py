@@ -114,6 +114,22 @@ def test_diff_of_two_databases(db, any_db, tmp_path):
     assert not old.diff(other, group=hash_of("1"))[0]["times_compare"]
 
 
+def test_diff_of_a_model_covers_its_groups_on_both_sides(db, tmp_path):
+    other = tmp_path / "other.db"
+    for database, record in ((db, "1"), (other, "2")):
+        add(database, record)
+        add_model(database, "a.onnx", record)
+    add(other, "3")
+    add_model(other, "b.onnx", "3")
+
+    def changes(old, new, model):
+        return {row["fusion_hash"]: row["change"] for row in KernelDatabase(old).diff(new, model=model)}
+
+    assert changes(db, other, "a.onnx") == {hash_of("1"): "removed", hash_of("2"): "added"}
+    assert changes(db, other, "b.onnx") == {hash_of("3"): "added"}
+    assert changes(other, db, "b.onnx") == {hash_of("3"): "removed"}
+
+
 def test_diff_of_two_revisions(db):
     add(db, "1", SMALL, 2.0, revision=1)
     with pytest.raises(UsageError, match="no two revisions"):

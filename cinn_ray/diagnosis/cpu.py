@@ -9,6 +9,8 @@ import shlex
 import subprocess
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from cinn_ray.backends.cpu.target import default_threads, device_model, runnable
 from cinn_ray.diagnosis.finding import Finding
 from cinn_ray.errors import BuildError
 from cinn_ray.serving.loader import load
+from cinn_ray.util.keys import TRUSTED_KEYS_VARIABLE
 
 # Each compiler has the macro of its major version and the oldest that works. clang is first, since it defines both.
 _MIN_VERSIONS = {"clang": ("__clang_major__", 14), "gcc": ("__GNUC__", 12)}
@@ -56,6 +59,7 @@ def check_compiler() -> Finding:
         with (
             tempfile.TemporaryDirectory(prefix="cinn-ray-") as folder,
             warnings.catch_warnings(action="error", category=UserWarning),
+            _without_trusted_keys(),
         ):
             model = load(onnx.parser.parse_model(_SOFTMAX), Path(folder, "probe.db"), "cpu")
     except (OSError, UserWarning) as error:
@@ -76,6 +80,17 @@ def check_compiler() -> Finding:
     if not is_new_enough:
         return Finding("warning", f"{name} built a kernel that ran, but may fail on others.", newer)
     return Finding("ok", f"{name} built a kernel for {model.target}, which loaded and ran.")
+
+
+@contextmanager
+def _without_trusted_keys() -> Iterator[None]:
+    """Hide the trusted keys for the block, since under them `load` stores nothing, and warns of that."""
+    keys = os.environ.pop(TRUSTED_KEYS_VARIABLE, None)
+    try:
+        yield
+    finally:
+        if keys is not None:
+            os.environ[TRUSTED_KEYS_VARIABLE] = keys
 
 
 def _identify(command: list[str]) -> tuple[str, bool]:

@@ -13,6 +13,7 @@ def check_database(location: Location) -> Finding:
     if wrong := misconfiguration(database):
         fault, fix = wrong
         return Finding("failed", f"{database} cannot be used as it is: {fault}.", fix)
+    database.check_trust()  # This raises for a bad file of trusted keys, or a signed bundle that they refuse.
     version, obstacle = database.version(), obstacle_to_writing(database, location)
     if version is None:
         if obstacle:

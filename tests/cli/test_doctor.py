@@ -18,6 +18,7 @@ from cinn_ray.scheduler.placement import Resources
 from cinn_ray.tuning.task import CpuCapabilities
 from tests.helpers import EXHAUSTIVE, HOST
 from tests.scheduler.cluster import running_cluster
+from tests.storage.keys import write_key
 from tests.storage.samples import TUNED, execute, save, table_names, without_root
 
 CHECKS = ["cpu", "compiler", "blas", "gpu", "nvrtc", "triton", "cublaslt", "cublas", "pycuda", "database", "ray"]
@@ -100,6 +101,15 @@ def test_a_temporary_folder_that_cannot_be_used(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     finding = cpu.check_compiler()
     assert finding.status == "failed" and "$TMPDIR" in finding.fix
+
+
+def test_trusted_keys_concern_the_database_and_not_the_compiler(db, tmp_path, monkeypatch):
+    public = Path(write_key(tmp_path, "ours").public)
+    monkeypatch.setenv("CINN_RAY_TRUSTED_KEYS", str(public))
+    assert (cpu.check_compiler().status, check_database(db).status) == ("ok", "ok")
+    public.unlink()
+    with pytest.raises(UsageError, match=r"Cannot read .*ours\.pub"):
+        check_database(db)
 
 
 def test_ray_without_a_compiler_is_a_warning(ray, monkeypatch):

@@ -10,6 +10,7 @@ from cinn_ray.formats.records import StoredKernel
 from cinn_ray.formats.versions import REVISION
 from cinn_ray.kernel_lookup.lookup import LookupResult
 from cinn_ray.runtime.host import describe_tuning
+from cinn_ray.storage.signatures import NO_TRUSTED_KEY
 from cinn_ray.util.units import counted
 
 Verdict: TypeAlias = Literal["hit", "miss", "damaged", "unused"]
@@ -49,6 +50,9 @@ class CacheStatus:
         skipped = Counter(reason for row, reason in self.found.skipped if row.fusion_hash == fusion_hash)
         found += (f"load passes over {counted(count, 'kernel')}. {reason}" for reason, count in skipped.items())
         for row in self._damaged[fusion_hash]:
+            if row.is_untrusted:
+                found.append(f"{NO_TRUSTED_KEY} signed the kernel of bucket {row.bucket} for {row.place}")
+                continue
             if self.found.is_fatal(row):
                 effect = "load raises"
             else:

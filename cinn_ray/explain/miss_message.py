@@ -13,6 +13,7 @@ from cinn_ray.runtime.host import Host
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.serving import find_plans
 from cinn_ray.util.installation import can_compile, only_serves
+from cinn_ray.util.keys import TRUSTED_KEYS_VARIABLE
 
 if TYPE_CHECKING:
     from cinn_ray.planning.planner import PlannedModel
@@ -125,6 +126,8 @@ def _caveats(database: Database, source: Source) -> list[str]:
         )
     if not can_compile():
         caveats.append(f"Warming needs all of cinn-ray, and {only_serves()}.")
+    if database.trusted_keys is not None:
+        caveats.append(f"Under ${TRUSTED_KEYS_VARIABLE}, a job must also be given a key to sign with.")
     if database.has_password:
         caveats.append(f"Secrets are left out here, so supply {database.secrets_left_out}.")
     if database.is_bundle:

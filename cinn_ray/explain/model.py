@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from cinn_ray.backends.registry import backend_for
 from cinn_ray.backends.target import TargetName
-from cinn_ray.errors import UsageError
+from cinn_ray.errors import TrustError, UsageError
 from cinn_ray.explain.cache_status import CacheStatus, Verdict
 from cinn_ray.explain.miss_message import outdated_message, warming_advice
 from cinn_ray.explain.nearest import Nearest, find_nearest
@@ -27,7 +27,8 @@ from cinn_ray.planning.planner import PlannedModel
 from cinn_ray.planning.specializations import plan_specializations
 from cinn_ray.runtime.host import imagine_host
 from cinn_ray.storage.connection import Database, Location
-from cinn_ray.storage.serving import key_of, plans_of
+from cinn_ray.storage.serving import find_plans, key_of, plans_of
+from cinn_ray.storage.signatures import NO_TRUSTED_KEY, SIGN_IT
 from cinn_ray.symbolic.broadcast_tree import MAX_LEAVES
 
 
@@ -144,6 +145,9 @@ def explain_model(
         remarks.append(outdated_message(database, old.host, model, source, fault))
         return Explanation(reports, host.stored_names[0], not old.is_broken, remarks)
     conclusion = [*remarks, *_conclude(database, planned, status)]
+    if loads and not entries and _has_untrusted_plan(database, planned):
+        loads = False
+        conclusion.append(f'With on_miss="error" load raises, since {NO_TRUSTED_KEY} signed its plan. {SIGN_IT}')
     if not loads:
         conclusion.append(warming_advice(database, host, model, source, values or {}))
     return Explanation(reports, host.stored_names[0], loads, conclusion)
@@ -194,6 +198,10 @@ class _Reporter:
         return LeafReport(fusion_hash, condition, verdict, buckets, status.notes(fusion_hash))
 
 
+def _has_untrusted_plan(database: Database, planned: PlannedModel) -> bool:
+    return bool(find_plans(database, planned.key, lambda name: planned.constants.get(name, ""), untrusted=True))
+
+
 def _conclude(database: Database, planned: PlannedModel, status: CacheStatus) -> Iterator[str]:
     """Yield the closing sentences: how many groups hit, and what else would stop a load."""
     hashes, target = {group.unsplit.info.hash for group in planned.groups}, status.host.stored_names[0]
@@ -205,6 +213,11 @@ def _conclude(database: Database, planned: PlannedModel, status: CacheStatus) ->
         yield "load serves a plan that another release stored, with other groups, until the model is warmed again."
     if status.found.is_broken:
         yield "load raises, since a binary that it needs is damaged."
+    try:
+        status.found.refuse_untrusted(database)
+    except TrustError as error:
+        yield f"load raises: {error}"
+        return
     if not database.exists():
         yield "That database does not exist."
     elif status.found.launcher is None:

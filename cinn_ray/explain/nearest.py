@@ -127,6 +127,8 @@ def _summary_prefixes(info: FusionInfo) -> list[str]:
 def _binary_difference(database: Database, fusion_hash: str, host: Host) -> Difference:
     """Return what is wrong with a group's stored binary, where its target, OS and ABI all fit."""
     rows = find_kernels(database, [fusion_hash], host.stored_names)
+    if any(row.is_untrusted for row in rows if row.bucket == GENERIC):
+        return Difference("binary", "one that a trusted key signed", "one that none did")
     if any(why_unloadable(row.binary.code) for row in rows if row.bucket == GENERIC):
         return Difference("binary", "one that this machine's C library can load", "one that it cannot")
     if not host.is_gpu and any(host.why_not(row.binary.code) for row in rows if row.bucket == GENERIC):

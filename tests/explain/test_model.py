@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import cinn_ray
 from cinn_ray.backends.cpu.compiler import compile_launcher
 from cinn_ray.cli.main import app
-from cinn_ray.errors import DatabaseError, MissError
+from cinn_ray.errors import DatabaseError, MissError, TrustError
 from cinn_ray.explain.model import explain_model
 from cinn_ray.formats.records import Binary, KernelRecord, Timing
 from cinn_ray.formats.versions import REVISION
@@ -18,8 +18,10 @@ from cinn_ray.storage import tuning_results
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.plans import save_plan
 from cinn_ray.storage.serving import PlanEntry
+from cinn_ray.util.keys import read_signing_key
 from examples.transformer_block import make_model
 from tests.helpers import HOST, parse, planned, save
+from tests.storage.keys import write_key
 from tests.storage.released import MODELS, model_file, unpack
 from tests.storage.samples import execute
 
@@ -258,6 +260,31 @@ def test_damage_is_reported_with_what_load_does_about_it(db, tmp_path, damage, v
     assert words in cli("explain", path, "--db", db)
     with warnings.catch_warnings(action="error", category=UserWarning), pytest.raises(error):
         cinn_ray.load(path, db, on_miss="error")
+
+
+def test_unsigned_kernels_are_not_called_damaged(db, tmp_path, monkeypatch):
+    put(db, NEGATE)
+    monkeypatch.setenv("CINN_RAY_TRUSTED_KEYS", write_key(tmp_path, "ours").public)
+    found = explained(NEGATE, db)
+    (group,) = found.groups
+    assert group.nearest.differences == ["binary one that a trusted key signed, stored one that none did"]
+    assert group.notes == [f"no key in $CINN_RAY_TRUSTED_KEYS signed the kernel of bucket generic for {HOST.name}"]
+    assert not found.loads and found.conclusion[1].startswith(f"load raises: {db} is refused")
+    assert "a key to sign with" in found.conclusion[2]
+
+
+def test_an_unsigned_plan_stops_a_load_of_signed_kernels(db, tmp_path, monkeypatch):
+    key, database = write_key(tmp_path, "ours"), Database(db)
+    database.signer, info = read_signing_key(key.private), planned(NEGATE).groups[0].unsplit.info
+    tuning_results.save_group(database, info.text, info.summary, HOST.name, [GENERIC], (), "")
+    tuning_results.save_launcher(database, HOST.machine, compile_launcher())
+    monkeypatch.setenv("CINN_RAY_TRUSTED_KEYS", key.public)
+    assert explained(NEGATE, db).loads
+    put_plan(db, NEGATE, "model.onnx")
+    found = explained(NEGATE, db)
+    assert not found.loads and "signed its plan" in found.conclusion[1]
+    with pytest.raises(TrustError, match="signed the plan"):
+        cinn_ray.load(parse(NEGATE), db, on_miss="error")
 
 
 def test_a_stored_plan_with_other_groups_still_serves(db):

@@ -13,7 +13,7 @@ from cinn_ray.dtypes import Array
 from cinn_ray.formats.records import Point, Timing
 from cinn_ray.fusion.info import Body
 from cinn_ray.graph.contraction_bounds import weight_rounding
-from cinn_ray.tuning.benches.base import Bench, Device
+from cinn_ray.tuning.benches.base import BAD_INDEX, Bench, Device
 from cinn_ray.tuning.benches.cpu import CpuDevice
 from cinn_ray.tuning.builder import Rejected, parse_record
 from cinn_ray.tuning.comparison import first_error
@@ -105,15 +105,16 @@ class Runner:
     ) -> dict[str, Rejected]:
         """Return a rejection for each candidate that differs from the trusted kernel and from the reference."""
         oracle = bench.twin()
-        fails = bool(oracle.run_fenced(self._load(trusted), may_fail=False))
+        has_bad_index = oracle.run_fenced(self._load(trusted), may_fail=False) == BAD_INDEX
         # A sum that cancels can differ by more than `agree` allows and still be right. The reference knows.
         expected = cache(partial(expected_bounds, body, point, bench.inputs))
         found = {}
         for name, code in codes.items():
-            fault = bench.run_fenced(self._load(code), may_fail=fails)
-            if not (fault or fails or bench.agrees_with(oracle, _operand_error(body))):
+            fault = bench.run_fenced(self._load(code), may_fail=has_bad_index)
+            if not (fault or has_bad_index or bench.agrees_with(oracle, _operand_error(body))):
                 fits = max(map(math.prod, concrete_shapes(body.nodes, body, point))) <= _MAX_JUDGED_ELEMENTS
-                fault = first_error(bench.outputs, expected()) if fits else "differs from the generic kernel"
+                bounds = expected() if fits else None
+                fault = first_error(bench.outputs, bounds) if bounds else "differs from the generic kernel"
             if fault:
                 found[name] = Rejected("mismatch", f"At dims {point} it {fault}.")
         return found

@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from cinn_ray.backends.target import TargetName
@@ -19,6 +18,7 @@ from cinn_ray.storage.plans import StoredModel, groups_of, list_models
 from cinn_ray.storage.queries import find_group
 from cinn_ray.storage.selection import Selection, is_in_any_group
 from cinn_ray.storage.serving import plans_of
+from cinn_ray.util.files import is_file
 from cinn_ray.util.units import parse_age, parse_count
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def is_stored_name(model: "ModelSource") -> bool:
     if is_hub_name(model):
         return False
     ends = "", ".json", "/config.json"
-    return isinstance(model, str | os.PathLike) and not any(Path(f"{model}{end}").is_file() for end in ends)
+    return isinstance(model, str | os.PathLike) and not any(is_file(f"{model}{end}") for end in ends)
 
 
 def find_models(database: Database, specs: Sequence["ModelSource"]) -> list[StoredModel]:

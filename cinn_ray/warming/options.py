@@ -154,13 +154,17 @@ def parse_dim_flags(flags: list[str]) -> dict[str, str]:
 
 def parse_value_flags(flags: list[str] | None) -> dict[str, Any] | None:
     """Return the numbers for each input, from the values of the --value flags, or None if there are none."""
-    values = {}
+    values: dict[str, Any] = {}
     for flag in flags or ():
         name, _, numbers = flag.rpartition("=")
         try:
-            values[name] = json.loads(f"[{numbers.strip('[] ').lower()}]")
+            value = json.loads(f"[{numbers.strip('[] ').lower()}]")
         except (ValueError, RecursionError):
-            name = ""
-        if not name:
+            value = None
+        if not name or value is None:
             raise UsageError(f"--value takes INPUT=N or INPUT=N,N,..., not {flag!r}.")
+        if values.setdefault(name, value) != value:
+            raise UsageError(
+                f"--value {name} is given twice, as {values[name]} and {value}. Run the command once for each."
+            )
     return values or None

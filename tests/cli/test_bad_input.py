@@ -243,6 +243,7 @@ def test_a_bad_database(refused, db, message):
         (f"warm m.onnx --time-budget {'9' * 400}", "must be seconds"),
         ("warm m.onnx --address 127.0.0.1:99999", "HOST:PORT"),
         (f"warm m.onnx --value x={'[1,' * 5000}", "--value takes"),
+        ("warm m.onnx --value x=1 --value x=2", "--value x is given twice, as [1] and [2]"),
         (f"db gc --max-size {'9' * 400}", "must be bytes"),
         ("db ls --op \udcff", "not UTF-8"),
         ("db import empty.db", "no kernel database"),

@@ -47,6 +47,7 @@ def test_each_filter(any_db):
     ("filters", "message"),
     [
         ({"model": "b.onnx"}, "Did you mean 'a.onnx'"),
+        ({"model": "m" * 300}, "is no file"),
         ({"op": "softmax"}, "made of these"),
         ({"status": "fast"}, "one of tuned"),
         ({"older_than": "yesterday"}, "such as 90s"),

@@ -1,4 +1,4 @@
-"""cinn-ray submit, and the hidden command that is its other end on the cluster."""
+"""This is `cinn-ray submit`, and the hidden command that is its other end on the cluster."""
 
 import os
 from dataclasses import asdict, replace

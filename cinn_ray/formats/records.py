@@ -66,7 +66,8 @@ class Hardware(NamedTuple):
     def kinship(self, model: str) -> int:
         """Score how near its processor is to a model: by the leading numbers that agree, and then by the name."""
         own, other = (name.rpartition("(")[2].rstrip(")").split() for name in (self.model, model))
-        return len([*takewhile(bool, map(eq, own, other))]) + int(self.model == model)
+        agreeing = len(list(takewhile(bool, map(eq, own, other))))
+        return agreeing + 1 if self.model == model else agreeing
 
     def __str__(self) -> str:
         features = "".join(f"+{name}" for name in sorted(self.features))

@@ -78,9 +78,8 @@ def read_group(
         trials[trial["target"], trial["revision"], trial["bucket"], trial["hardware"]].append(trial["time_us"])
 
     def bucket(row: Row) -> Bucket:
-        key = row["target"], row["revision"], row["bucket"]
-        # Trials from before schema 0003 name no hardware.
-        return Bucket(row, trials[*key, row["hardware"]] or trials[*key, ""], _mean_bytes(record, row))
+        key = row["target"], row["revision"], row["bucket"], row["hardware"]
+        return Bucket(row, trials[key], _mean_bytes(record, row))
 
     panels = []
     for target, hardware, serving in _serving_rows(rows):

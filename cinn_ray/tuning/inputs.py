@@ -69,16 +69,14 @@ def expected_bounds(body: Body, point: Point, inputs: Sequence[Array]) -> list[B
 def make_probe(body: Body, points: Sequence[Point]) -> bytes:
     """Return what a runner would check at these points, in a form that can be stored, or b"" if that shows nothing."""
 
-    def draw(body: Body, point: Point, draw: int) -> list[Array]:
+    def fixed_inputs(body: Body, point: Point, draw: int) -> list[Array]:
         return [fixed_values(rule, seed) for seed, rule in enumerate(_input_rules(body, point, draw))]
 
     cases = []
     # A server pays for the probe as it starts. The first two points, of ones and of ragged sizes, are always kept.
-    for point in (
-        *points[:2],
-        *(each for each in points[2:] if _multiply_adds(body, each) <= MAX_CHEAP_MULTIPLY_ADDS),
-    ):
-        case = _best_case(body, point, draw)
+    cheap = [each for each in points[2:] if _multiply_adds(body, each) <= MAX_CHEAP_MULTIPLY_ADDS]
+    for point in (*points[:2], *cheap):
+        case = _best_case(body, point, fixed_inputs)
         if case.expected is not None:
             shapes = concrete_shapes(body.outputs, body, point)
             outputs = [(shape, node.dtype) for shape, node in zip(shapes, body.outputs, strict=True)]

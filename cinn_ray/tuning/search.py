@@ -81,10 +81,9 @@ def _report_between(report: Report, start: float, end: float, share: float) -> N
 def _check_stored(task: Task, workers: Workers) -> TaskResult:
     assert task.device
     calls = [(task.record, task.check_points, binary.code) for binary in task.unchecked]
+    faults = workers.run(task.device, Runner.check, calls, exclusive=False)
     checks = {}
-    for binary, fault in zip(
-        task.unchecked, workers.run(task.device, Runner.check, calls, exclusive=False), strict=True
-    ):
+    for binary, fault in zip(task.unchecked, faults, strict=True):
         if not fault:
             checks[binary.hash] = Check("passed")
         elif fault.reason != "timeout":  # That may be the machine's fault, so it gives no verdict.

@@ -61,7 +61,8 @@ def read_job_file(path: Path, options: Mapping[str, Option]) -> dict[str, Any]:
 
 def _own_settings(model: Mapping[str, Any], options: Mapping[str, Option]) -> dict[str, Any]:
     """Return the parsed dims of one model's table, and its precision if it names one."""
-    for key in model.keys() - _MODEL_KEYS:
+    if unknown := model.keys() - _MODEL_KEYS:
+        key = min(unknown)
         raise UsageError(
             f"A model has an unknown key {key!r}.{suggest(key, _MODEL_KEYS)} Its keys are {', '.join(_MODEL_KEYS)}. "
             "The job's own keys go above the first [[models]]."

@@ -32,9 +32,9 @@ def plan_models(job: Job) -> tuple[list[list[PlannedModel]], list[str]]:
             errors.append(str(error))
     if errors and not any(plans):
         raise ModelError(with_margin("\n".join(errors)))
-    if not errors and plans:
-        for name in job.values.keys() - {name for some in plans for plan in some for name in plan.constants}:
-            raise UsageError(f"No model has an input {name!r} that decides a shape, so it takes no value.")
+    unused = job.values.keys() - {name for some in plans for plan in some for name in plan.constants}
+    if unused and plans and not errors:
+        raise UsageError(f"No model has an input {min(unused, key=str)!r} that decides a shape, so it takes no value.")
     return plans, errors
 
 

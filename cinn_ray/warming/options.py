@@ -93,7 +93,8 @@ def parse_shapes(shapes: Sequence[dict[str, Any]]) -> tuple[WeightedShape, ...]:
 
 
 def _parse_shape(shape: dict[str, Any]) -> WeightedShape:
-    for key in shape.keys() - {"dims", "weight"}:
+    if unknown := shape.keys() - {"dims", "weight"}:
+        key = min(unknown)
         raise UsageError(f"A shape has an unknown key {key!r}.{suggest(key, ('dims', 'weight'))} {_SHAPE_FORM}")
     sizes, weight = shape.get("dims"), shape.get("weight", 1)
     if not sizes or not isinstance(sizes, dict) or type(weight) not in (int, float) or not 0 < weight < math.inf:

@@ -62,18 +62,16 @@ class RecordedShapes:
             # All of a user's servers share the default file, whichever databases they read.
             return model in self._models if given else bool(source is database or is_own or plans_of(database, model))
 
+        def has_precision(miss: Miss) -> bool:
+            return bool(given) or job.precision in ("", precision_of(miss.model.graph_hash))
+
+        def has_passes(miss: Miss) -> bool:
+            return miss.target == stored_name(_without_disabled_passes(miss.target), job.disabled_passes)
+
         recorded = {source: list_misses(source) for source in self._sources}
-        found = {
-            source: [miss for miss in misses if given or job.precision in ("", precision_of(miss.model[0]))]
-            for source, misses in recorded.items()
-        }
+        found = {source: list(filter(has_precision, misses)) for source, misses in recorded.items()}
         self._misses = {
-            source: [
-                miss
-                for miss in misses
-                if miss.target == stored_name(_without_disabled_passes(miss.target), job.disabled_passes)
-                and is_wanted(source, miss.model)
-            ]
+            source: [miss for miss in misses if has_passes(miss) and is_wanted(source, miss.model)]
             for source, misses in found.items()
         }
         has_others = not given and not all(is_wanted(file, miss.model) for miss in found.get(file, ()))
@@ -104,7 +102,9 @@ class RecordedShapes:
     def pass_on_uses(self) -> None:
         """Tell the database which of its models are used by the servers that record in the file."""
         database, *files = self._sources
-        for file in files if not database.is_bundle else ():
+        if database.is_bundle:
+            return
+        for file in files:
             with suppress(ReadOnlyError):  # Nothing is pruned from a read-only database.
                 copy_uses(file, database)
 
@@ -190,7 +190,7 @@ class RecordedShapes:
                 )
                 return
         words = "warm MODEL --misses"
-        if precision := precision_of(key[0]):
+        if precision := precision_of(key.graph_hash):
             words += f" --precision {precision}"
         command = self._sources[0].hint(words)
         self.failures.append(f"Model {model_id(key)} {problem}, so its shapes need its file: {command}")
@@ -199,7 +199,8 @@ class RecordedShapes:
 def _other_precisions(given: Sequence[PlannedModel], recorded: Sequence[Miss]) -> str:
     """Return a sentence if these models' shapes were recorded under another precision than the job's."""
     graphs = {model.key[OPTION_DIGITS:] for model in given}
-    others = {precision_of(miss.model[0]) for miss in recorded if miss.model[0][OPTION_DIGITS:] in graphs}
+    keys = {miss.model.graph_hash for miss in recorded}
+    others = {precision_of(key) for key in keys if key[OPTION_DIGITS:] in graphs}
     others -= {precision_of(model.key) for model in given}
     if not others:
         return ""

@@ -19,10 +19,6 @@ from cinn_ray.util.units import counted
 from cinn_ray.warming.job import Job
 from cinn_ray.warming.worklist import WorkItem
 
-_OUT_OF_TIME = (
-    "The time budget left {} buckets as they were, or with their default schedules. Run the job again to go on."
-)
-
 
 @dataclass(frozen=True)
 class GroupSummary:
@@ -86,7 +82,10 @@ def summarize(
             ranges[name].append(own.get(name))
     notes = [*notes, *_notes(models, worklist, job)]
     if left and not is_dry_run:
-        notes.append(_OUT_OF_TIME.format(left))
+        notes.append(
+            f"The time budget left {counted(left, 'bucket')} unchanged, or with default schedules. "
+            "Run the job again to go on."
+        )
     return Summary(
         groups=len(hashes),
         unique_groups=len(set(hashes) if job.cache else hashes),
@@ -147,11 +146,9 @@ def _describe_partitions(model: PlannedModel, job: Job) -> str:
     text = f"{model.label} has {counted(len(partitions), 'partition')} for {library}, on the CPU: {listing}."
     if any(map(is_gpu_target, job.targets)):
         subplans = [subplan for subplan in split_plan(model.plan) if subplan]
-        up, down = (
-            sum(len(subplan.reads) for subplan in subplans),
-            sum(len(subplan.plan["outputs"]) for subplan in subplans),
-        )
-        text += f" Each call copies {up} tensors to a GPU and {down} back."
+        up = sum(len(subplan.reads) for subplan in subplans)
+        down = sum(len(subplan.plan["outputs"]) for subplan in subplans)
+        text += f" Each call copies {counted(up, 'tensor')} to a GPU and {down} back."
     return text
 
 
@@ -175,6 +172,15 @@ def _without_tensor_cores(worklist: Sequence[WorkItem]) -> Iterator[str]:
         yield f"On {target}, matmul or attention is slow in {counted(count, 'bucket')}, as plain loops. {why}"
 
 
+def _without_valid_shapes(models: Sequence[PlannedModel], worklist: Sequence[WorkItem]) -> Iterator[str]:
+    """Name each model that has a group for which the job's ranges reach no bucket."""
+    bucketed = {work.demand.info.hash for work in worklist if work.demand.buckets}
+    for model in models:
+        leaves_by_group = ([leaf.described.info.hash for leaf in group.leaves] for group in model.groups)
+        if any(leaves and bucketed.isdisjoint(leaves) for leaves in leaves_by_group):
+            yield f"No shape in these ranges is valid for some groups of {model.label}; they got generic kernels only."
+
+
 def _notes(models: Sequence[PlannedModel], worklist: Sequence[WorkItem], job: Job) -> list[str]:
     """Return a sentence for each thing that the user should know of and that is no failure."""
     placements = dict.fromkeys(work.placement.without_features() for work in worklist if work.made)
@@ -194,15 +200,8 @@ def _notes(models: Sequence[PlannedModel], worklist: Sequence[WorkItem], job: Jo
     )
     notes += _without_tensor_cores(worklist)
     notes += (_describe_partitions(model, job) for model in models if "pieces" in model.plan)
-    bucketed = {work.demand.info.hash for work in worklist if work.demand.buckets}
-    for model in () if job.misses else models:
-        if any(
-            group.leaves and bucketed.isdisjoint(leaf.described.info.hash for leaf in group.leaves)
-            for group in model.groups
-        ):
-            notes.append(
-                f"No shape in these ranges is valid for some groups of {model.label}; they got generic kernels only."
-            )
+    if not job.misses:
+        notes += _without_valid_shapes(models, worklist)
     for work in worklist:
         if work.made and not work.demand.check_points:
             notes.append(

@@ -46,11 +46,15 @@ def diff(
     """Compare the schedules, sources and times of two databases or two revisions."""
     rows = stream_differences(Database(db), other, revisions, source, group=group, model=model, target=target)
     sources: list[tuple[str, str]] = []
-    incomparable: set[bool] = set()  # It stays empty if there are no rows.
+    has_rows = has_incomparable_times = False
 
     def noted(rows: Iterable[Row]) -> Iterator[Row]:
+        """Pass the rows on to the table, and keep what is printed under it."""
+        nonlocal has_rows, has_incomparable_times
         for row in rows:
-            incomparable.add(_times_are_incomparable(row))
+            has_rows = True
+            if _times_are_incomparable(row):
+                has_incomparable_times = True
             if row["source_diff"]:
                 sources.append(
                     (f"{row['fusion_hash'][:12]} {target_and_hardware(row)} {row['bucket']}", row["source_diff"])
@@ -71,9 +75,9 @@ def diff(
         ),
     }
     print_rows(rows if as_json or as_csv else noted(rows), columns, DIFFERENCE_FIELDS, as_json, as_csv)
-    if not (as_json or as_csv or incomparable):
+    if not (as_json or as_csv or has_rows):
         console().print("Nothing differs.")
-    if any(incomparable):
+    if has_incomparable_times:
         print_lines("", "* Measured on other hardware or at other shapes, so compare the gains and not the times.")
     for heading, text in sources:
         print_source(heading, text)

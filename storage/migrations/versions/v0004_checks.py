@@ -21,7 +21,12 @@ def upgrade() -> None:
     connection = op.get_bind()
     is_sqlite = connection.dialect.name == "sqlite"
     _create_views(is_sqlite)
-    for old, new in () if is_sqlite else _GRANTED_LIKE.items():
+    if not is_sqlite:
+        _copy_grants(connection)
+
+
+def _copy_grants(connection: sa.Connection) -> None:
+    for old, new in _GRANTED_LIKE.items():
         for right, role in connection.exec_driver_sql(_GRANTS.format(old)).all():
             connection.exec_driver_sql(f"GRANT {right} ON {new} TO {role}", execution_options=_VERBATIM)
 

@@ -121,3 +121,21 @@ def test_a_norm_over_the_channels_leaves_them_last():
     }"""
     groups = planned(parse(text, k=random(8, 8, 1, 1), scale=random(8))).groups
     assert sum(any(it.op == "transpose" for it in group.unsplit.info.body.nodes) for group in groups) == 2
+
+
+def test_outputs_in_two_layouts_of_one_channel_are_both_written():
+    text = """(float[b, 1, h, w] x) => (y, z) {
+        y = MaxPool<kernel_shape = [1, 2]>(x)  z = Transpose<perm = [0, 2, 3, 1]>(y) }"""
+    x = random(2, 1, 3, 4)
+    y, z = build(text, has_buckets=False).run({"x": x}).values()
+    np.testing.assert_array_equal(y, np.maximum(x[..., 1:], x[..., :-1]), strict=True)
+    np.testing.assert_array_equal(z, y.transpose(0, 2, 3, 1), strict=True)
+
+
+def test_an_output_that_only_moves_the_one_channel_of_an_input_is_written():
+    text = """(float[b, h, w, 1] x) => (y, z) {
+        y = Transpose<perm = [0, 3, 1, 2]>(x)  a = Abs(y)  z = MaxPool<kernel_shape = [1, 2]>(a) }"""
+    x = random(2, 3, 4, 1)
+    y, z = build(text, has_buckets=False).run({"x": x}).values()
+    np.testing.assert_array_equal(y, x.transpose(0, 3, 1, 2), strict=True)
+    np.testing.assert_array_equal(z, np.maximum(abs(y[..., 1:]), abs(y[..., :-1])), strict=True)

@@ -17,8 +17,8 @@ from cinn_ray.graph.contractions.matrices import (
 )
 from cinn_ray.graph.contractions.precision import narrow_operands
 from cinn_ray.graph.contractions.siblings import merge_siblings
-from cinn_ray.graph.node import Node, topological
-from cinn_ray.graph.ops import GEMMS
+from cinn_ray.graph.node import Node, stored_as, topological
+from cinn_ray.graph.ops import GEMMS, OPS, Kind
 
 
 class Arranged(NamedTuple):
@@ -48,4 +48,21 @@ def arrange_contractions(roots: Sequence[Node], precision: str, adds_masks: bool
     for run in passes:
         changed = run(list(copies.values()))
         copies = {root: changed[copy] for root, copy in copies.items()}
+    copies = _with_own_memory(copies)
     return Arranged(copies, {node: matrices[node] for node in topological(copies.values()) if node.op == "matrix"})
+
+
+def _with_own_memory(copies: dict[Node, Node]) -> dict[Node, Node]:
+    """Copy each root that the passes have turned into a reshape of a source or of another root.
+
+    That happens to a transposition which cancels, or moves only axes of size 1. No kernel would write such an output.
+    """
+    results: dict[Node, Node] = {}
+    owners: dict[Node, Node] = {}
+    for root, copy in copies.items():
+        before, after = stored_as(root), stored_as(copy)
+        became_source = OPS[after.op].kind is Kind.SOURCE and OPS[before.op].kind is not Kind.SOURCE
+        if became_source or owners.setdefault(after, before) is not before:
+            copy = Node("copy", (copy,), copy.dtype, copy.shape)
+        results[root] = copy
+    return results

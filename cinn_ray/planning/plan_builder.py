@@ -228,11 +228,12 @@ class PlanBuilder:
         )
 
     def _results(self) -> dict[str, Node]:
-        """Return the outputs, each with memory of its own even if it repeats an input, a weight or another output."""
+        """Return the outputs, each with memory of its own even if it repeats a source, a cache or another output."""
         results: dict[str, Node] = {}
         taken = set()
         for name, node in self._graph.outputs.items():
-            if OPS[stored_as(node).op].kind is Kind.SOURCE or stored_as(node) in taken:
+            home = stored_as(node)
+            if OPS[home.op].kind is Kind.SOURCE or home.op == "append" or home in taken:
                 node = Node("copy", (node,), node.dtype, node.shape)
             taken.add(stored_as(node))
             results[name] = node

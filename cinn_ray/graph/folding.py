@@ -174,6 +174,8 @@ class Folder:
         operands = [contents for operand in node.inputs if (contents := self._known[operand]) is not None]
         if len(operands) < len(node.inputs) or not all(map(dims.is_static, node.dims)):
             return None
+        if node.op == "scaled_dot":
+            return None  # Its row has no function in numpy.
         self._may_wrap[node] = list(dict.fromkeys(it for each in node.inputs for it in self._may_wrap.get(each, ())))
         if all(operand.dtype != object for operand in operands):
             return _fold_numbers(node, operands, shape)
@@ -256,6 +258,8 @@ def _fold_numbers(node: Node, operands: list[Array], shape: tuple[int, ...]) -> 
             result = spec.reference(*operands)
         elif spec.kind is Kind.REDUCTION:
             result = spec.reference(operands[0], node.attrs)
+        elif spec.kind is Kind.CONTRACTION:  # numpy would accumulate in the operands' type, such as int16 for bytes.
+            result = spec.reference([operand.astype(node.dtype.numpy) for operand in operands])
         else:
             result = spec.reference(operands, shape, node.attrs, node.dims)
     return np.asarray(result).astype(node.dtype.numpy)

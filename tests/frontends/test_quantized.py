@@ -409,3 +409,18 @@ def test_four_bit_values_never_cross_to_onnxruntime(db):
     steps = np.clip(np.rint(x * 4), -8, 7)
     assert_array_equal(outputs["y"], steps / 4)
     assert_array_equal(outputs["v"], steps + x)
+
+
+def test_a_product_of_constant_bytes_that_decides_a_shape_is_summed_in_int32():
+    text = """(float[n] x) => (y) <int64[1] one = {1}, int32 divisor = {40000}> {
+        p = MatMulInteger(a, b)  q = Div(p, divisor)  c = Cast<to = 7>(q)
+        times = Reshape(c, one)  y = Tile(x, times) }"""
+    model = model_of(text, a=np.full((1, 4), 200, np.uint8), b=np.full((4, 1), 100, np.int8))
+    assert run(model, x=F32([1, 2]))[0].tolist() == [1, 2, 1, 2]
+
+
+def test_a_product_with_constant_codes_may_meet_shape_arithmetic():
+    text = """(float[n] x) => (y) <float scale = {2}> {
+        w = DequantizeLinear(b, scale)  p = MatMul(a, w)  c = Cast<to = 7>(p)  s = Shape(x)  y = Add(c, s) }"""
+    model = model_of(text, a=np.ones((1, 4), F32), b=np.ones((4, 2), np.int8))
+    assert run(model, x=random(3))[0].tolist() == [[11, 11]]

@@ -61,7 +61,7 @@ def pad_space(g: GraphBuilder, x: Node, pads: Sequence[tuple[Dim, Dim]], fill: O
     for axis, ends in enumerate(pads, start=1):
         start, end = (-min(it, 0) if dims.is_static(it) else 0 for it in ends)
         if start or end:
-            g.constraints.require("at_most", start + end, g.shape(x)[axis])
+            g.constraints.require("at_most", start + end, g.shape(x)[axis], "since its pads cut off so much")
             x = g.slice(x, axis, start, g.shape(x)[axis] - start - end)
         shapes = [(*g.shape(x)[:axis], size, *g.shape(x)[axis + 1 :]) for size in (ends[0] + start, ends[1] + end)]
         before, after = (g.expand(fill, it) if isinstance(fill, Node) else g.const(fill, x.dtype, it) for it in shapes)
@@ -77,7 +77,7 @@ def windows(g: GraphBuilder, x: Node, window: Window, fill: Operand = 0) -> Node
     batch, *space, channels = g.shape(padded)
     positions = []
     for size, span, stride in zip(space, window.spans, window.strides, strict=True):
-        g.constraints.require("at_most", span, size)
+        g.constraints.require("at_most", span, size, "since its kernel must fit into the padded input")
         positions.append(dims.floor_divide(size - span + stride, stride))
     shape = (batch, *positions, *window.kernel, channels)
     return g.move("window", [padded], (*window.strides, *window.dilations), shape=shape)

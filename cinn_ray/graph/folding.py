@@ -241,7 +241,8 @@ class Folder:
             numerator, denominator = sympy.fraction(sympy.together(_EXACT_FLOAT_RULES[node.op](*arguments)))
             if not denominator.is_Integer or _MAX_DENOMINATOR % denominator:
                 return None
-            self._builder.constraints.require("at_most", dims.maximum(numerator, -numerator), _MAX_EXACT_FLOAT)
+            magnitude = dims.maximum(numerator, -numerator)
+            self._builder.constraints.require("at_most", magnitude, _MAX_EXACT_FLOAT, "to be exact in float32")
             results.append(
                 numerator / denominator if node.dtype.is_float else dims.canonical(_divide(numerator, denominator))
             )

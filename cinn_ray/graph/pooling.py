@@ -114,7 +114,7 @@ def _adaptive_patches(g: GraphBuilder, x: Node, lengths: Sequence[Dim]) -> tuple
     (batch, channels, *space), count = g.shape(x), len(lengths)
     positions, is_own = g.const(0, DType.I64), g.const(True, DType.BOOL)
     for axis, (size, length) in enumerate(zip(space, lengths, strict=True)):
-        g.constraints.require("at_most", 1, size)
+        g.constraints.require("at_most", 1, size, "since an empty axis cannot be pooled")
         scaled = g.unsqueeze(g.apply("mul", g.iota(length), g.dim(size)), range(1, 2 * count + 1 - axis))
         start, last = (g.apply("div", it, g.dim(length)) for it in (scaled, g.apply("add", scaled, g.dim(size - 1))))
         longest = dims.minimum(dims.floor_divide(size + 2 * length - 2, length), size)

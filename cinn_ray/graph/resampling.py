@@ -67,7 +67,7 @@ def scaled_size(g: GraphBuilder, size: Dim, scale: Dim | float) -> Dim:
     if np.float32(float(fraction)) != np.float32(scale) or scale < fraction * (1 - 2**-25):
         raise UnsupportedError(f"the rounding of a dynamic dim times {scale:.7g} follows no formula")
     if fraction.denominator > 1:
-        g.constraints.require("at_most", size * fraction.numerator, _MAX_EXACT_PRODUCT)
+        g.constraints.require("at_most", size * fraction.numerator, _MAX_EXACT_PRODUCT, "to be exact in float32")
     return dims.floor_divide(size * fraction.numerator, fraction.denominator)
 
 
@@ -174,7 +174,7 @@ def grid_sample(
         stride = g.dim(dims.product(space[axis + 1 :]), DType.I32)
         offsets.append(spread(g.apply("mul", _clamped(g, neighbours, size), stride)))
         shares.append(spread(g.cast(g.apply("select", _is_inside(g, neighbours, size), weights, 0), x.dtype.compute)))
-    g.constraints.require("at_most", dims.product(space), _MAX_SIZE)
+    g.constraints.require("at_most", dims.product(space), _MAX_SIZE, "to be indexed in int32")
     offset, share = (
         g.unsqueeze(g.apply("materialize", reduce(partial(g.apply, op), parts)), [-1])
         for op, parts in (("add", offsets), ("mul", shares))
@@ -213,7 +213,7 @@ def _neighbours(
 
 def _clamped(g: GraphBuilder, places: Node, size: Dim) -> Node:
     """Return whole coordinates as indices within an axis. They are clipped as integers, so that a NaN gives one too."""
-    g.constraints.require("at_most", size, _MAX_SIZE)
+    g.constraints.require("at_most", size, _MAX_SIZE, "to be indexed in int32")
     return composites.clip(g, g.cast(places, DType.I32), 0, g.dim(size - 1, DType.I32))
 
 

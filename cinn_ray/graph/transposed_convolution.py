@@ -33,7 +33,7 @@ def convolve_transposed(g: GraphBuilder, x: Node, weights: Node, window: Window,
     covered = covered_sizes(g.shape(x)[2:], window)
     sizes = [g.constraints.resolve(size - sum(ends)) for size, ends in zip(covered, window.pads, strict=True)]
     for size in sizes:
-        g.constraints.require("at_most", 1, size)
+        g.constraints.require("at_most", 1, size, "since its pads must leave some of the output")
     products = _products(g, x, weights, groups)
     tiles = list(window.kernel) == list(window.strides) == window.spans
     if tiles and all(dims.is_static(it) for ends in window.pads for it in ends):

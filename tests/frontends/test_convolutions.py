@@ -180,7 +180,7 @@ def test_a_malformed_node_is_named(body, message):
 
 def test_an_input_must_have_room_for_the_kernel():
     model = model_of(f"{signature('float', 1, 1)} {{ y = Conv<strides = [4]>(x, k) }}", k=random(1, 1, 3))
-    with pytest.raises(InputError, match="3 to be at most h"):
+    with pytest.raises(InputError, match=r"3 to be at most h \(since its kernel must fit"):
         build(model, has_buckets=False).run({"x": random(1, 1, 2)})
 
 

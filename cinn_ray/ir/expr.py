@@ -98,8 +98,10 @@ def apply(op: str, *args: Expr) -> Expr:
         return args[1] if args[0] is TRUE else args[2]
     if op == "not" and last in (TRUE, FALSE):
         return FALSE if last is TRUE else TRUE
-    if op == "and" and (TRUE in args or FALSE in args):
-        return FALSE if FALSE in args else args[0] if last is TRUE else last
+    if op == "and" and FALSE in args:
+        return FALSE
+    if op == "and" and TRUE in args:
+        return args[0] if last is TRUE else last
     return Expr(op, DType.BOOL if OPS[op].gives_bool else last.dtype, args, lanes=last.lanes)
 
 

@@ -157,6 +157,19 @@ def is_nonnegative(value: Expr, extents: Extents) -> bool:
     return _has_no_negative_term(value)
 
 
+def fold_comparisons(value: Expr, extents: Extents) -> Expr:
+    """Replace each comparison of indices that the loops' extents decide with its outcome."""
+
+    def decide(expr: Expr) -> Expr | None:
+        if expr.op != "is_negative":
+            return None
+        if is_nonnegative(expr.args[0], extents):
+            return FALSE
+        return TRUE if is_nonnegative(sub(-1, expr.args[0]), extents) else None
+
+    return rewrite(value, decide, lambda part: bool(part.variables))
+
+
 def modulo_terms(value: Expr, modulus: int) -> Expr:
     """Reduce each coefficient by the modulus. ZERO means that the value is always a multiple of it."""
     return _from_terms({monomial: number % modulus for monomial, number in terms(value).items()})

@@ -107,12 +107,11 @@ def optimize(kernel: Kernel, on: On, disabled: Collection[str] = (), observers: 
 def check_optional(names: Collection[str]) -> tuple[str, ...]:
     """Return the names of passes to disable in one spelling and order, or raise if one is not optional."""
     known = {step.run.__name__: step.is_optional for step in PIPELINE}
+    optional = ", ".join(name for name, is_optional in known.items() if is_optional)
     wanted = snake_names([names] if isinstance(names, str) else names)
     for name in wanted:
-        if not known.get(name):
-            fault = f"No kernel can be made without {name}." if name in known else f"There is no pass {name!r}."
-            optional = ", ".join(each for each, is_optional in known.items() if is_optional)
-            raise UsageError(
-                f"{fault}{'' if name in known else suggest(name, known)} The optional ones are {optional}."
-            )
+        if name not in known:
+            raise UsageError(f"There is no pass {name!r}.{suggest(name, known)} The optional ones are {optional}.")
+        if not known[name]:
+            raise UsageError(f"No kernel can be made without {name}. The optional ones are {optional}.")
     return wanted

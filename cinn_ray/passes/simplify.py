@@ -3,7 +3,7 @@
 from functools import partial
 
 from cinn_ray.ir import index
-from cinn_ray.ir.expr import FALSE, TRUE, Expr
+from cinn_ray.ir.expr import FALSE, TRUE
 from cinn_ray.ir.index import Extents
 from cinn_ray.ir.manager import function_pass, with_task_body
 from cinn_ray.ir.stmt import Block, For, If, LoopKind, Stage, Stmt, body_of, map_block, map_expressions, with_body
@@ -22,7 +22,7 @@ def _visit(block: Block, extents: Extents) -> Block:
     """Simplify a block, given the extents of the loops around it."""
     result: list[Stmt] = []
     for stmt in block:
-        stmt = map_expressions(stmt, partial(_folded, extents))
+        stmt = map_expressions(stmt, partial(index.fold_comparisons, extents=extents))
         if isinstance(stmt, For):
             count = index.as_int(index.sub(stmt.stop, stmt.start))
             if count == 1 and stmt.kind is LoopKind.SERIAL:
@@ -33,16 +33,3 @@ def _visit(block: Block, extents: Extents) -> Block:
         elif not (isinstance(stmt, If) and stmt.condition is FALSE):
             result.append(with_body(stmt, _visit(body_of(stmt), extents)))
     return tuple(result)
-
-
-def _folded(extents: Extents, root: Expr) -> Expr:
-    """Replace each comparison of indices that the loops' extents decide with its outcome."""
-
-    def decide(expr: Expr) -> Expr | None:
-        if expr.op != "is_negative":
-            return None
-        if index.is_nonnegative(expr.args[0], extents):
-            return FALSE
-        return TRUE if index.is_nonnegative(index.sub(-1, expr.args[0]), extents) else None
-
-    return index.rewrite(root, decide, lambda part: bool(part.variables))

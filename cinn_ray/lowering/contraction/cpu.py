@@ -10,6 +10,7 @@ from cinn_ray.lowering.contraction.schedules import CpuContractionSchedule
 
 
 def lower_for_cpu(info: FusionInfo, schedule: CpuContractionSchedule, lanes: int) -> Kernel:
+    """Lower a group with contractions to loops over blocks, which call the micro-kernels."""
     contraction, context = describe_contraction(info), LoweringContext()
     if isinstance(contraction, Attention):
         stages = attention_stages(contraction, schedule, context)

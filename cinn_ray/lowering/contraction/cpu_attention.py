@@ -37,7 +37,7 @@ from cinn_ray.lowering.values import reshaped
 # With few matrices a higher limit would leave threads idle.
 _ROWS_WORTH_PACKING = 24
 _MAX_GEMV_ROWS = 4
-_MAX_ROWS_IN_PLACE = 16  # These are of a group of heads, with micro-kernels. Four rows of any heads go there too.
+_MAX_ROWS_IN_PLACE = 16  # Micro-kernels that read a cache in place take one query of up to so many heads.
 
 
 def attention_stages(attention: Attention, schedule: CpuContractionSchedule, context: LoweringContext) -> list[Stage]:
@@ -55,11 +55,12 @@ class _Lowering:
         self._dtype, self._unit = attention.operands.accumulator, context.fresh("unit")
         self._part = context.fresh("split")
         # One query reads the keys where they lie. With as many keys as queries, that is not worth its code.
-        is_square = attention.m is index.mul(attention.keys, attention.group)
-        self._cache, most = find_cache(attention), min(attention.group, _MAX_GEMV_ROWS)
+        self._cache = find_cache(attention)
         if self._cache:
-            most = max(min(attention.group, _MAX_ROWS_IN_PLACE), _MAX_GEMV_ROWS)
-        self._is_gemv = FALSE if is_square else index.less(attention.m, most + 1)
+            max_rows = max(min(attention.group, _MAX_ROWS_IN_PLACE), _MAX_GEMV_ROWS)
+        else:
+            max_rows = min(attention.group, _MAX_GEMV_ROWS)
+        self._is_gemv = FALSE if attention.is_square else index.less(attention.m, max_rows + 1)
 
     def attend(self) -> Stage:
         """Return the stage that packs each unit's keys and values, and takes its rows through them."""
@@ -116,12 +117,9 @@ class _Lowering:
         k_offset = ZERO if count is ONE else index.mul(step, size)
         start = index.add(visible.start, k_offset)
         name_keys, keys = tiles.span(start, index.minimum(index.add(start, size), visible.stop), size)
-        scores, columns, skipped = (
-            tiles.accumulators(rows.max_length, size),
-            whole(attention.n),
-            index.sub(start, own.start),
-        )
-        state = _State(rows, columns, tiles.accumulators(rows.max_length, attention.n), context)
+        scores = tiles.accumulators(rows.max_length, size)
+        skipped = index.sub(start, own.start)  # So many of the packed keys lie before this step's.
+        state = _State(rows, whole(attention.n), tiles.accumulators(rows.max_length, attention.n), context)
 
         def key_panels(k_range: Range) -> tuple[Block, Tile]:
             moved = replace(packed_keys, offset=index.mul(skipped, attention.k))

@@ -22,19 +22,20 @@ class Cache(NamedTuple):
 
 def find_cache(attention: Attention) -> Cache | None:
     """Return the keys and values if each is stored as a run of whole vectors, and nothing is done to it on the way."""
-    is_square = attention.m is index.mul(attention.keys, attention.group)
     in_vectors = all(size and size % _MAX_LANES == 0 for size in map(index.as_int, (attention.k, attention.n)))
-    if is_square or attention.operands.accumulator is not DType.F32 or not in_vectors:
+    if attention.is_square or attention.operands.accumulator is not DType.F32 or not in_vectors:
         return None
     keys, values = _as_rows(attention.b(_TERM, _KEY)), _as_rows(attention.value(_KEY, _TERM))
     return Cache(keys, values) if keys and values else None
 
 
 def from_key(rows: Tile, key: Expr) -> Tile:
+    """Return the same keys or values, starting at the one with this number."""
     return Tile(rows.buffer, index.add(rows.offset, index.mul(key, rows.stride)), rows.stride)
 
 
 def _as_rows(element: Expr) -> Tile | None:
+    """Return where an operand lies if its element is a plain load, with one contiguous row for each key."""
     if element.op == "cast" and element.args[0].dtype.is_half:
         (element,) = element.args
     if element.op != "load" or element.args[1] is not TRUE or index.stride(element.args[0], _TERM) is not ONE:

@@ -65,9 +65,10 @@ def gemm_stages(gemm: Contraction, schedule: CpuContractionSchedule, context: Lo
     else:
         locate_rows, a_operand = (), tiles.a_operand(a, rows)
     multiply = locate_rows + tiles.multiply(accumulator, a_operand, b_operand, rows, columns, gemm.k, extras)
-    is_gemv = FALSE if packed else TRUE if gemm.n is ONE else index.less(gemm.m, 2)
+    is_gemv = FALSE
     gemv: Block = ()
     if not packed:
+        is_gemv = TRUE if gemm.n is ONE else index.less(gemm.m, 2)
         gemv = tiles.gemv(accumulator, gemm.a, gemm.b, rows, columns, whole(gemm.k), is_column=gemm.n is ONE)
     body = (
         Let(panel, index.mul(n_block, panels)),

@@ -41,7 +41,9 @@ def round_up(size: Expr, multiple: int) -> Expr:
 
 def only_if(condition: Expr, block: Block) -> Block:
     """Put the block under a test, or keep or drop it whole if the condition is constant."""
-    return block if condition is TRUE else () if condition is FALSE else (If(condition, block),)
+    if condition is FALSE:
+        return ()
+    return block if condition is TRUE else (If(condition, block),)
 
 
 def unless(condition: Expr, block: Block) -> Block:

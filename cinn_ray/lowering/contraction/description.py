@@ -116,6 +116,11 @@ class Attention(Contraction):
     _score: Expr
     _value: Expr
 
+    @property
+    def is_square(self) -> bool:
+        """Whether every call has as many queries as keys, so that none is a step of decoding."""
+        return self.m is index.mul(self.keys, self.group)
+
     def score(self, dot_result: Expr, row: Expr | Row, key: Expr) -> Expr:
         """Apply the scaling, bias and mask to one element of a @ b."""
         return index.substitute(self._score, {**self._at(row), _KEY: key, _accumulated(dot_result.dtype): dot_result})

@@ -7,7 +7,7 @@ from functools import reduce
 
 from cinn_ray.dtypes import DType
 from cinn_ray.ir import index
-from cinn_ray.ir.expr import FALSE, TRUE, Expr, apply, const, walk
+from cinn_ray.ir.expr import FALSE, TRUE, Expr, const, walk
 from cinn_ray.ir.index import ONE, ZERO
 
 
@@ -81,6 +81,6 @@ def _folded(expr: Expr) -> Expr:
     if not expr.args or any(arg.op != "const" for arg in expr.args):
         return expr
     if expr.op == "equal":
-        return apply("not", FALSE if expr.args[0].attr == expr.args[1].attr else TRUE)
+        return TRUE if expr.args[0].attr == expr.args[1].attr else FALSE
     is_exact = expr.args[0].dtype is DType.BOOL or (expr.dtype.is_float and math.isinf(expr.args[0].attr))
     return const(expr.args[0].attr, expr.dtype) if expr.op == "cast" and is_exact else expr

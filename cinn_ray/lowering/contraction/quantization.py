@@ -10,7 +10,7 @@ from cinn_ray.ir.expr import Buffer, Expr, apply, cast, const, var
 
 @dataclass(frozen=True)
 class Matrix:
-    """One operand. Calling it with a row and a column gives that element."""
+    """An operand of a `scaled_dot`, which gives one element when it is called with a row and a column."""
 
     PLACE: ClassVar = var("at_operand_row"), var("at_operand_column")
 

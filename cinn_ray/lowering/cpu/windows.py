@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import ceil
 
 from cinn_ray.fusion.info import FusionInfo
 from cinn_ray.ir import index
@@ -88,13 +89,17 @@ class WindowEmitter:
             loop = self._vector_loop(vector, lanes, [{pixel: index.add(pixel, at)} for at in range(size)])
             starts = {**self._extents, pixel: index.sub(self._extents[pixel], size - 1)}
             first = {pixel: index.minimum(pixel, index.sub(span.stop, size))}
-            body = map_block((loop,), lambda it: index.substitute(_without_known_tests(it, starts), first))
+            # Only the columns at a tile's two ends can be padding, so the tests for the others fold away.
+            body = map_block((loop,), lambda it: index.substitute(index.fold_comparisons(it, starts), first))
             assert isinstance(body[0], For)
             return (For(pixel, span.start, stop, self._split_borders(body[0]), step=size),)
 
         length = index.sub(span.stop, span.start)
-        if (known := index.as_int(length)) is not None or pixels == 1:
-            return tiles(-(-known // -(-known // pixels)) if known else 1, span.stop)
+        if known := index.as_int(length):  # The tiles are made as even as they can be.
+            tile_count = ceil(known / pixels)
+            return tiles(ceil(known / tile_count), span.stop)
+        if length is ZERO or pixels == 1:
+            return tiles(1, span.stop)
         fits = index.minimum(index.floordiv(length, pixels), 1)  # A shorter range goes one pixel at a time.
         covered = index.mul(fits, length)
         return tiles(pixels, index.add(span.start, covered)) + tiles(1, index.sub(span.stop, covered))
@@ -157,16 +162,3 @@ class WindowEmitter:
             )
             for it, value in values
         )
-
-
-def _without_known_tests(value: Expr, extents: Mapping[Expr, Expr]) -> Expr:
-    """Drop the tests that the loops' extents decide. Only the columns at a tile's two ends can be padding."""
-
-    def decided(test: Expr) -> Expr | None:
-        if test.op != "is_negative":
-            return None
-        if index.is_nonnegative(test.args[0], extents):
-            return FALSE
-        return TRUE if index.is_nonnegative(index.sub(-1, test.args[0]), extents) else None
-
-    return index.rewrite(value, decided, lambda part: bool(part.variables))

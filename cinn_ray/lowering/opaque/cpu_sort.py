@@ -19,6 +19,7 @@ _MAX_INSERTED = 32  # Up to this static k, each candidate goes straight to its p
 
 
 def lower_sort(info: FusionInfo, schedule: Schedule, lanes: int) -> Kernel:
+    """Lower a group with an `argsort` to one stage, whose tasks each sort whole rows."""
     group, context = SortGroup(info.body), LoweringContext()
     stage = cpu_stage(group.rows, group.length, schedule, context, _RowSorter(group, context).row)
     return context.kernel(info, group.arguments, [stage], lanes)

@@ -40,6 +40,7 @@ class _Items(NamedTuple):
 
 
 def lower_sort(info: FusionInfo, threads: int, limits: Limits) -> Kernel:
+    """Lower a group with an `argsort` to one stage, with a block of up to so many threads for each row."""
     group, context = SortGroup(info.body), LoweringContext()
     if (length := index.as_int(group.length)) is not None:
         threads = min(threads, max(power_of_two(length), limits.warp))

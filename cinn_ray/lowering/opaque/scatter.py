@@ -24,7 +24,10 @@ from cinn_ray.lowering.values import extents_of, flat_offset, reshaped
 
 
 def scatter_on_cpu(info: FusionInfo, schedule: Schedule, lanes: int) -> Kernel:
-    """Share the axes before the scatter's among tasks. Where one index serves a whole row, that goes in vectors."""
+    """Lower a scatter for a CPU, where tasks divide the axes before the scatter's own among them.
+
+    A row of updates that share one index is applied in vectors.
+    """
     group, context = OpaqueGroup(info.body), LoweringContext()
     axis, sizes = group.node.attrs[0], extents_of(group.node.inputs[1])
 
@@ -33,7 +36,8 @@ def scatter_on_cpu(info: FusionInfo, schedule: Schedule, lanes: int) -> Kernel:
         position = (*reshaped((outer,), [index.mul(*sizes[:axis])], sizes[:axis], {}), *loops)
         is_row = len(loops) > 1 and loops[-1] not in group.operand(1, *position).variables
         body = _update(group, position, context, is_row)
-        for loop, size in reversed(list(zip(loops, sizes[axis:], strict=True))[: -1 if is_row else None]):
+        serial = loops[:-1] if is_row else loops  # A row's own loop is in the body already.
+        for loop, size in reversed(list(zip(serial, sizes[axis:], strict=False))):
             body = (For(loop, ZERO, size, body),)
         return (If(index.less(0, index.mul(*sizes)), body),)
 
@@ -43,7 +47,7 @@ def scatter_on_cpu(info: FusionInfo, schedule: Schedule, lanes: int) -> Kernel:
 
 
 def scatter_on_gpu(info: FusionInfo, threads: int, limits: Limits) -> Kernel:
-    """Give each line a thread."""
+    """Lower a scatter for a GPU, with one thread for each line of updates along its axis."""
     group, context = OpaqueGroup(info.body), LoweringContext()
     axis, sizes = group.node.attrs[0], extents_of(group.node.inputs[1])
     others = sizes[:axis] + sizes[axis + 1 :]

@@ -114,8 +114,12 @@ class _Fuser:
 
     def _place_closed(self, output: Node, nodes: set[Node]) -> None:
         """Make the group of a contraction or of an opaque op a unit that nothing else merges with."""
-        refusal = Refusal.OPAQUE if OPS[output.op].kind is Kind.OPAQUE else Refusal.PRODUCT
-        refusal = Refusal.CACHE if output.op == "append" else refusal
+        if output.op == "append":
+            refusal = Refusal.CACHE
+        elif OPS[output.op].kind is Kind.OPAQUE:
+            refusal = Refusal.OPAQUE
+        else:
+            refusal = Refusal.PRODUCT
         unit = self._new_unit(output, refusal)
         unit.nodes.update(nodes)
         self._use((operand for each in self._sorted(nodes) for operand in each.inputs if operand not in nodes), unit)

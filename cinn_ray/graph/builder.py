@@ -63,11 +63,14 @@ class GraphBuilder:
             for node in (*partition.inputs.values(), *partition.outputs.values())
             if node
         ]
-        # Nodes made before two dims were unified still spell them apart.
         appends = {node: self.appends[node] for node in outputs.values() if node in self.appends}
         parts = [node for each in appends.values() for node in (each.past, each.rows)]
         flags = [check.failed for check in (*self.checks, *(each.check for each in appends.values())) if check]
+        # Nodes made before two dims were unified still spell them apart.
         resolved = rename_dims([*outputs.values(), *boundary, *flags, *parts], self.constraints.resolve)
+
+        def respell_check(check: Check) -> Check:
+            return replace(check, failed=resolved[check.failed])
 
         def respell(partition: Partition) -> Partition:
             given = {name: node and resolved[node] for name, node in partition.inputs.items()}
@@ -77,14 +80,9 @@ class GraphBuilder:
 
         results = {name: resolved[node] for name, node in outputs.items()}
         _check_ranks({*self._inputs.values(), *results.values()}, resolved.values())
-        checks = [replace(check, failed=resolved[check.failed]) for check in dict.fromkeys(self.checks)]
+        checks = list(map(respell_check, dict.fromkeys(self.checks)))
         respelled = {
-            resolved[node]: Append(
-                resolved[it.past],
-                resolved[it.rows],
-                it.axis,
-                it.check and replace(it.check, failed=resolved[it.check.failed]),
-            )
+            resolved[node]: Append(resolved[it.past], resolved[it.rows], it.axis, it.check and respell_check(it.check))
             for node, it in appends.items()
         }
         partitions = list(map(respell, partitions))

@@ -46,26 +46,28 @@ def weight_rounding(softmax_dot: Node) -> float:
     return 2.0 ** -(fraction_bits[0] + 1) if fraction_bits else 0
 
 
-def _scaled_dot_bounds(node: Node, a: Bounds, codes: Bounds, scales: Bounds, zeros: Bounds, *rest: Bounds) -> Bounds:
+def _scaled_dot_bounds(
+    node: Node, a: Bounds, codes: Bounds, scales: Bounds, zeros: Bounds, a_scales: Bounds | None = None
+) -> Bounds:
     """Return the bounds of a product of dequantized operands, some columns at a time."""
     k, blocks = a.low.shape[1], len(scales.low)
     left = _as_operand(a, node.inputs[0].dtype, ())
-    if rest:
-        left = _scaled(_as_floats(left), map_ends(lambda end: np.repeat(widen(end), k // blocks, 1), rest[0]))
+    if a_scales:
+        left = _scaled(_as_floats(left), map_ends(lambda end: np.repeat(widen(end), k // blocks, 1), a_scales))
 
-    def by_term(end: Array, start: int, stop: int) -> Array:
-        return np.repeat(end[:, start:stop].astype(np.float64), k // blocks, 0)
+    def along_k(of_blocks: Bounds, dtype: DType, start: int, stop: int) -> Bounds:
+        """Repeat some columns of the scales or the zero points for each row of their block."""
+        own = _as_operand(map_ends(lambda end: end[:, start:stop], of_blocks), dtype, ())
+        return map_ends(lambda end: np.repeat(end.astype(np.float64), k // blocks, 0), own)
 
     def columns(start: int, stop: int) -> Bounds:
         own = map_ends(lambda end: end[:, start:stop], codes)
-        if len(own.low) < k:
+        if len(own.low) < k:  # Each byte holds two codes of 4 bits.
             is_sure = own.low == own.high
             ends = (np.where(is_sure, own.low, 0), np.where(is_sure, own.high, 255))
             own = Bounds(*(np.stack([end & 15, end >> 4], 1).reshape(k, -1) for end in ends))
-        zero, scale = (
-            map_ends(partial(by_term, start=start, stop=stop), _as_operand(bounds, operand.dtype, ()))
-            for bounds, operand in zip((zeros, scales), node.inputs[3:1:-1], strict=True)
-        )
+        scale = along_k(scales, node.inputs[2].dtype, start, stop)
+        zero = along_k(zeros, node.inputs[3].dtype, start, stop)
         steps = with_rounding_error(Bounds(own.low - zero.high, own.high - zero.low), 0.5, DType.F32)
         return _sum_of_products(node, left, _scaled(steps, scale))
 

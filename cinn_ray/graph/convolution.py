@@ -94,17 +94,17 @@ def convolve(g: GraphBuilder, x: Node, weights: Node, window: Window, groups: in
         raise ModelError(f"its {filters} filters do not divide into {groups} groups")
     patches = windows(g, to_channels_last(g, x), window, fill)
     places, taps = g.shape(patches)[: x.rank - 1], dims.product(window.kernel)
-    rows, share = dims.product(places), filters // groups
+    m, n, k = dims.product(places), filters // groups, taps * depth  # These are the sizes of each group's GEMM.
     kernels = weights if taps == 1 else to_channels_last(g, weights)
     if groups == 1:
-        matrix = g.transpose(g.reshape(kernels, (filters, taps * depth)), (1, 0))
-        sums = g.dot(g.reshape(patches, (rows, taps * depth)), matrix)
+        matrix = g.transpose(g.reshape(kernels, (n, k)), (1, 0))
+        sums = g.dot(g.reshape(patches, (m, k)), matrix)
     elif depth == 1:
-        sums = _depthwise(g, patches, weights, share)
+        sums = _depthwise(g, patches, weights, multiplier=n)
     else:
-        by_group = g.transpose(g.reshape(patches, (rows, taps, groups, depth)), (2, 0, 1, 3))
-        matrices = g.transpose(g.reshape(kernels, (groups, share, taps * depth)), (0, 2, 1))
-        sums = g.transpose(g.dot(g.reshape(by_group, (groups, rows, taps * depth)), matrices), (1, 0, 2))
+        by_group = g.transpose(g.reshape(patches, (m, taps, groups, depth)), (2, 0, 1, 3))
+        matrices = g.transpose(g.reshape(kernels, (groups, n, k)), (0, 2, 1))
+        sums = g.transpose(g.dot(g.reshape(by_group, (groups, m, k)), matrices), (1, 0, 2))
     return to_channels_first(g, g.reshape(sums, (*places, filters)))
 
 
@@ -114,6 +114,7 @@ def per_filter(g: GraphBuilder, values: Node, sums: Node) -> Node:
 
 
 def add_bias(g: GraphBuilder, sums: Node, bias: Node | None) -> Node:
+    """Add a vector with one number for each filter to a convolution's sums, if there is one."""
     if bias is None:
         return sums
     if bias.rank != 1:
@@ -123,6 +124,7 @@ def add_bias(g: GraphBuilder, sums: Node, bias: Node | None) -> Node:
 
 
 def check_ranks(x: Node, weights: Node) -> None:
+    """Raise unless a convolution's input and weights have the same spatial axes, and at least one."""
     if weights.rank != x.rank or x.rank < 3:
         raise ModelError(
             f"its input and weights must have one rank of at least 3, but have {x.rank} and {weights.rank}"

@@ -51,16 +51,16 @@ def block_matmul(
 
     If it `quantizes_a`, each block of a row is first rounded to int8, with its largest magnitude as 127.
     """
-    *batch, terms = a.shape
-    height, (blocks, width) = dims.product(batch), scales.shape
-    rows, a_scales = _pad(g, g.reshape(a, (height, terms)), 1, blocks * block_size), None
+    *batch, k = a.shape
+    m, (blocks, n) = dims.product(batch), scales.shape
+    rows, a_scales = _pad(g, g.reshape(a, (m, k)), 1, blocks * block_size), None
     if quantizes_a:
-        wide = g.reshape(composites.widen(g, rows), (height, blocks, block_size))
+        wide = g.reshape(composites.widen(g, rows), (m, blocks, block_size))
         largest = g.reduce("max", g.apply("abs", wide), [2], keepdims=True)
         inverse = g.apply("select", g.apply("equal", largest, 0), 0, g.apply("div", 127, largest))
         rows = g.reshape(g.cast(g.apply("rint", g.apply("mul", wide, inverse)), DType.I8), rows.shape)
-        a_scales = g.reshape(g.apply("div", largest, 127), (height, blocks))
-    return g.reshape(g.scaled_dot(rows, codes, scales, zero_points, a_scales), (*batch, width))
+        a_scales = g.reshape(g.apply("div", largest, 127), (m, blocks))
+    return g.reshape(g.scaled_dot(rows, codes, scales, zero_points, a_scales), (*batch, n))
 
 
 def matmul_on_codes(
@@ -69,10 +69,10 @@ def matmul_on_codes(
     """Return a @ b in float32 from the codes that the operands were dequantized from, if a kernel can read them."""
     if a.dtype is not b.dtype or 0 in (a.rank, b.rank):
         raise ModelError("its operands must have one type and at least one axis each")
-    terms = g.constraints.unify(a.shape[-1], b.shape[max(b.rank - 2, 0)])
-    if not dims.is_static(terms):
+    k = g.constraints.unify(a.shape[-1], b.shape[max(b.rank - 2, 0)])
+    if not dims.is_static(k):
         return None
-    if a_codes and b_codes and terms <= MAX_EXACT_TERMS and _has_plain_sums(a_codes, -1, b_codes, -2):
+    if a_codes and b_codes and k <= MAX_EXACT_TERMS and _has_plain_sums(a_codes, -1, b_codes, -2):
         return scaled_integer_matmul(g, folder, a_codes, b_codes)
     if b_codes and _is_weight_matrix(b_codes):
         return _weight_matmul(g, folder, a, b_codes)
@@ -84,6 +84,7 @@ def matmul_on_codes(
 
 
 def _has_plain_sums(a: Quantized, a_axis: int, b: Quantized, b_axis: int) -> bool:
+    """Return whether both are matrices of 8-bit codes, with one scale and zero point along these axes, their K."""
     return all(
         each.codes.rank >= 2
         and (each.quantization.bits, each.quantization.block_size) == (8, 1)
@@ -101,15 +102,15 @@ def _is_weight_matrix(tensor: Quantized) -> bool:
 
 def _weight_matmul(g: GraphBuilder, folder: Folder, a: Node, weight: Quantized) -> Node | None:
     """Multiply by a constant matrix of codes. Return None unless its blocks are whole bytes that lie along K."""
-    (terms, width), form = weight.codes.shape, weight.quantization
+    (k, n), form = weight.codes.shape, weight.quantization
     per_byte = 8 // form.bits
     if form.block_size > 1 and form.axis == 1:
         return None
     per_word = 4 * per_byte  # A CPU's micro-kernels read only blocks of whole words, so a single block is padded.
-    block_size = form.block_size if form.varies_along(0) else count_blocks(terms, per_word) * per_word
+    block_size = form.block_size if form.varies_along(0) else count_blocks(k, per_word) * per_word
     if block_size == 1 or block_size % per_byte:
         return None
-    shape, middle = (count_blocks(terms, block_size), width), 2 ** (form.bits - 1)
+    shape, middle = (count_blocks(k, block_size), n), 2 ** (form.bits - 1)
     offset = middle if weight.codes.dtype is DType.I8 else 0
 
     def unsigned(codes: Node) -> Node:

@@ -67,10 +67,11 @@ class ScalarFolder(Folder):
         """Return a scalar input that has made one of these nodes' sizes too long a formula to plan with."""
         if not self._builder.constraints.elements:
             return None
-        return self.input_behind(size for node in nodes for size in node.shape if _weight(size) > _MAX_FORMULA_NODES)
+        sizes = (size for node in nodes for size in node.shape)
+        return self.input_behind(size for size in sizes if _count_nodes(size) > _MAX_FORMULA_NODES)
 
     def _could_wrap(self, node: Node, sizes: Sequence[Dim]) -> bool:
-        """A scalar input may hold any value of its type, so even negating it can wrap."""
+        """Return whether an op could overflow. A scalar input may hold any value, so even negating it can."""
         is_arithmetic = node.op in ("add", "sub", "mul", "sum", "prod", "cast", "neg", "abs", "div")
         if is_arithmetic and node.dtype.is_integer and any(map(dims.signed_symbols, sizes)):
             return True
@@ -78,6 +79,6 @@ class ScalarFolder(Folder):
 
 
 @lru_cache(maxsize=1 << 14)
-def _weight(dim: Dim) -> int:
+def _count_nodes(dim: Dim) -> int:
     """Count the nodes of a formula as a tree, without walking a shared part twice."""
-    return 1 if dims.is_static(dim) else 1 + sum(map(_weight, dim.args))
+    return 1 if dims.is_static(dim) else 1 + sum(map(_count_nodes, dim.args))

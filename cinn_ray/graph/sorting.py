@@ -65,9 +65,11 @@ def _scatter_mean(g: GraphBuilder, data: Node, indices: Node, updates: Node, axi
     """Return the means in a type of 64 bits, where no sum overflows on the way. Those of integers round down."""
     if data.dtype is DType.BOOL:
         raise ModelError("a mean is not defined for bool")
-    wide = DType.F64 if data.dtype.is_float else DType.U64 if data.dtype is DType.U64 else DType.I64
+    wide_integer = DType.U64 if data.dtype is DType.U64 else DType.I64
+    wide = DType.F64 if data.dtype.is_float else wide_integer
     old, new = g.cast(data, wide), g.cast(updates, wide)
-    counts = g.scatter(g.const(has_self, wide, data.shape), indices, g.const(1, wide, indices.shape), axis, Combine.ADD)
+    own_count = g.const(1 if has_self else 0, wide, data.shape)
+    counts = g.scatter(own_count, indices, g.const(1, wide, indices.shape), axis, Combine.ADD)
     counts = g.apply("maximum", counts, 1)
 
     def total(term: Callable[[Node, Node], Node]) -> Node:

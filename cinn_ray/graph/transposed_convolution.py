@@ -46,7 +46,7 @@ def convolve_transposed(g: GraphBuilder, x: Node, weights: Node, window: Window,
 
 def _products(g: GraphBuilder, x: Node, weights: Node, groups: int) -> Node:
     """Return what each element adds through each tap, as [batch, *space, *kernel, filters]."""
-    channels, share, *kernel = g.shape(weights)
+    channels, per_group, *kernel = g.shape(weights)
     places, taps, depth = (x.shape[0], *x.shape[2:]), dims.product(kernel), channels // groups
     rows, ones = dims.product(places), [1] * len(kernel)
     # The layout pass starts at windows, and takes this one of a single element for the reshape that it is.
@@ -55,16 +55,16 @@ def _products(g: GraphBuilder, x: Node, weights: Node, groups: int) -> Node:
     if depth == 1:
         factors = (
             g.reshape(pixels, (*places, 1, groups, 1)),
-            g.transpose(g.reshape(kernels, (groups, taps, share)), (1, 0, 2)),
+            g.transpose(g.reshape(kernels, (groups, taps, per_group)), (1, 0, 2)),
         )
         products = g.apply("mul", *(g.cast(each, x.dtype.compute) for each in factors))
     elif groups == 1:
-        products = g.dot(g.reshape(pixels, (rows, depth)), g.reshape(kernels, (depth, taps * share)))
+        products = g.dot(g.reshape(pixels, (rows, depth)), g.reshape(kernels, (depth, taps * per_group)))
     else:
         by_group = g.transpose(g.reshape(pixels, (rows, groups, depth)), (1, 0, 2))
-        products = g.dot(by_group, g.reshape(kernels, (groups, depth, taps * share)))
-        products = g.transpose(g.reshape(products, (groups, rows, taps, share)), (1, 2, 0, 3))
-    return g.reshape(products, (*places, *kernel, groups * share))
+        products = g.dot(by_group, g.reshape(kernels, (groups, depth, taps * per_group)))
+        products = g.transpose(g.reshape(products, (groups, rows, taps, per_group)), (1, 2, 0, 3))
+    return g.reshape(products, (*places, *kernel, groups * per_group))
 
 
 def _overlap_add(g: GraphBuilder, products: Node, window: Window, sizes: Sequence[Dim]) -> Node:

@@ -58,14 +58,18 @@ class Demand:
     def cost(self) -> float:
         """About how much time models spend in it, in no unit: at the shapes that the job names, or else at all."""
         body = self.info.body
-        per_element = sum(OPS[node.op].cost for node in body.nodes) + _ACCESS_COST * len(body.inputs + body.outputs)
-        each = _MULTIPLY_ADD_COST * len(body.contractions) or per_element
-        named = bool(self.calls)
-        return _CALL_COST + sum(
-            (request.calls if named else self.uses * self.unnamed_share / len(self.buckets))
-            * (_CALL_COST + each * prod(max(edge, 1) for edge in lower_edges(label)))
-            for label, request in self.buckets.items()
-        )
+        if body.contractions:
+            per_element = _MULTIPLY_ADD_COST * len(body.contractions)
+        else:
+            per_element = sum(OPS[node.op].cost for node in body.nodes) + _ACCESS_COST * len(body.inputs + body.outputs)
+        has_named_calls = bool(self.calls)
+
+        def in_bucket(label: str, request: BucketRequest) -> float:
+            calls = request.calls if has_named_calls else self.uses * self.unnamed_share / len(self.buckets)
+            elements = prod(max(edge, 1) for edge in lower_edges(label))
+            return calls * (_CALL_COST + per_element * elements)
+
+        return _CALL_COST + sum(in_bucket(label, request) for label, request in self.buckets.items())
 
     @cached_property
     def check_points(self) -> tuple[Point, ...]:

@@ -249,13 +249,7 @@ class PlanBuilder:
             and not any(node in self._buffer_numbers for node in group.outputs)
         )
 
-    def _declare(
-        self,
-        node: Node,
-        kind: BufferKind,
-        key: str,
-        shape: dims.Shape,
-    ) -> int:
+    def _declare(self, node: Node, kind: BufferKind, key: str, shape: dims.Shape) -> int:
         """Add a buffer for a node, and return its number."""
         size = self._formulas.row(dims.product([*shape, node.dtype.size]))
         self._buffer_numbers[node] = len(self._buffers)

@@ -6,10 +6,7 @@ from dataclasses import dataclass, field
 
 from cinn_ray.dtypes import Array
 from cinn_ray.errors import ModelError
-from cinn_ray.formats.plan import (
-    SESSION,
-    Plan,
-)
+from cinn_ray.formats.plan import SESSION, Plan
 from cinn_ray.formats.versions import REVISION
 from cinn_ray.frontends.source import Source
 from cinn_ray.graph.decoding import SessionGraph, find_decoder, keep_cache_in_place

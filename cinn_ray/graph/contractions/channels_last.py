@@ -55,7 +55,8 @@ class _Sinker:
 
     def through(self, node: Node) -> Node:
         """Return the same value, with any sinking transposition of its operands moved behind it."""
-        sinking = [self._sinking[it] for it in node.inputs[: 1 if node.op == "gather" else None] if it in self._sinking]
+        operands = node.inputs[:1] if node.op == "gather" else node.inputs  # A gather's indices have other axes.
+        sinking = [self._sinking[it] for it in operands if it in self._sinking]
         if not sinking:
             return node
         source, perm = sinking[0]
@@ -110,6 +111,7 @@ class _Sinker:
         return self._view(node, inverse)
 
     def _reduction(self, node: Node, source: Node, perm: Ints) -> Node:
+        """Reduce the source instead, and transpose the axes that are kept."""
         axes = sorted(perm[axis] for axis in node.attrs)
         kept = [axis for axis in range(source.rank) if axis not in axes]
         shape = tuple(source.shape[axis] for axis in kept)
@@ -119,8 +121,9 @@ class _Sinker:
     def _reshape(self, node: Node, source: Node, perm: Ints) -> Node:
         """Reshape the source instead, if each run of axes that the reshape joins or splits lies together there too."""
         order = [axis for axis in range(source.rank) if source.shape[axis] != 1]
-        old = [order.index(axis) for axis in perm if axis in order]
+        old = [order.index(axis) for axis in perm if axis in order]  # Where each of the operand's axes lies there.
         sizes = [source.shape[order[place]] for place in old]
+        # A run ends where the old axes so far and the new ones so far have the same number of elements.
         ends = {dims.product(node.shape[:end]): end for end in range(1, node.rank + 1)}
         places, first = [-1] * node.rank, 0  # Each new axis goes where its run starts in the source.
         for last in range(len(old)):

@@ -25,11 +25,13 @@ class Window:
     pads: Sequence[tuple[Dim, Dim]]  # These go before and after. A static one may be negative, and then crops.
 
     def __post_init__(self) -> None:
+        if not self.kernel:
+            raise ModelError("its kernel must have at least one axis")
         if not all(map(dims.is_static, self.kernel)):
             raise UnsupportedError("the size of its kernel depends on a dynamic dim")
         if {len(self.strides), len(self.dilations), len(self.pads)} != {len(self.kernel)}:
             raise ModelError(f"its strides, dilations and pads must each suit a kernel of {len(self.kernel)} axes")
-        if min(*self.kernel, *self.strides, *self.dilations, 1) < 1:
+        if min(*self.kernel, *self.strides, *self.dilations) < 1:
             raise ModelError("its kernel, strides and dilations must be positive")
 
     @property

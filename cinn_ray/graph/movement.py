@@ -337,6 +337,11 @@ class GatherND(Gather):
 
     def shape(self, draft: Node, constraints: Constraints) -> Shape:
         (data, indices), (batch_dims,) = draft.inputs, draft.attrs
+        if batch_dims and not 0 < batch_dims < min(data.rank, indices.rank):
+            raise ModelError(
+                f"its batch_dims must be at least 0 and below the ranks of its data and indices, {data.rank} and "
+                f"{indices.rank}, but is {batch_dims}"
+            )
         count = constraints.resolve(indices.shape[-1]) if indices.rank else 0
         if not isinstance(count, int) or not 1 <= count <= data.rank - batch_dims:
             raise ModelError(f"the last dim of its indices must be a number from 1 to {data.rank - batch_dims}")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cinn_ray.errors import InputError
+from cinn_ray.errors import InputError, ModelError
 from cinn_ray.frontends.onnx.converters import CONVERTERS
 from cinn_ray.graph.op_spec import Kind, Movement, OpSpec, Read
 from cinn_ray.graph.ops import OPS
@@ -60,3 +60,16 @@ def test_the_plan_and_the_sampler_keep_a_rows_requirements(with_row):
 def test_a_movement_op_without_an_index_map_is_refused():
     with pytest.raises(ValueError, match="must have a `movement`"):
         OpSpec("roll", Kind.INJECTIVE)
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("GatherND<batch_dims = 1>(x, i)", "ranks of its data and indices, 2 and 1, but is 1"),
+        ("GatherND<batch_dims = -1>(x, i)", "batch_dims must be at least 0"),
+        ("MaxPool<kernel_shape: ints = []>(x)", "kernel must have at least one axis"),
+    ],
+)
+def test_attributes_that_fit_no_axes_are_refused(node, message):
+    with pytest.raises(ModelError, match=message):
+        planned(f"(float[1, 3] x, int64[1] i) => (y) {{ y = {node} }}")

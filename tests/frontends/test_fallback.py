@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import weakref
 from itertools import count
 from unittest.mock import Mock
 
@@ -150,6 +151,14 @@ def test_an_op_that_nobody_runs_is_refused_when_warming(db, monkeypatch):
     with pytest.raises(ModelError, match=r"Det \(2 nodes\).*cinn-ray\[fallback\]"):
         cinn_ray.warm(parse(DETERMINANTS), db=db)
     assert not db.exists()
+
+
+def test_a_dropped_model_is_freed_without_a_collection(db):
+    model = cinn_ray.load(parse("(float[n] x) => (y) { a = Neg(x)  y = Abs(a) }"), db, deny_ops=["Neg"])
+    assert_array_equal(model.run({"x": np.float32([1, -2])})["y"], [1, 2])
+    held = weakref.ref(model), weakref.ref(model._subplans[1].model)
+    del model
+    assert [reference() for reference in held] == [None, None]
 
 
 def test_an_output_that_numpy_cannot_hold_is_refused(db):

@@ -64,7 +64,9 @@ class LookupResult:
     @property
     def worst_target_rank(self) -> int:
         """How far down the host's targets its worst kernel is. It is 0 if all are for the best target."""
-        return max((self.host.stored_names.index(row.target) for row in self.kernels.values()), default=0)
+        # A stored row's target also names the disabled passes, and that of a library's call does not.
+        targets = {TargetName.parse(row.target).target for row in self.kernels.values()}
+        return max(map(self.host.targets.index, targets), default=0)
 
     def describe_skipped(self, database: Database) -> list[str]:
         counts = Counter((row.target, reason) for row, reason in self.skipped)

@@ -67,6 +67,11 @@ def test_cuda_serves_with_cublas(without_planner, emulator, db, name):
         assert_serves(model, name, n)
 
 
+def test_a_library_call_serves_whichever_passes_are_disabled(without_planner, db):
+    model = cinn_ray.load(model_file("empty"), unpack(db), on_miss="error", disable_passes=["contract_sums"])
+    assert_serves(model, "empty", 7)
+
+
 def test_cublas_follows_arrays_that_move_and_is_replayed_from_a_graph(without_planner, emulator, db):
     register_binaries(emulator, unpack(db))
     model = cinn_ray.load(model_file("packed"), db, "cuda", on_miss="error")

@@ -51,6 +51,8 @@ def run_compiler(
                 raise BuildError(f"Cannot compile, since {Path(folder).parent} is full. {_NO_ROOM}")
             if status:
                 raise CompileError(f"{command[0]} ended with status {status}. {advice}\n{log[:2000]}".strip())
+            if not made.exists():
+                raise CompileError(f"{command[0]} ended with status 0, but wrote no binary. {advice}".strip())
             return made.read_bytes()
     except OSError as error:
         raise BuildError(f"Cannot compile: {error}. {_NO_ROOM} {advice}") from error
@@ -60,7 +62,7 @@ def _run(command: Sequence[str], environment: Mapping[str, str]) -> tuple[int, s
     """Run a compiler with a time limit, and return its exit status and its log."""
     # In a group of its own, so that a timeout ends the compiler proper and not just its driver.
     with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=environment, process_group=0
+        command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace", env=environment, process_group=0
     ) as run:
         try:
             log = run.communicate(timeout=_SECONDS)[1]

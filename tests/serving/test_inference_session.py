@@ -162,6 +162,13 @@ def test_mistakes_are_named(both):
         ours.end_profiling()
 
 
+@pytest.mark.parametrize("collection", [iter, np.array])
+def test_the_names_of_outputs_may_come_in_any_collection(both, collection):
+    z, y = both[0].run(collection(["z", "y"]), FEEDS)
+    assert_array_equal(z, -FEEDS["k"])
+    assert y.shape == FEEDS["x"].shape
+
+
 def test_every_method_of_onnxruntimes_works_or_says_that_it_does_not(both):
     for name in filter(lambda name: not name.startswith("_"), dir(ort.InferenceSession)):
         if not hasattr(both[0], name):

@@ -164,7 +164,8 @@ class InferenceSession:
         if isinstance(names, str):
             raise FeedError(f"output_names must be None or a list, such as [{names!r}].")
         known = self.model.output_names
-        for name in names or ():
+        names = [] if names is None else list(names)  # An iterator can be read only once.
+        for name in names:
             if name not in known:
                 listing = ", ".join(map(repr, known))
                 raise FeedError(f"The model has no output {name!r}.{suggest(str(name), known)} It has {listing}.")

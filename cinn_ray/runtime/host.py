@@ -104,7 +104,7 @@ def find_host(wanted: str, ordinal: int, disabled: Sequence[str]) -> Host:
             raise UsageError(f"device must be the number of a GPU, from 0 to {len(gpus) - 1}, not {ordinal!r}.")
         gpu = gpus[ordinal]
     runnable = list(gpu.targets) if gpu else [target.name for target in runnable_targets()]
-    takes_any = wanted.strip().lower() == CPU or is_any_gpu(name)
+    takes_any = str(wanted).strip().lower() == CPU or is_any_gpu(name)  # It may be an object such as a torch.device.
     targets = [target for target in runnable if takes_any or target == name]
     if not targets:
         raise (DeviceError if gpu else UsageError)(

@@ -79,7 +79,8 @@ def load(
     with delaying_fork():
         host = replace(find_host(target or "cpu", device, disabled), threads=count_threads(threads))
         source = open_model(model, fallback, listed_names("deny_ops", deny_ops), parse_precision(precision))
-    sample = sample and widen_feeds(sample, source.four_bit_types)
+    if sample is not None:
+        sample = widen_feeds(sample, source.four_bit_types)
     file = misses_file or os.environ.get(MISSES_VARIABLE)
     misses = Database(file) if file else None
     may_compile = on_miss != "error" and can_compile()

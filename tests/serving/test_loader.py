@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import cinn_ray
-from cinn_ray.errors import BuildError, MissError, UsageError
+from cinn_ray.errors import BuildError, InputError, MissError, UsageError
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.queries import list_kernels
 from cinn_ray.tuning.builder import Builder
@@ -75,6 +75,20 @@ def test_a_database_that_cannot_be_written_still_serves_what_was_compiled(tmp_pa
 def test_wrong_options(options):
     with pytest.raises(UsageError):
         cinn_ray.load(affine()[0], **options)
+
+
+def test_a_sample_that_is_no_dict_is_refused_before_anything_is_stored(db):
+    with pytest.raises(InputError, match="takes a dict from input names to arrays, not a ndarray"):
+        cinn_ray.load(affine()[0], db, sample=X)
+    assert not db.exists()
+
+
+def test_a_target_may_be_an_object_that_prints_as_its_name(db):
+    class Device:
+        def __str__(self):
+            return "cpu"
+
+    assert cinn_ray.load(affine()[0], db, target=Device()).target == HOST.name
 
 
 def test_kernels_without_a_pass_serve_only_those_who_ask_for_them(db):

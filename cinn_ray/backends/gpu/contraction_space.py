@@ -8,7 +8,7 @@ from typing import Any
 from cinn_ray.backends import space
 from cinn_ray.backends.contraction_workload import ContractionWorkload
 from cinn_ray.backends.gpu.target import GpuTarget
-from cinn_ray.backends.gpu.triton.scaled_steps import block_operands, terms_of_a_step
+from cinn_ray.backends.gpu.triton.scaled_steps import block_operands, legal_block_k
 from cinn_ray.backends.gpu.triton.steps import instruction_for
 from cinn_ray.backends.space import Knob, powers_of_two
 from cinn_ray.dtypes import DType
@@ -29,10 +29,11 @@ _LONG_KV_CACHE = 256  # A KV cache with more keys than this is worth splitting.
 _BUCKET_SPAN = 16  # How much larger a buffer can be elsewhere in its bucket.
 
 _SPLIT = powers_of_two("split_k", 1, 32)
-_TILE = powers_of_two("block_m", 16, 256), powers_of_two("block_n", 16, 256), powers_of_two("warps", 2, 8)
+_WARPS = powers_of_two("warps", 2, 8)
+_TILE = powers_of_two("block_m", 16, 256), powers_of_two("block_n", 16, 256), _WARPS
 _STAGES = Knob("stages", range(1, 6))
 _GEMM_KNOBS = (*_TILE, _SPLIT, _STAGES, powers_of_two("block_k", 16, 256), Knob("group_m", (1, 8, 32)))
-_GEMV_KNOBS = powers_of_two("block_n", 1, 128), powers_of_two("block_k", 16, 1024), _SPLIT, _TILE[2]
+_GEMV_KNOBS = powers_of_two("block_n", 1, 128), powers_of_two("block_k", 16, 1024), _SPLIT, _WARPS
 _ATTENTION_KNOBS = (*_TILE, _STAGES, _SPLIT)
 _LOOP_KNOBS = powers_of_two("block_m", 16, 64), powers_of_two("block_n", 16, 64), powers_of_two("block_k", 16, 32)
 
@@ -81,7 +82,7 @@ class ContractionSpace:
             return not self.uses_triton
         if not self.uses_triton or schedule.is_wide != _needs_wide_indices(work):
             return False
-        if schedule.block_k != terms_of_a_step(self._contraction, self._target, schedule.method, schedule.block_k):
+        if schedule.block_k != legal_block_k(self._contraction, self._target, schedule.method, schedule.block_k):
             return False
         if schedule.split_k > 1:
             extent, step = (work.n, schedule.block_n) if self._is_attention else (work.k, schedule.block_k)
@@ -131,7 +132,7 @@ class ContractionSpace:
     def _tiled(self, rows: int, columns: int, warps: int) -> GpuContractionSchedule:
         """Return the schedule of a `dot` with this tile."""
         block_k = _ROW_BYTES // self.instruction.operands.size if self.instruction else 16
-        block_k = terms_of_a_step(self._contraction, self._target, "dot", self._within_k(block_k))
+        block_k = legal_block_k(self._contraction, self._target, "dot", self._within_k(block_k))
         return GpuContractionSchedule("dot", rows, columns, block_k, warps=warps, stages=self._stages)
 
     def _gemv(self, work: ContractionWorkload) -> GpuContractionSchedule:

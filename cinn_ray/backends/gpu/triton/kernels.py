@@ -9,7 +9,7 @@ from cinn_ray.backends.gpu.triton.scaled_steps import (
     DequantizingGemvStep,
     DequantizingStep,
     block_operands,
-    terms_of_a_step,
+    legal_block_k,
 )
 from cinn_ray.backends.gpu.triton.steps import (
     MIN_TILE,
@@ -89,7 +89,7 @@ class TileKernel:
     def _gemm(self) -> None:
         """Write the loop over this block's part of K, and then the epilogue or the store of its partial sums."""
         gemm, out, parts, step = self._contraction, self._out, self._schedule.split_k, self._step()
-        share = index.mul(index.ceildiv(gemm.k, parts * step.tile.terms), step.tile.terms)
+        share = index.mul(index.ceildiv(gemm.k, parts * step.tile.k), step.tile.k)
         start = out.let("start", index.mul(self._part, share))
         stop = out.let("stop", index.minimum(index.add(start, share), gemm.k)) if parts > 1 else gemm.k
         self._accumulate("sums", start, stop, share, step)
@@ -111,23 +111,23 @@ class TileKernel:
             kind = BlockStep if block_operands(gemm, self._target) else DequantizingStep
         else:
             kind = ByteStep if gemm.operands.dtype is DType.I8 else Step
-        terms = terms_of_a_step(gemm, self._target, method, self._schedule.block_k)
-        return kind(gemm, Tile(self._row, self._columns, self._height, self._width, terms), self._target, self._out)
+        block_k = legal_block_k(gemm, self._target, method, self._schedule.block_k)
+        return kind(gemm, Tile(self._row, self._columns, self._height, self._width, block_k), self._target, self._out)
 
     def _accumulate(self, name: str, start: Expr, stop: Expr, max_length: Expr, step: Step) -> None:
         """Run `step` over a range of K. If that may exceed its `max_k`, each chunk gets an accumulator of its own."""
-        out, terms, known_length = self._out, step.tile.terms, index.as_int(max_length)
+        out, block_k, known_length = self._out, step.tile.k, index.as_int(max_length)
         if known_length is not None and known_length <= step.max_k:
-            with step.accumulating(name), out.loop("term", start, stop, terms) as first:
+            with step.accumulating(name), out.loop("term", start, stop, block_k) as first:
                 step.add(first, name)
             return
-        steps = max(step.max_k // terms, 1)
+        steps = max(step.max_k // block_k, 1)
         if known_length is not None:  # Chunks are even, so that none is too short to fill the pipeline.
-            steps = math.ceil(known_length / terms / math.ceil(known_length / terms / steps))
+            steps = math.ceil(known_length / block_k / math.ceil(known_length / block_k / steps))
         step.clear(name)
-        with out.loop("stretch", start, stop, steps * terms) as chunk:
-            end = index.minimum(index.add(chunk, steps * terms), stop)
-            with step.accumulating(f"some_{name}"), out.loop("term", chunk, end, terms) as first:
+        with out.loop("stretch", start, stop, steps * block_k) as chunk:
+            end = index.minimum(index.add(chunk, steps * block_k), stop)
+            with step.accumulating(f"some_{name}"), out.loop("term", chunk, end, block_k) as first:
                 step.add(first, f"some_{name}")
             out.line(f"{name} += some_{name}")
 

@@ -13,19 +13,19 @@ from cinn_ray.ir.index import ZERO
 from cinn_ray.lowering.contraction.description import Contraction, Operands, Row
 
 MIN_TILE = 16  # The least M, N and K of a `tl.dot`.
-MIN_BYTE_TERMS = 32  # The least K of one of bytes.
+MIN_INT8_K = 32  # The least K of a `tl.dot` of int8.
 FMA_CHAIN = 256  # The most of K that plain multiply-adds sum before the result is added to a total.
 
 
 @dataclass(frozen=True)
 class Tile:
-    """The part of a GEMM's output that one block computes, and the terms of K that it takes at a time."""
+    """The m x n part of a GEMM's output that one block computes, taking k elements of K in each step."""
 
     row: Row
     columns: Expr
-    height: int
-    width: int
-    terms: int
+    m: int
+    n: int
+    k: int
 
 
 class Step:
@@ -37,7 +37,7 @@ class Step:
     @property
     def shape(self) -> tuple[int, int]:
         """The accumulator's shape."""
-        return self.tile.height, self.tile.width
+        return self.tile.m, self.tile.n
 
     @property
     def max_k(self) -> int:
@@ -55,7 +55,7 @@ class Step:
         yield
 
     def add(self, first: Expr, into: str) -> None:
-        """Add the terms from `first` on to the accumulator named `into`."""
+        """Add the tile of K that starts at `first` to the accumulator named `into`."""
         operands = self.gemm.operands
         a, b = self.a(first, operands.dtype), self.b(first, operands.dtype)
         self.out.line(f"{into} = {spell_dot(a, b, into, operands, self.target)}")
@@ -64,18 +64,18 @@ class Step:
         """Spell the tile of sums that a finished accumulator stands for."""
         return name
 
-    def terms(self, first: Expr, axis: int) -> Expr:
+    def k_positions(self, first: Expr, axis: int) -> Expr:
         """Name this step's positions in K along one axis of a tile."""
-        name, size = ("terms_down", "terms_along")[axis], self.tile.terms
+        name, size = ("terms_down", "terms_along")[axis], self.tile.k
         return self.out.positions(name, first, size, axis, unless_whole(self.gemm.k, size))
 
     def a(self, first: Expr, dtype: DType) -> str:
-        along = self.terms(first, 1)
-        return operand(self.out, self.gemm.a(self.tile.row, along), dtype, (self.tile.height, self.tile.terms), along)
+        along = self.k_positions(first, 1)
+        return operand(self.out, self.gemm.a(self.tile.row, along), dtype, (self.tile.m, self.tile.k), along)
 
     def b(self, first: Expr, dtype: DType) -> str:
-        down = self.terms(first, 0)
-        return operand(self.out, self.gemm.b(down, self.tile.columns), dtype, (self.tile.terms, self.tile.width), down)
+        down = self.k_positions(first, 0)
+        return operand(self.out, self.gemm.b(down, self.tile.columns), dtype, (self.tile.k, self.tile.n), down)
 
 
 class ByteStep(Step):
@@ -84,7 +84,7 @@ class ByteStep(Step):
     @contextmanager
     def accumulating(self, name: str) -> Iterator[None]:
         self.clear(name)
-        self.out.line(f"column_sums = tl.zeros({(MIN_TILE, self.tile.width)}, tl.int32)")
+        self.out.line(f"column_sums = tl.zeros({(MIN_TILE, self.tile.n)}, tl.int32)")
         yield
         self.out.line(f"{name} += tl.sum(column_sums, 0)[None, :] * {128 // MIN_TILE}")
 
@@ -92,7 +92,7 @@ class ByteStep(Step):
         a, b = self.a(first, DType.U8), self.b(first, DType.I8)
         self.out.line(f"{into} = tl.dot({spell_less_128(a, self.target)}, {b}, {into}, out_dtype=tl.int32)")
         # Each row of this dot has the sums. A reduction in its place would make the threads wait for each other.
-        ones = f"tl.full({(MIN_TILE, self.tile.terms)}, 1, tl.int8)"
+        ones = f"tl.full({(MIN_TILE, self.tile.k)}, 1, tl.int8)"
         self.out.line(f"column_sums = tl.dot({ones}, {b}, column_sums, out_dtype=tl.int32)")
 
 
@@ -101,15 +101,15 @@ class GemvStep(Step):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.tile.terms, self.tile.width
+        return self.tile.k, self.tile.n
 
     @property
     def max_k(self) -> int:
-        return self.tile.terms * FMA_CHAIN
+        return self.tile.k * FMA_CHAIN
 
     def add(self, first: Expr, into: str) -> None:
-        down, dtype = self.terms(first, 0), self.gemm.operands.accumulator
-        a = self.out.tile(self.gemm.a(self.tile.row, down), (self.tile.terms, 1), down)
+        down, dtype = self.k_positions(first, 0), self.gemm.operands.accumulator
+        a = self.out.tile(self.gemm.a(self.tile.row, down), (self.tile.k, 1), down)
         b = self.b(first, dtype)
         self.out.line(f"{into} += {a} * {b}" if dtype.is_integer else f"{into} = tl.fma({a}, {b}, {into})")
 

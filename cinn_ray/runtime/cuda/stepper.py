@@ -103,18 +103,18 @@ class CudaStepper:
         """Enqueue a call, and return its results, which are complete once the stream has been synchronized."""
         handle = stream.handle
         self._memory.reserve(this.needs, _Allocator(self._context, handle))
-        placement = self._memory.placement
+        addresses = self._memory.addresses
         for position, each in enumerate(inputs):
-            address, size = placement.arrays[position], this.needs[position]
+            address, size = addresses.arrays[position], this.needs[position]
             if not size or not self._memory.is_fed(position, this.key.first_step):
                 continue
             if isinstance(each, View) and is_contiguous(each):
                 copy_on_device(each.address, address, size, handle)
             else:
                 upload(gather_on_host(each, handle) if isinstance(each, View) else dense_array(each), address, handle)
-        this.program.enqueue(placement, handle)
+        this.program.enqueue(addresses, handle)
         results: dict[str, Any] = {}
-        outputs = list(zip(this.results, placement.arrays[len(inputs) :], strict=False))
+        outputs = list(zip(this.results, addresses.arrays[len(inputs) :], strict=False))
         if is_from_gpu:
             pool = self._model.pool_for(handle)
             for output, address in outputs:
@@ -141,7 +141,7 @@ class CudaStepper:
             with suppress(InputError):  # The model takes no longer sequence, as that call will say if it comes.
                 following = self._prepare(self._expected)
                 if self._memory.holds(following.needs):
-                    following.program.update(self._memory.placement)
+                    following.program.update(self._memory.addresses)
                 self._prepared = following
 
 

@@ -10,7 +10,7 @@ from cinn_ray.runtime.gpu.programs import GpuKernel, GpuProgram, Sized, SizedSte
 from cinn_ray.runtime.sessions.programs import Motion
 
 
-class Placement(NamedTuple):
+class SessionAddresses(NamedTuple):
     """Where a session's memory lies. A new object stands for each change, so holders compare them by identity."""
 
     arrays: list[int]  # These are the addresses of the plan's inputs, and then of its outputs.
@@ -37,7 +37,7 @@ class MovingProgram(GpuProgram):
         self._fixed_counter_bytes = max((each.counter_bytes for each in fixed), default=0)
         self._sizes: Sequence[int] = ()
         self._sized: list[tuple[list[int] | None, Sized]] = [(None, self._leader(each).sized) for each in motions]
-        self._placement: Placement | None = None
+        self._addresses: SessionAddresses | None = None
         self._fixed_launches: dict[int, list[Launch]] = {}
 
     def move(self, sizes: Sequence[int]) -> None:
@@ -52,23 +52,23 @@ class MovingProgram(GpuProgram):
         self.workspace_bytes = self._arena_bytes + scratch_bytes
         self.counter_bytes = max([self._fixed_counter_bytes, *(each.counter_bytes for _, each in self._sized)])
 
-    def moved_launches(self, number: int, placement: Placement) -> list[Launch]:
+    def moved_launches(self, number: int, addresses: SessionAddresses) -> list[Launch]:
         """Return the launches of a step of a motion, at the sizes of the last `move`."""
         step, motion = self.whole.steps[number], self.motion_of[number]
         buffers = list(step.buffers)
         for slot, row in self.motions[motion].offsets:
             buffers[slot] = Place(buffers[slot].base, self._sizes[row])
-        return SizedStep(number, buffers, step.scratch_offset, step.kernel, self._sized[motion][1]).launches(*placement)
+        return SizedStep(number, buffers, step.scratch_offset, step.kernel, self._sized[motion][1]).launches(*addresses)
 
-    def launches(self, placement: Placement) -> Iterator[tuple[SizedStep, list[Launch]]]:
+    def launches(self, addresses: SessionAddresses) -> Iterator[tuple[SizedStep, list[Launch]]]:
         """Yield each step in order, with its launches."""
-        if placement is not self._placement:
+        if addresses is not self._addresses:
             fixed = (step for step in self.whole.steps if step.number not in self.motion_of)
-            self._fixed_launches = {step.number: step.launches(*placement) for step in fixed}
-            self._placement = placement
+            self._fixed_launches = {step.number: step.launches(*addresses) for step in fixed}
+            self._addresses = addresses
         for step in self.whole.steps:
             is_moving = step.number in self.motion_of
-            yield step, self.moved_launches(step.number, placement) if is_moving else self._fixed_launches[step.number]
+            yield step, self.moved_launches(step.number, addresses) if is_moving else self._fixed_launches[step.number]
 
     def _leader(self, motion: Motion) -> SizedStep:
         return self.whole.steps[motion.steps[0]]

@@ -8,7 +8,7 @@ from typing import Protocol
 from cinn_ray.dtypes import DType
 from cinn_ray.formats.plan import Plan
 from cinn_ray.limits import TRIM_CALLS
-from cinn_ray.runtime.gpu.moving import Placement
+from cinn_ray.runtime.gpu.moving import SessionAddresses
 from cinn_ray.runtime.gpu.programs import GpuProgram, Workspace
 from cinn_ray.runtime.memory import SPARE_BYTES, is_oversized, with_headroom
 from cinn_ray.runtime.model import Shapes
@@ -45,14 +45,14 @@ class SessionMemory:
         self._capacities = [0] * len(self._blocks)
         self._peaks = {at: 0 for at in range(arrays + 1) if at not in self._state}  # These hold nothing between calls.
         self._calls = 0
-        self._placement: Placement | None = None
+        self._addresses: SessionAddresses | None = None
 
     @property
-    def placement(self) -> Placement:
-        if not self._placement:
+    def addresses(self) -> SessionAddresses:
+        if not self._addresses:
             *arrays, arena, counters = (block.address if block else 0 for block in self._blocks)
-            self._placement = Placement(arrays, Workspace(arena, counters, self._statuses))
-        return self._placement
+            self._addresses = SessionAddresses(arrays, Workspace(arena, counters, self._statuses))
+        return self._addresses
 
     def needs(self, shapes: Shapes, sizes: Sequence[int], program: GpuProgram) -> list[int]:
         """Return the bytes that a call needs of each block."""
@@ -90,7 +90,7 @@ class SessionMemory:
         self._replace(number, block)
 
     def _replace(self, number: int, block: Block | None) -> None:
-        self._placement, self._capacities[number] = None, 0  # An interrupt then leaves no room that is not there.
+        self._addresses, self._capacities[number] = None, 0  # An interrupt then leaves no room that is not there.
         self._blocks[number] = block
         self._capacities[number] = block.capacity if block else 0
 

@@ -38,18 +38,18 @@ class GpuStepper:
         with gpu.active():
             program, sizes = self._programs.find(model.binder, shapes, first_step)
             memory.reserve(memory.needs(shapes, sizes, program), self._allocator)
-            placement = memory.placement
+            addresses = memory.addresses
             for position, array in enumerate(inputs):
                 if memory.is_fed(position, first_step):
-                    gpu.upload(placement.arrays[position], array)
+                    gpu.upload(addresses.arrays[position], array)
             gpu.fill(self._statuses.address, 0, program.status_bytes)
-            for step, launches in program.launches(placement):
+            for step, launches in program.launches(addresses):
                 gpu.launch(step.kernel.module, launches)
             statuses = gpu.download(self._statuses.address, np.empty(len(program.whole.steps), np.int32))
             if statuses.any():
                 raise index_error(model.plan["steps"][first_step + int(statuses.argmax())])
             results = {}
-            for spec, address in zip(self._results, placement.arrays[len(inputs) :], strict=False):
+            for spec, address in zip(self._results, addresses.arrays[len(inputs) :], strict=False):
                 output = OutputType(spec, sizes)
                 results[output.name] = gpu.download(address, np.empty(output.shape, output.numpy_dtype))
         model.count_call(program, program.dims)

@@ -45,7 +45,7 @@ def record(revision=REVISION, file=RECORDED):
     if revision <= RELEASED_REVISION:
         sys.exit(
             f"Revision {revision} is released, so `warm` would not rebuild the kernels that users have stored. "
-            "Raise REVISION in cinn_ray/backends/targets.py first."
+            "Raise REVISION in cinn_ray/formats/versions.py first."
         )
     file.write_text(json.dumps({"revision": revision, "digests": digests()}, indent=2) + "\n")
 

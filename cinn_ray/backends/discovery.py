@@ -60,8 +60,8 @@ def _ask_child(family: str, environment: frozenset[tuple[str, str]]) -> bytes:
     except subprocess.TimeoutExpired:
         raise DeviceError(f"The driver for {family} did not answer in {_TIMEOUT_SECONDS} s.") from None
     if child.returncode:
-        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise DeviceError(f"The search for {family} devices ended with status {child.returncode}. {last_words}".strip())
+        last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise DeviceError(f"The search for {family} devices ended with status {child.returncode}. {last_line}".strip())
     return child.stdout
 
 

@@ -40,6 +40,8 @@ def _leading_shape(value: Any) -> tuple[int, ...]:
 
 
 class OptionalInputsModel(Model):
+    """Completes the feeds of each call with `complete_feeds`."""
+
     def __init__(self, model: Model, plan: Plan) -> None:
         super().__init__(model.inputs, model.outputs, model.target, model.hardware, model.stats)
         self._model, self._plan = model, plan

@@ -13,7 +13,7 @@ from cinn_ray.formats.records import Status
 from cinn_ray.runtime.dispatch import KernelTable, bucket_of, choose_kernel, find_leaf
 from cinn_ray.runtime.feeds import compute_sizes
 from cinn_ray.runtime.host import describe_tuning
-from cinn_ray.runtime.slow_path_reasons import Guards, Launched
+from cinn_ray.runtime.slow_path_reasons import Launched, SlowPathReasons
 
 _SECONDS = 0.5
 _MIN_PASSES, _MAX_PASSES = 3, 51
@@ -92,15 +92,15 @@ def time_call(call: Callable[[], object]) -> float:
 def describe_steps(plan: Plan, kernels: KernelTable, measured: Measurement) -> list[StepProfile]:
     """Return each measured step's profile: its time, its kernel, and why it missed any faster code."""
     sizes = compute_sizes(plan, measured.input_shapes)
-    guards, total = Guards(plan, measured.input_shapes, sizes, kernels), sum(measured.times_us)
+    reasons, total = SlowPathReasons(plan, measured.input_shapes, sizes, kernels), sum(measured.times_us)
     rows = []
     for number, (step, time_us) in enumerate(zip(plan["steps"], measured.times_us, strict=True)):
         group = step["generic"]["fusion_hash"]
         row = _without_kernel(number, time_us, time_us / total if total else 0.0, kernels[group, GENERIC].ops)
         row["group"], row["bucket"] = group, bucket_of(find_leaf(step, sizes) or step["generic"], sizes)
         row["kernel"] = _describe_kernel(step, sizes, kernels)
-        row["failed_guards"] = guards.failed(step, measured.launched.get(number))
-        row["library"] = guards.library(step, measured.launched.get(number))
+        row["failed_guards"] = reasons.failed(step, measured.launched.get(number))
+        row["library"] = reasons.library(step, measured.launched.get(number))
         rows.append(row)
     return rows
 

@@ -11,7 +11,7 @@ from cinn_ray.formats.formulas import dims_under
 from cinn_ray.formats.plan import Plan
 
 _MAX_FORMULA_LENGTH = 80
-_SUM, _PRODUCT, _ATOM = range(3)  # These say how tightly a formula binds, and so where it needs parentheses.
+_SUM, _PRODUCT, _ATOM = range(3)  # These are the levels of precedence, which decide where parentheses go.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class TensorInfo:
 
 class _Text(NamedTuple):
     text: str
-    binding: int
+    precedence: int
 
 
 def describe_specs(specs: Iterable[Mapping[str, Any]]) -> list[TensorInfo]:
@@ -85,13 +85,13 @@ def _combine(operation: str, left: _Text, right: _Text) -> _Text:
         sign, term = ("-", right.text[1:]) if right.text.startswith("-") else ("+", right.text)
         return _Text(f"{left.text} {sign} {term}", _SUM)
     if operation == "mul":
-        factor = _enclosed(right, _PRODUCT)
-        return _Text(f"-{factor}" if left.text == "-1" else f"{_enclosed(left, _PRODUCT)}*{factor}", _PRODUCT)
+        factor = _parenthesized(right, _PRODUCT)
+        return _Text(f"-{factor}" if left.text == "-1" else f"{_parenthesized(left, _PRODUCT)}*{factor}", _PRODUCT)
     if operation == "floordiv":  # It binds like a sum here, since `-a // b` and `c*a // b` would mean something else.
-        dividend = f"({left.text})" if left.text.startswith("-") else _enclosed(left, _PRODUCT)
-        return _Text(f"{dividend} // {_enclosed(right, _ATOM)}", _SUM)
+        dividend = f"({left.text})" if left.text.startswith("-") else _parenthesized(left, _PRODUCT)
+        return _Text(f"{dividend} // {_parenthesized(right, _ATOM)}", _SUM)
     return _Text(f"{operation}({left.text}, {right.text})", _ATOM)
 
 
-def _enclosed(operand: _Text, binding: int) -> str:
-    return operand.text if operand.binding >= binding else f"({operand.text})"
+def _parenthesized(operand: _Text, precedence: int) -> str:
+    return operand.text if operand.precedence >= precedence else f"({operand.text})"

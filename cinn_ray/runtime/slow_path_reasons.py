@@ -24,8 +24,8 @@ class Launched(NamedTuple):
     refusal: str = ""  # This says why the first variant's library did not take the shape.
 
 
-class Guards:
-    """Explains which guards failed in a call with inputs of these shapes."""
+class SlowPathReasons:
+    """Explains why steps ran a generic kernel or a slower variant, in a call with inputs of these shapes."""
 
     def __init__(
         self, plan: Plan, shapes: Sequence[tuple[int, ...]], sizes: Sequence[int], kernels: KernelTable

@@ -74,18 +74,23 @@ class PlanFinder:
         """Return the next question on the way to a stored plan that fits all the values that the source has so far."""
         found: list[Question] = []
         for entry in plans_of_graph(self.database, source.key):
-            asked = entry.plan.get("questions", ())
-            left = {
-                each["need"]["name"]: each for each in asked if each["need"]["name"] not in source.specialized_values
-            }
-            if not left or ("pieces" in entry.plan and not self.allows_fallback):
+            asked = {each["need"]["name"]: each for each in entry.plan.get("questions", ())}
+            unanswered = {name: each for name, each in asked.items() if name not in source.specialized_values}
+            if not unanswered or ("pieces" in entry.plan and not self.allows_fallback):
                 continue
             # A value that no stored plan was made for should get the one plan for all values, where that can be made.
-            is_detour = any(each["is_optional"] and name not in source.fixed_inputs for name, each in left.items())
-            if not (is_detour and can_compile()) and all(
-                name in left or source.constant(name) == value for name, value in entry.constants.items()
-            ):
-                found.insert(len(found) if is_detour else 0, next(iter(left.values())))
+            is_overspecialized = any(
+                each["is_optional"] and name not in source.fixed_inputs for name, each in unanswered.items()
+            )
+            if is_overspecialized and can_compile():
+                continue
+            if any(source.constant(name) != value for name, value in entry.constants.items() if name not in unanswered):
+                continue
+            question = next(iter(unanswered.values()))
+            if is_overspecialized:
+                found.append(question)
+            else:
+                found.insert(0, question)
         return NeedsSpecialization(**found[0]["need"]) if found else None
 
     def fixed_values(self, source: Source) -> list[dict[str, str]]:

@@ -23,7 +23,7 @@ from cinn_ray.storage.serving import PlanEntry
 
 FLUSH_SECONDS = 5.0
 _REPORTER_SECONDS = 60.0
-_PATIENCE_SECONDS = 5.0  # The wait for a locked file is short, since an exit or a fork may be waiting too.
+_BUSY_TIMEOUT_SECONDS = 5.0  # The wait for a locked file is short, since an exit or a fork may be waiting too.
 
 _recorders: weakref.WeakValueDictionary[int, "Recorder"] = weakref.WeakValueDictionary()  # The keys are their `id`.
 
@@ -121,7 +121,7 @@ class Recorder:
 
 
 def _opened(place: Database) -> closing[Database]:
-    return closing(place.without_retries() if place.is_server else Database(str(place), _PATIENCE_SECONDS))
+    return closing(place.without_retries() if place.is_server else Database(str(place), _BUSY_TIMEOUT_SECONDS))
 
 
 class _Reporter:

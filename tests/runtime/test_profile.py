@@ -17,7 +17,7 @@ from cinn_ray.formats.records import StoredKernel
 from cinn_ray.formats.versions import REVISION
 from cinn_ray.lowering.gpu.schedule import GpuSchedule
 from cinn_ray.runtime.profile import median_times
-from cinn_ray.runtime.slow_path_reasons import Guards, Launched
+from cinn_ray.runtime.slow_path_reasons import Launched, SlowPathReasons
 from tests.gpu_arrays import OnGpu
 from tests.helpers import HOST, SOFTMAX, build, parse, planned, random, save
 from tests.storage.samples import TUNED, execute
@@ -139,7 +139,7 @@ def test_a_step_that_no_leaf_fits():
     plan = planned(ADD).plan
     (step,) = plan["steps"]
     kernels, sizes = build(ADD)._kernels, evaluate(plan["formulas"], [5, 1])
-    guards = Guards(plan, [(5,), (1,)], sizes, kernels)
+    guards = SlowPathReasons(plan, [(5,), (1,)], sizes, kernels)
     assert guards.failed(step | {"leaves": step["leaves"][:1]}, None) == ["No broadcast leaf fits: n (5) is not m (1)."]
     assert "too many ways" in guards.failed(step | {"leaves": []}, None)[0]
 
@@ -221,7 +221,7 @@ def test_the_guards_of_a_cubin(gpu):
     assert failed_guards(model, x=shifted) == passed_over("input 'x' is not aligned to 16 bytes")
     (step,) = model._plan["steps"]
     shape = (1 << 28, 8)
-    guards = Guards(model._plan, [shape], evaluate(model._plan["formulas"], shape), model._kernels)
+    guards = SlowPathReasons(model._plan, [shape], evaluate(model._plan["formulas"], shape), model._kernels)
     manifest = read_manifest(model._kernels[step["generic"]["fusion_hash"], "generic"].binary.code)
     first, second = guards.failed(step, Launched(manifest, [0, 0]))
     assert all("which its 32 bits do not hold" in reason for reason in (first, second))

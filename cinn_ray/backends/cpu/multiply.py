@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from cinn_ray.backends.c_printer import short_name
 from cinn_ray.backends.cpu.instructions import Instruction
 from cinn_ray.backends.cpu.microkernels import fits_registers, float_tiles, tile_table, tile_widths, widens_in_registers
 from cinn_ray.backends.cpu.target import CpuTarget
@@ -28,7 +29,7 @@ def multiply_source(
 def _cache_pieces(contraction: Contraction) -> Iterator[str]:
     if isinstance(contraction, Attention) and (cache := find_cache(contraction)):
         for name, rows, size in (("key", cache.keys, contraction.k), ("value", cache.values, contraction.n)):
-            stored, macro = _short(rows.buffer.dtype), name.upper()
+            stored, macro = short_name(rows.buffer.dtype), name.upper()
             yield f"typedef {stored} cached_{name};\n#define CACHED_{macro} cached_{stored}"
             yield f"enum {{ {macro}_SIZE = {size.attr} }};"
         yield f"enum {{ HEADS_IN_A_GROUP = {contraction.group} }};"
@@ -71,7 +72,7 @@ def _pieces(
         yield _own_headers(instruction, contraction)
         return
     if method is Method.WORDS:
-        yield f"typedef {_short(contraction.operands.dtype)} narrow;\n#define GATHERED {int(bool(gather))}"
+        yield f"typedef {short_name(contraction.operands.dtype)} narrow;\n#define GATHERED {int(bool(gather))}"
         if schedule.instruction in READ_IN_PLACE:
             yield "#define READS_IN_PLACE"
         if not instruction:
@@ -84,8 +85,8 @@ def _pieces(
             return
         yield read_native("cpu/dot_tile.h")
     elif method is Method.WIDENING:
-        yield f"typedef {_short(stored)} narrow;"
-        yield f"#define ROW_OF_B row_of_{f'u{quantization.bits}' if quantization else _short(stored)}"
+        yield f"typedef {short_name(stored)} narrow;"
+        yield f"#define ROW_OF_B row_of_{f'u{quantization.bits}' if quantization else short_name(stored)}"
         yield read_native("cpu/widening.h")
     else:
         yield read_native("cpu/scaled_blocks.h")
@@ -105,12 +106,8 @@ def _quantization_macros(quantization: Quantization, contraction: Contraction) -
     """Yield the sizes of the codes, and the types in which their scales and zero points come."""
     yield f"#define BITS {quantization.bits}\n#define BLOCK {quantization.block}\n#define DEPTH {contraction.k.attr}"
     for name, matrix in (("scale", quantization.scales), ("zero_point", quantization.zero_points)):
-        short = _short(matrix.packed.dtype if matrix.packed else DType.F32)
+        short = short_name(matrix.packed.dtype if matrix.packed else DType.F32)
         yield f"typedef {short} {name}_type;\n#define ROW_OF_{name.upper()}S row_of_{short}"
     if quantization.shared_zero_point is not None:
         yield f"#define ZERO_POINT {quantization.shared_zero_point}"
     yield read_native("cpu/scales.h")
-
-
-def _short(dtype: DType) -> str:
-    return dtype.name.lower()

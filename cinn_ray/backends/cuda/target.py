@@ -21,7 +21,12 @@ def _tensor_cores(version: int) -> tuple[MmaSpec, ...]:
     """
     if version < 80:
         return ()
-    name, max_k = ("HGMMA", 1024) if version == 90 else ("UTCHMMA", 768) if version // 10 == 10 else ("HMMA", 768)
+    if version == 90:
+        name, max_k = "HGMMA", 1024
+    elif version // 10 == 10:
+        name, max_k = "UTCHMMA", 768
+    else:
+        name, max_k = "HMMA", 768
     halves = (MmaSpec(name, dtype, DType.F32, max_k) for dtype in (DType.F16, DType.BF16))
     integers = MmaSpec({90: "IGMMA", 100: "UTCIMMA"}.get(version, "IMMA"), DType.I8, DType.I32, MAX_BYTE_K)
     return *halves, MmaSpec(name, DType.F32, DType.F32, max_k // 2, is_tf32=True), integers

@@ -44,7 +44,9 @@ def _rows(work: GpuWorkload) -> _TileConfig:
     if not work.has_static_rows:
         if length <= 256:
             return _TileConfig(8, _WARP, rows_per_thread=256 // power_of_two(length) if work.has_static_length else 1)
-        warps = _WARP if length > 2048 else -(-length // 256) if work.has_static_length else 8
+        if length > 2048:
+            return _TileConfig(32, 1024)
+        warps = -(-length // 256) if work.has_static_length else 8
         return _TileConfig(warps, _WARP * warps)
     if not work.has_static_length:
         if length <= 2048:

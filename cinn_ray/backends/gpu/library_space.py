@@ -31,7 +31,10 @@ class LibrarySpace:
         # Without a TF32 instruction, exact float32 gives the same values, since the operands are rounded already.
         self.is_tf32 = bool(instruction and instruction.is_tf32)
         self._truncates = dtype.is_half or self.is_tf32
-        self._max_k = instruction.max_k if instruction else _UNKNOWN_MAX_K if dtype.is_half else _ROUNDED_MAX_K
+        if instruction:
+            self._max_k = instruction.max_k
+        else:
+            self._max_k = _UNKNOWN_MAX_K if dtype.is_half else _ROUNDED_MAX_K
 
     def forms(self, fallback: GpuContractionSchedule, k: int) -> list[list[GpuContractionSchedule]]:
         """List the library's schedules, still without algorithms, for a bucket whose K reaches `k`.

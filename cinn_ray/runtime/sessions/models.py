@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cinn_ray.errors import InputError, suggest
 from cinn_ray.runtime.executor import AnyExecutor
 from cinn_ray.runtime.model import Model
+from cinn_ray.runtime.outputs import check_names
 from cinn_ray.runtime.profile import Profile
 from cinn_ray.runtime.sessions.feeds import NO_HISTORY, SessionInputs
 from cinn_ray.runtime.sessions.session import Session
@@ -27,10 +27,8 @@ class SessionModel(Model):
         super().__init__(list(described.values()), outputs, executor.target, executor.hardware, executor.stats)
 
     def run(self, feeds: Mapping[str, Any], stream: Any = None, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        for name in out if isinstance(out, Mapping) else ():
-            if name not in self.output_names:
-                listing = f"The model's outputs are {', '.join(map(repr, self.output_names))}."
-                raise InputError(f"The model has no output {name!r}.{suggest(str(name), self.output_names)} {listing}")
+        if out is not None:  # The executor would also take the names of the cache.
+            check_names(out, self.output_names)
         results = self._executor.run(self._complete(feeds, stream), stream, out)
         return {name: results[name] for name in self.output_names}
 

@@ -29,7 +29,7 @@ def refuse_added_weights(model: ModelSource, options: Any) -> None:
     try:
         for name, value in _QUIET.items():
             setattr(options, name, value)
-        probe = library.InferenceSession(_giving(names), options, ["CPUExecutionProvider"], enable_fallback=0)
+        probe = library.InferenceSession(_encode_probe(names), options, ["CPUExecutionProvider"], enable_fallback=0)
         added = {name: it for name, it in zip(names, probe.run(None, {}), strict=True) if it.shape != _EMPTY}
     except Exception as error:  # onnxruntime has a class for each status, and they share no other base.
         is_replaced = "initializer" in str(error)
@@ -45,7 +45,7 @@ def refuse_added_weights(model: ModelSource, options: Any) -> None:
         )
 
 
-def _giving(names: Iterable[str]) -> bytes:
+def _encode_probe(names: Iterable[str]) -> bytes:
     """Encode a model whose outputs are empty initializers with these names."""
     empty = b"".join(encode_number(fields.TENSOR_DIMS, size) for size in _EMPTY)
     empty += encode_number(fields.TENSOR_TYPE, fields.FLOAT)

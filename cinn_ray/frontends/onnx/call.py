@@ -21,7 +21,6 @@ from cinn_ray.symbolic.dims import Dim
 class Call:
     """One ONNX node with its inputs as our nodes. `call[i]` is an input that must be there."""
 
-    op: str
     opset: int
     inputs: Sequence[Node | None]
     attributes: dict[str, Any]
@@ -29,7 +28,6 @@ class Call:
     folder: Folder
     # Unlike the folder's, this may raise NeedsSpecialization. The flag says whether scalar inputs may become dims.
     contents: Callable[[Node, bool], Array | None]
-    allows_fallback: bool
     input_names: Sequence[str]
     quantized: QuantizedValues
 

@@ -31,17 +31,19 @@ _PAST_KEY, _PAST_VALUE, _SEQLENS, _TOTAL, _COS, _SIN, _POSITIONS, _BIAS = range(
 def _rotary_embedding(g: GraphBuilder, call: Call) -> Node:
     check_floats(call, {0: [3, 4], 2: [2], 3: [2]})
     refuse_options(call, is_packed_batching=0, scale=1.0)
-    x, positions, turned = call[0], call[1], 2 * call[2].shape[1]
+    x, positions, rotary_dim = call[0], call[1], 2 * call[2].shape[1]
     refuse_unless(positions.dtype is DType.I64, f"its position_ids of {positions.dtype}")
     if partial_size := call.get("rotary_embedding_dim"):
-        refuse_unless(not dims.is_static(turned) or turned == partial_size, "a cache of another width than it rotates")
-        g.constraints.unify(turned, partial_size)
+        refuse_unless(
+            not dims.is_static(rotary_dim) or rotary_dim == partial_size, "a cache of another width than it rotates"
+        )
+        g.constraints.unify(rotary_dim, partial_size)
     heads, heads_axis = x, 1
     if x.rank == 3:
-        count = head_count(call) if partial_size or call.get("num_heads") else dims.floor_divide(x.shape[2], turned)
+        count = head_count(call) if partial_size or call.get("num_heads") else dims.floor_divide(x.shape[2], rotary_dim)
         heads, heads_axis = split_heads(g, x, count), 2
     if not partial_size:
-        g.constraints.unify(turned, heads.shape[3])
+        g.constraints.unify(rotary_dim, heads.shape[3])
     batch, length = x.shape[0], x.shape[-2]
     if positions.rank < 2:  # It is the position of the first token.
         positions = g.apply("add", g.reshape(positions, (1, 1)), g.iota(length))
@@ -56,7 +58,8 @@ def _group_query_attention(g: GraphBuilder, call: Call) -> list[Node]:
     _check_form(call)
     query, key, value = _unpacked(g, call)
     batch, _, length, _ = g.shape(query)
-    pasts = [call.optional(at) or g.const(0, key.dtype, (batch, key.shape[1], 0, key.shape[3])) for at in (3, 4)]
+    empty_shape = batch, key.shape[1], 0, key.shape[3]
+    pasts = [call.optional(at) or g.const(0, key.dtype, empty_shape) for at in (_PAST_KEY, _PAST_VALUE)]
     capacity = g.constraints.unify(pasts[0].shape[2], pasts[1].shape[2])
     total = _total_length(g, call, length, capacity)
     is_prompt = g.apply("equal", g.dim(total), g.dim(length))
@@ -78,7 +81,10 @@ def _group_query_attention(g: GraphBuilder, call: Call) -> list[Node]:
 
 
 def _check_form(call: Call) -> None:
-    """Raise `UnsupportedError` for a GroupQueryAttention that we lack. Without a norm's weights, no epsilon counts."""
+    """Raise `UnsupportedError` for a form of GroupQueryAttention that we do not compile.
+
+    Any qk_norm_epsilon passes, since it counts only beside the weights of those norms, which `ContribOp` refuses.
+    """
     check_floats(call, {0: [3], 1: [3], 2: [3], _PAST_KEY: [4], _PAST_VALUE: [4], _COS: [2], _SIN: [2], _BIAS: [4]})
     refuse_options(call, k_quant_type=b"NONE", v_quant_type=b"NONE", kv_cache_bit_width=0)
     refuse_options(call, qk_output=0, sliding_window_cache=0)
@@ -94,14 +100,14 @@ def _check_form(call: Call) -> None:
 
 def _unpacked(g: GraphBuilder, call: Call) -> list[Node]:
     """Return the new queries, keys and values as [batch, heads, length, size]."""
-    heads, shared = head_count(call), head_count(call, "kv_num_heads")
+    heads, kv_heads = head_count(call), head_count(call, "kv_num_heads")
     if not call.optional(1):
-        return composites.split(g, to_heads(g, call[0], heads + 2 * shared), 1, [heads, shared, shared])
+        return composites.split(g, to_heads(g, call[0], heads + 2 * kv_heads), 1, [heads, kv_heads, kv_heads])
     query = to_heads(g, call[0], heads)
     batch, _, length, size = g.shape(query)
     own_length = g.shape(call[1])[1]
     refuse_unless(own_length == length or not dims.is_static(own_length), "a key of another length than the query")
-    return [query, *(to_heads(g, with_shape(g, call[at], (batch, length, shared * size)), shared) for at in (1, 2))]
+    return [query, *(to_heads(g, with_shape(g, call[at], (batch, length, kv_heads * size)), kv_heads) for at in (1, 2))]
 
 
 def _total_length(g: GraphBuilder, call: Call, length: Dim, capacity: Dim) -> Dim:

@@ -91,8 +91,9 @@ def _conv_transpose(g: GraphBuilder, call: Call) -> Node:
     extras, wanted = call.get("output_padding") or [0] * count, call.get("output_shape") or []
     if len(extras) != count or len(wanted) not in (0, count, count + 2) or min(extras) < 0:
         raise ModelError(f"its output_shape and output_padding must each have {count} sizes, and none may be negative")
-    is_same = mode.startswith("SAME")
-    wanted = wanted[-count:] or [size * stride for size, stride in zip(space, window.strides, strict=True) if is_same]
+    wanted = wanted[-count:]
+    if not wanted and mode.startswith("SAME"):
+        wanted = [size * stride for size, stride in zip(space, window.strides, strict=True)]
     pads = []
     for axis, covered in enumerate(covered_sizes(space, window)):
         before, after = window.pads[axis]

@@ -20,7 +20,7 @@ from cinn_ray.frontends.onnx.light_inference import (
     merge_branches,
     stored_value,
 )
-from cinn_ray.frontends.onnx.messages import Message, inputs_of, placeholder_axes
+from cinn_ray.frontends.onnx.messages import Message, graph_inputs, placeholder_axes
 from cinn_ray.frontends.onnx.stored_tensors import StoredTensor, parse_tensor
 
 _NORMS = {
@@ -43,7 +43,7 @@ def corrected_ops(
     graph = model.message(fields.MODEL_GRAPH)
     scope = {
         name: Value(ELEMENT_TYPES.get(code), None if dims is None else len(dims))
-        for name, code, dims in inputs_of(graph)
+        for name, code, dims in graph_inputs(graph)
     }
     scope |= {name: stored_value(tensor, partial(read, name)) for name, tensor in tensors.items()}
     finder = _Finder(model.messages(fields.MODEL_FUNCTION), denied)

@@ -30,7 +30,7 @@ def _direct(op: str, positions: tuple[int, ...], g: GraphBuilder, call: Call) ->
 
 
 def _div_or_mul(op: str, g: GraphBuilder, call: Call) -> Node:
-    """Either op may be the last of a layer norm that an exporter spelled out."""
+    """Convert a Div or a Mul, or the whole layer norm that it ends if an exporter spelled one out."""
     norm = spelled_out_norms.find_layer_norm(g, op, call[0], call[1], call.folder)
     return norms.standardize(g, *norm)[0] if norm else g.apply(op, call[0], call[1])
 

@@ -11,7 +11,7 @@ from cinn_ray.frontends.onnx.topology import graphs_of, op_name, rename
 def hoist_weights(graph: onnx.GraphProto, weights: Container[str], is_deep: bool = False) -> None:
     """Remove each marked initializer and Constant, and let its readers take its weight from outside.
 
-    Those in its nodes' graphs stay unless it `is_deep`, since some of onnxruntime's optimizers fail on outer weights.
+    Subgraphs keep theirs unless `is_deep` is set, since some of onnxruntime's optimizers fail on outer weights.
     """
     inputs, names = {value.name for value in graph.input}, {}
     for at, tensor in reversed(list(enumerate(graph.initializer))):

@@ -47,7 +47,7 @@ class Message:
         return numbers[-1] if numbers else 0
 
 
-def inputs_of(graph: Message) -> Iterator[tuple[str, int, list[str] | None]]:
+def graph_inputs(graph: Message) -> Iterator[tuple[str, int, list[str] | None]]:
     """Yield each input's name, its element type, and the names of its dims if it has a shape."""
     for value in graph.messages(fields.GRAPH_INPUT):
         tensor = value.message(fields.VALUE_TYPE).message(fields.TYPE_TENSOR)
@@ -59,7 +59,7 @@ def inputs_of(graph: Message) -> Iterator[tuple[str, int, list[str] | None]]:
 def placeholder_axes(graph: Message) -> dict[str, list[str]]:
     """Return, for each placeholder among the inputs' dims, the INPUT.AXIS of each place that has it."""
     found = defaultdict(list)
-    for name, _, dims in inputs_of(graph):
+    for name, _, dims in graph_inputs(graph):
         for axis, dim in enumerate(dims or ()):
             if dim and is_placeholder(dim):
                 found[dim].append(f"{name}.{axis}")

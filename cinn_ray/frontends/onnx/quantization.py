@@ -133,7 +133,7 @@ def _block_quantized_table(g: GraphBuilder, call: Call) -> Quantized:
 
 
 def _gather_block_quantized(g: GraphBuilder, call: Call) -> Node:
-    """Unlike Gather, this gives zeros for an index that is out of bounds."""
+    """Gather rows of a quantized table. Unlike Gather, this gives zeros for an index that is out of bounds."""
     table = _block_quantized_table(g, call)
     check_type("index", call[1].dtype, (DType.I32, DType.I64))
     axis, indices = normalize_axis(call.get("gather_axis", 0), table.codes.rank), g.cast(call[1], DType.I64)

@@ -19,15 +19,15 @@ _MIN_BLOCK_SIZE = 16
 
 
 def _operand(g: GraphBuilder, codes: Node, scale: Node | None, zero_point: Node | None, kept: int) -> Quantized:
-    """Return an operand as a matrix or a batch of them, with a scale and zero point for all or each `kept` line."""
+    """Return an operand as a matrix or a batch of them, quantized per tensor or per channel of the `kept` axis."""
     check_type("operand", codes.dtype, _BYTES)
     scale, zero_point = scale or g.const(1, DType.F32), zero_point or g.const(0, codes.dtype)
     check_type("scale", scale.dtype, SCALE_TYPES)
     if zero_point.dtype is not codes.dtype or not codes.rank:
         raise ModelError("each operand must have at least one axis, and the type of its zero point")
     matrices = g.unsqueeze(codes, [kept]) if codes.rank == 1 else codes
-    lines = list(g.shape(matrices))
-    lines[_LEFT if kept == _RIGHT else _RIGHT] = 1
+    per_channel = list(g.shape(matrices))
+    per_channel[_LEFT if kept == _RIGHT else _RIGHT] = 1
 
     def aligned(parameter: Node) -> Node:
         shape = g.shape(parameter)
@@ -38,8 +38,8 @@ def _operand(g: GraphBuilder, codes: Node, scale: Node | None, zero_point: Node 
         if len(shape) > matrices.rank:
             raise ModelError("a scale or zero point has more axes than its operand")
         shape = (1,) * (matrices.rank - len(shape)) + shape
-        sizes = [1 if size == 1 else g.constraints.unify(size, line) for size, line in zip(shape, lines, strict=True)]
-        return g.reshape(parameter, sizes)
+        pairs = zip(shape, per_channel, strict=True)
+        return g.reshape(parameter, [1 if size == 1 else g.constraints.unify(size, wanted) for size, wanted in pairs])
 
     return Quantized(matrices, Quantization(aligned(scale), aligned(zero_point), bits=8))
 
@@ -113,28 +113,28 @@ def _check_nbits_form(g: GraphBuilder, call: Call) -> None:
         raise ModelError("its input must have at least one axis")
 
 
-def _nbits_zero_points(g: GraphBuilder, call: Call, width: int, blocks: int) -> Node:
+def _nbits_zero_points(g: GraphBuilder, call: Call, n: int, blocks: int) -> Node:
     """Return a MatMulNBits' zero points as [N, blocks], one in each element."""
     bits, given = call.get("bits", 4), call.optional(3)
     middle = 2 ** (bits - 1)
     is_packed = given is not None and given.dtype is DType.U8 and bits == 4
     if given is None or call.folder.is_all(given, middle << 4 | middle if is_packed else middle):
-        return g.const(middle, DType.U8, (width, blocks))
+        return g.const(middle, DType.U8, (n, blocks))
     check_type("zero point", given.dtype, (DType.U8, *SCALE_TYPES))
     if is_packed:
-        return unpack_nibbles(g, g.reshape(given, (width, count_blocks(blocks, 2))), blocks)
-    return g.reshape(given, (width, blocks))
+        return unpack_nibbles(g, g.reshape(given, (n, count_blocks(blocks, 2))), blocks)
+    return g.reshape(given, (n, blocks))
 
 
 def _matmul_nbits(g: GraphBuilder, call: Call) -> Node:
     _check_nbits_form(g, call)
-    a, terms, width, block_size = call[0], call.need("K"), call.need("N"), call.need("block_size")
-    g.constraints.unify(a.shape[-1], terms)
-    blocks = count_blocks(terms, block_size)
+    a, k, n, block_size = call[0], call.need("K"), call.need("N"), call.need("block_size")
+    g.constraints.unify(a.shape[-1], k)
+    blocks = count_blocks(k, block_size)
     by_column = (
-        g.reshape(call[1], (width, blocks * block_size * call.get("bits", 4) // 8)),
-        g.reshape(call[2], (width, blocks)),
-        _nbits_zero_points(g, call, width, blocks),
+        g.reshape(call[1], (n, blocks * block_size * call.get("bits", 4) // 8)),
+        g.reshape(call[2], (n, blocks)),
+        _nbits_zero_points(g, call, n, blocks),
     )
     codes, scales, zero_points = (g.transpose(each, (1, 0)) for each in by_column)
     # The level is the least accuracy that will do. As in onnxruntime, float zero points take the exact way.

@@ -163,8 +163,16 @@ class Reader:
             inputs = [self.value(name) if name else None for name in node.input]
             attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
             self.quantized.follow(node)
-            context = self.folder, self._contents, self.source.allows_fallback, node.input, self.quantized
-            call = Call(node.op_type, self._opset, inputs, attributes, node.output, *context)
+            call = Call(
+                opset=self._opset,
+                inputs=inputs,
+                attributes=attributes,
+                outputs=node.output,
+                folder=self.folder,
+                contents=self._contents,
+                input_names=node.input,
+                quantized=self.quantized,
+            )
             results = self._results(converter, call)
             if any(node.output[len(results) :]):
                 raise UnsupportedError(f"only its first {len(results)} outputs are compiled")

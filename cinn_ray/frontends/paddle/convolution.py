@@ -37,7 +37,8 @@ def _convolve(g: GraphBuilder, call: Call, x: Node) -> Node:
 
 def _convolve_transposed(g: GraphBuilder, call: Call, x: Node) -> Node:
     window = _window(g, call, x)
-    if sizes := call.get("output_size") if "output_size" in call.op.attributes else call.values(2):
+    sizes = call.get("output_size") if "output_size" in call.op.attributes else call.values(2)
+    if sizes:
         ends = zip(covered_sizes(g.shape(x)[2:], window), window.pads, sizes, strict=True)
         extras = [g.constraints.resolve(size - covered + sum(pads)) for covered, pads, size in ends]
         for extra, stride in zip(extras, window.strides, strict=True):

@@ -135,7 +135,8 @@ def _roll(g: GraphBuilder, call: Call) -> Node:
 def _pad(g: GraphBuilder, call: Call) -> Node:
     x, pads, fill = call[0], call.need("paddings"), scalar(g, call[1], call.dtype)
     for axis in range(x.rank):
-        before, after = (g.expand(fill, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in pads[2 * axis :][:2])
+        sizes = pads[2 * axis : 2 * axis + 2]
+        before, after = (g.expand(fill, (*x.shape[:axis], size, *x.shape[axis + 1 :])) for size in sizes)
         x = g.concat([before, x, after], axis)
     return x
 

@@ -40,7 +40,7 @@ class WrapperSpy:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Note those of the graph that is traced inside the block. Dynamo's lock keeps other threads out."""
+        """Record the arguments for the graph that is traced inside the block. Dynamo's lock keeps other threads out."""
         runtime, autograd = runtime_wrappers.RuntimeWrapper, runtime_wrappers.AOTDispatchAutograd
         with (
             patch.object(runtime, "post_compile", autospec=True, side_effect=runtime.post_compile) as runtime_calls,
@@ -70,7 +70,7 @@ class WrapperSpy:
 def rebuild_wrapper(
     stored: Any, forward: Callable[..., Any], backward: Callable[..., Any], backward_graph: Callable[[], Any]
 ) -> Callable[..., Any]:
-    """Return what AOTAutograd would for these two functions. Only compiled autograd asks for the graph."""
+    """Wrap a forward and a backward function as AOTAutograd would. Only compiled autograd calls `backward_graph`."""
     metadata, detached, disable_amp, keeps_mutations, saved_sizes = _decode(stored)
     config = schemas.CacheableAOTConfig(0, next(AOT_COUNTER), keeps_mutations)
     if saved_sizes is None:

@@ -1,4 +1,4 @@
-"""How the tensors of one call meet a part's plan, on any device."""
+"""Matching the tensors of one call to the inputs and outputs of a part's plan, on any device."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ class Call(NamedTuple):
 
 
 def input_positions(part: Part, names: Sequence[str]) -> list[int]:
-    """Return where a plan's inputs are among the part's. Its last ones only bring dims."""
+    """Return the position of each of a plan's inputs among the part's, without the carriers of dims at the end."""
     return [int(name.removeprefix("x")) for name in names[: len(names) - len(part.spec["hidden_dims"])]]
 
 

@@ -37,7 +37,7 @@ def refresh() -> int:
 class PartLoader:
     """Loads the models of one graph's parts. They go by key, since a model's layers give equal parts."""
 
-    refreshes = 0  # `refresh` was called so often, and may have found new kernels each time.
+    refreshes = 0  # This counts the calls of `refresh`, each of which may have found new kernels.
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = {"target": "cpu", "threads": torch.get_num_threads(), **options}

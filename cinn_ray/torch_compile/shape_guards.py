@@ -16,7 +16,7 @@ class Assumptions:
         self._symbols, self._ranges = symbols_of(environment), dict(environment.var_to_range)
 
     def describe(self) -> Any:
-        """Return them for a key. The example's sizes are left out, so a trace serves all that pass its guards."""
+        """Return the assumptions as JSON for a key. It omits the example's sizes, so a trace serves other sizes too."""
         self._require_backed_symbols()
         replacements = self._environment.replacements
         return {
@@ -27,7 +27,7 @@ class Assumptions:
         }
 
     def added(self) -> Guards:
-        """Return what has been assumed since."""
+        """Return the guards and the narrower ranges that tracing has added to the assumptions."""
         self._require_backed_symbols()
         conditions = [guard.expr for guard in self._environment.guards[self._guard_count :]]
         ranges = self._environment.var_to_range.items()
@@ -52,8 +52,10 @@ class Assumptions:
         for name, *ends in guards["ranges"]:
             symbol, (lower, upper) = self._symbols[name], (decode_expression(end, self._symbols) for end in ends)
             known = self._ranges[symbol]
-            conditions += [symbol >= lower] if lower != known.lower else []
-            conditions += [symbol <= upper] if upper != known.upper else []
+            if lower != known.lower:
+                conditions.append(symbol >= lower)
+            if upper != known.upper:
+                conditions.append(symbol <= upper)
         return conditions
 
     def _require_backed_symbols(self) -> None:

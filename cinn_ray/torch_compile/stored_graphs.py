@@ -40,7 +40,10 @@ _NUMBERS = {"int": (torch.SymInt, int), "float": (torch.SymFloat, float), "bool"
 
 
 def encode_graph(module: Any, runners: Sequence[Any] | None = None) -> StoredGraph:
-    """Return a traced graph with its nodes' values, or without them a split graph, which calls these `runners`."""
+    """Return a graph as JSON.
+
+    A split graph comes with the `runners` that it calls. Any other is a traced one, whose fake values are stored too.
+    """
     numbers: dict[Any, int] = {}
     stored = StoredGraph(nodes=[], constants={})
     functions: dict[Any, Any] = _FUNCTION_NAMES | {runner: at for at, runner in enumerate(runners or ())}

@@ -102,7 +102,8 @@ class PackedModels:
         storages = [weakref.ref(tensor.untyped_storage(), drop) for tensor in tensors]
         packed = _Packed(template.with_weights(_as_weights(values, digests)), _Usage(digests), snapshot, storages)
         self._packed[key], self._dropped = packed, None
-        stats.packs += bool(tensors)
+        if tensors:
+            stats.packs += 1
         return packed
 
     def _changing(self, old: _Usage | None, digests: dict[int, bytes]) -> dict[int, bytes]:

@@ -41,7 +41,7 @@ def find_class(config: Mapping[str, Any], label: str) -> Any:
 
 
 def build_model(model_class: Any, config: Mapping[str, Any], **options: Any) -> Any:
-    """Return the float32 model. What it learns is untied and has no memory, and the rest has its values."""
+    """Return the float32 model, with real buffers and with untied trainable parameters on the meta device."""
     parsed = parse_config(model_class, config)
     # The other ways to run a mixture of experts have shapes that depend on the data, or take only bfloat16.
     experts = "batched_mm" if model_class._can_set_experts_implementation() else None

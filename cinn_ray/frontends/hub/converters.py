@@ -9,6 +9,7 @@ import torch
 from cinn_ray.dtypes import DType
 from cinn_ray.errors import UnsupportedError
 from cinn_ray.frontends.torch import reader
+from cinn_ray.frontends.torch.attention import expand_batch
 from cinn_ray.frontends.torch.call import Call, Converter
 from cinn_ray.frontends.torch.decompositions import Rule
 from cinn_ray.graph.attention import attention, window_masks
@@ -26,13 +27,14 @@ def _attention(
     scale: float | None,
     *_: object,
 ) -> Node:
-    """Hide keys outright. PyTorch lets a hidden NaN show, and finding one would take a pass over the whole cache."""
+    """Convert scaled_dot_product_attention, with masks that hide keys outright.
+
+    In PyTorch a NaN in a hidden key shows in the result, but finding one would take a pass over the whole cache.
+    """
     if dropout:
         raise UnsupportedError("its dropout draws random numbers")
     g = call.g
-    *batch, heads = call.shape[:-2] or (1,)
-    query = g.expand(query, (*batch, heads, *query.shape[-2:]))
-    key, value = (g.expand(each, (*batch, 1, *each.shape[-2:])) for each in (key, value))
+    query, key, value = expand_batch(call, query, key, value)
     masks = window_masks(g, query.shape[-2], key.shape[-2], g.dim(0), None, 0) if is_causal else []
     biases: list[Node] = []
     if mask:
@@ -66,7 +68,7 @@ def _put_number(x: Any, indices: Sequence[Any], value: Any, accumulate: bool = F
         return NotImplemented
     if len(indices) == 1 and indices[0].dtype is torch.bool:
         return torch.where(indices[0][(..., *[None] * (x.dim() - indices[0].dim()))], value.to(x.dtype), x)
-    if not len(indices) == x.dim() == 2 or any(it.dim() != 1 or it.dtype is not torch.int64 for it in indices):
+    if len(indices) != 2 or x.dim() != 2 or any(it.dim() != 1 or it.dtype is not torch.int64 for it in indices):
         return NotImplemented
     places = map(torch.arange, x.shape)
     # Indexing the places wraps a negative index, and reports one that is out of bounds.

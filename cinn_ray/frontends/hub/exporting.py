@@ -91,18 +91,13 @@ class Exporter:
         self.interface = replace(whole, examples={**whole.examples, "total": whole.examples["sequence"]})
         with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
             self._run(self._arguments(), cache)
-        inputs = dict(whole.inputs)
+        inputs, batch, tokens = dict(whole.inputs), whole.examples["batch"], whole.examples["sequence"]
         for number, layer in enumerate(cache.layers):
             for kind, tensor in (("key", layer.keys), ("value", layer.values)):
-                if (
-                    tensor is None
-                    or tensor.dim() != 4
-                    or tensor.shape[::2] != tuple(whole.examples[it] for it in ("batch", "sequence"))
-                ):
+                if tensor is None or tensor.dim() != 4 or (tensor.shape[0], tensor.shape[2]) != (batch, tokens):
                     raise ModelError(f"its layer {number} does not cache a {kind} for each token. {EXPORT_IT}")
-                inputs[f"{_PAST}{number}.{kind}"] = Input(
-                    DType.F32, ("batch", tensor.shape[1], "past", tensor.shape[3])
-                )
+                _, heads, _, head_size = tensor.shape
+                inputs[f"{_PAST}{number}.{kind}"] = Input(DType.F32, ("batch", heads, "past", head_size))
         if not cache.layers:
             raise ModelError(f"it caches no keys and values, although it generates. {EXPORT_IT}")
         self.interface = replace(whole, inputs=inputs)

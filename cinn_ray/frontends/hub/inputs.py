@@ -70,7 +70,8 @@ def _interface(model: Any) -> Interface:
         inputs["decoder_input_ids"] = tokens
     elif has_cache and main == "input_ids":
         inputs["attention_mask"] = Input(DType.I64, ("batch", "total"))
-        inputs |= {"position_ids": tokens} if "position_ids" in takes else {}
+        if "position_ids" in takes:
+            inputs["position_ids"] = tokens
     elif has_cache:
         raise ModelError(f"it generates from {main} without an encoder, which is not supported. {EXPORT_IT}")
     elif main == "input_ids" and "token_type_ids" in takes and getattr(config, "type_vocab_size", 0):

@@ -56,17 +56,15 @@ class ProgramReader(GraphImporter):
         sizes = Sizes()
         for name, node in self._inputs.items():
             for dim, size in zip(self.interface.inputs[name].shape, traced(node).shape, strict=True):
-                if isinstance(dim, str) and dim != "total":
-                    own = size.node._expr if isinstance(size, torch.SymInt) else None
-                    if (
-                        own is None
-                        or not expression(size).is_Symbol
-                        or sizes.meanings.setdefault(expression(size), dims.symbol(dim)) != dims.symbol(dim)
-                    ):
-                        raise ModelError(f"its code works for only one size of {dim} at a time. {EXPORT_IT}")
-                    sizes.meanings[own] = dims.symbol(dim)
-                elif dim == "total":
+                if dim == "total":
                     sizes.meanings[size.node._expr] = dims.symbol("past") + dims.symbol("sequence")
+                elif isinstance(dim, str):
+                    symbol = dims.symbol(dim)
+                    is_free = isinstance(size, torch.SymInt) and expression(size).is_Symbol
+                    if not is_free or sizes.meanings.get(expression(size), symbol) != symbol:
+                        raise ModelError(f"its code works for only one size of {dim} at a time. {EXPORT_IT}")
+                    # Tracing may have replaced the axis's own symbol with an equal one, and guards use both.
+                    sizes.meanings[expression(size)] = sizes.meanings[size.node._expr] = symbol
         return sizes
 
     def _take_assertions(self, graph: Any, sizes: Sizes) -> list[Any]:
@@ -132,16 +130,11 @@ def _relation(condition: Any, sizes: Sizes) -> tuple[str, Dim, Dim] | None:
     if not condition.is_Relational:
         return None
     if condition.rel_op in ("==", "!="):
-        return (
-            "equal" if condition.rel_op == "==" else "differ",
-            sizes.translate(condition.lhs),
-            sizes.translate(condition.rhs),
-        )
-    return (
-        "at_most",
-        sizes.translate(condition.lts) + int(condition.rel_op in ("<", ">")),
-        sizes.translate(condition.gts),
-    )
+        kind = "equal" if condition.rel_op == "==" else "differ"
+        return kind, sizes.translate(condition.lhs), sizes.translate(condition.rhs)
+    smaller, larger = sizes.translate(condition.lts), sizes.translate(condition.gts)
+    is_strict = condition.rel_op in ("<", ">")
+    return "at_most", smaller + 1 if is_strict else smaller, larger
 
 
 def _flag(condition: Any, sizes: Sizes) -> Dim:

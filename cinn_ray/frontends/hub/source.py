@@ -71,13 +71,15 @@ class HubSource(Source):
     def graph(self, read_weight: ReadWeight) -> "Graph":
         imported = self._imported()
         half = matching.half_type(self._checkpoint().tensors) if self._keeps_half_type else None
-        for condition in (*imported.conditions, *([matching.matrices_condition(half)] if half else ())):
-            read_weight(condition)
+        for condition in imported.conditions:
+            read_weight(condition)  # The plan then holds it among its constants.
+        if half:
+            read_weight(matching.matrices_condition(half))
         self.ranges, self.optional_inputs = imported.interface.ranges, imported.interface.optional
         return imported.with_matrices_in(half) if half else imported.graph
 
     def variants(self) -> list[Source]:
-        """Return for a checkpoint of a half type the source whose plan serves its fine-tunes of any type."""
+        """If the checkpoint has a half type, return the float32 source, whose plan serves fine-tunes of any type."""
         if not matching.half_type(self._checkpoint().tensors):
             return []
         widened = copy(self)

@@ -26,10 +26,25 @@ def _attention(
 ) -> Node:
     """Convert scaled_dot_product_attention. The shapes tell whether heads are grouped, without `enable_gqa`."""
     windows = _causal(call.g, query, key, 0) if is_causal else []
-    has_uniform_shapes = all(each.rank == 4 and each.shape[::3] == query.shape[::3] for each in (query, key, value))
-    if has_uniform_shapes and call.node.target.namespace == "aten":  # PyTorch has a fused kernel for it.
-        return _attend(call, query, key, value, [mask] if mask else [], windows, dropout, scale)
-    return _attend(call, query, key, value, [mask, *windows] if mask else windows, [], dropout, scale)
+    masks = [mask] if mask else []
+    if call.node.target.namespace == "aten" and _has_fused_kernel(query, key, value):
+        return _attend(call, query, key, value, masks, windows, dropout, scale)
+    return _attend(call, query, key, value, masks + windows, [], dropout, scale)
+
+
+def _has_fused_kernel(*operands: Node) -> bool:
+    """Return whether PyTorch's fused kernels take these operands, which need rank 4 and one batch and head size."""
+    return all(it.rank == 4 for it in operands) and len({(it.shape[0], it.shape[3]) for it in operands}) == 1
+
+
+def expand_batch(call: Call, query: Node, key: Node, value: Node) -> tuple[Node, Node, Node]:
+    """Broadcast an attention's operands to the batch axes of its result, and give each an axis of heads."""
+    g = call.g
+    *batch, heads = call.shape[:-2] or (1,)
+    query = g.expand(query, (*batch, heads, *query.shape[-2:]))
+    # Keys and values keep their own number of heads, which is 1 where they have no such axis.
+    key, value = (g.expand(each, (*batch, 1, *each.shape[-2:])) for each in (key, value))
+    return query, key, value
 
 
 def _causal(g: GraphBuilder, query: Node, key: Node, offset: Dim) -> list[Node]:
@@ -53,10 +68,7 @@ def _attend(
     if dropout:
         raise UnsupportedError("its dropout draws random numbers")
     g = call.g
-    *batch, heads = call.shape[:-2] or (1,)
-    query = g.expand(query, (*batch, heads, *query.shape[-2:]))
-    # Keys and values keep their own number of heads, which is 1 where they have no such axis.
-    key, value = (g.expand(each, (*batch, 1, *each.shape[-2:])) for each in (key, value))
+    query, key, value = expand_batch(call, query, key, value)
     # Kernels skip the blocks of keys that a mask made from positions hides, which is worth one pass over the keys.
     positional = [mask for mask in added if any(node.op == "iota" for node in topological([mask]))]
     biases = [_as_bias(g, mask, query.dtype.compute) for mask in added if mask not in positional]

@@ -26,7 +26,8 @@ def _convolution(call: Call, x: Node, weights: Node, bias: Node | None, *options
     extras = for_each_axis(output_padding if is_transposed else [0])
     pads = [(pad, pad - extra) for pad, extra in zip(padding, extras, strict=True)]
     window = Window(g.shape(weights)[2:], for_each_axis(strides), for_each_axis(dilations), pads)
-    if min(*padding, *extras) < 0 or any(map(int.__ge__, extras, map(max, window.strides, window.dilations))):
+    limits = map(max, window.strides, window.dilations)
+    if min(*padding, *extras) < 0 or any(extra >= limit for extra, limit in zip(extras, limits, strict=False)):
         raise UnsupportedError("its padding is out of range")  # Tracing lets that pass, and the kernel raises.
     sums = (convolve_transposed if is_transposed else convolve)(g, x, weights, window, groups)
     for ours, theirs in zip(sums.shape, call.shape, strict=True):  # PyTorch spells the same sizes in its own way.

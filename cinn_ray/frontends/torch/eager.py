@@ -38,9 +38,10 @@ def are_plain(values: Sequence[Any]) -> bool:
 
 
 def as_aten(target: Any) -> Any:
-    """Return a function in ATen's ops for a primitive or an op that it outruns, and any other target as it is.
+    """Return the function that PyTorch is to run for a node's target, which is mostly the target itself.
 
-    Decompositions leave some primitives behind, which have no rules for `vmap` or tangents.
+    The primitives that decompositions leave behind are spelled in ATen's ops, since they have no rules for `vmap` or
+    tangents. So is an embedding's gradient, which is faster that way.
     """
     return IN_ATEN.get(target, target)
 

@@ -138,7 +138,7 @@ class GraphImporter(ABC):
         return list(inside)
 
     def _is_read_outside(self, node: FxNode, inside: Container[FxNode]) -> bool:
-        """Return whether a value must leave its partition. We make a view again from its base, so that must."""
+        """Return whether a value must leave its partition. For a view that is read outside, its base leaves instead."""
         for user in node.users:
             if user not in inside:
                 if user.op != "output" or self._is_view(node):

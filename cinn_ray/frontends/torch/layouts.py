@@ -33,27 +33,26 @@ class Layout:
     def read(self, reader: Reader, name: str, kind: TensorType, is_weight: bool) -> Node:
         """Add the block as a new input or weight, and return the tensor as views of it."""
         g = reader.builder
-        held = [1 if at in self.repeated else kind.shape[axis] for at, axis in enumerate(self.order)]
-        used = [*held, 1] if self._has_step else held
-        whole = tuple(self.widths.get(at, size) for at, size in enumerate(used))
+        used, whole = self._used_shape(kind.shape), self.block_shape(kind.shape)
         node = g.weight(name, kind.dtype, whole) if is_weight else reader.add_input(name, TensorType(kind.dtype, whole))
         for at in self.widths:
             node = g.slice(node, at, 0, used[at])
-        return g.expand(g.transpose(g.reshape(node, held), self.inverse), kind.shape)
+        return g.expand(g.transpose(g.reshape(node, used[: len(self.order)]), self.inverse), kind.shape)
 
-    def block_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+    def block_shape(self, shape: Sequence[Dim]) -> tuple[Dim, ...]:
         """Return the shape of the block of a tensor with this shape."""
-        held = [1 if at in self.repeated else shape[axis] for at, axis in enumerate(self.order)]
-        return tuple(self.widths.get(at, size) for at, size in enumerate([*held, 1][: len(held) + self._has_step]))
+        return tuple(self.widths.get(at, size) for at, size in enumerate(self._used_shape(shape)))
 
     def strides(self, shape: Sequence[int]) -> list[int]:
         """Return the strides of a tensor with this shape that lies in its block."""
         block = self.block_shape(shape)
         return [0 if at in self.repeated else prod(block[at + 1 :]) for at in self.inverse]
 
-    @property
-    def _has_step(self) -> bool:
-        return len(self.order) in self.widths
+    def _used_shape(self, shape: Sequence[Dim]) -> list[Dim]:
+        """Return how many elements a tensor with this shape uses along each axis of its block."""
+        used = [1 if at in self.repeated else shape[axis] for at, axis in enumerate(self.order)]
+        has_step = len(self.order) in self.widths
+        return [*used, 1] if has_step else used
 
 
 def find_layout(sizes: Sizes, tensor: Any) -> Layout | None:

@@ -97,8 +97,8 @@ class Reader:
             self.values[node] = self.values[node.args[0]][node.args[1]]
             return
         g, value = self.builder, traced(node)
-        if not (name := find_in(CONVERTERS, node.target)):
-            raise UnsupportedError("")
+        if not (name := find_in(self._converters, node.target)):
+            raise UnsupportedError(f"{op_name(node)} is not compiled")
         has_several = value is None or isinstance(value, tuple | list)
         values = (value or ()) if has_several else [value]
         count = 1 if name in attention.FUSED_KERNELS else len(values)  # We compute so many of the results.

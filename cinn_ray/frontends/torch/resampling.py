@@ -17,11 +17,12 @@ _CUBIC = Filter(CUBIC_COEFFICIENT)
 
 
 def _axes(call: Call, x: Node, scales: Sequence[Any]) -> list[tuple[int, Dim, float | None]]:
-    """Return each spatial axis, the last first, with its length and any scale. One overload takes these as a list."""
-    listed = scales if len(scales) > 1 or isinstance(scales[0], float) else scales[0] or [None] * (x.rank - 2)
-    if not all(isinstance(it, float | None) for it in listed):
+    """Return each spatial axis, the last first, with its length and any scale."""
+    if len(scales) == 1 and not isinstance(scales[0], float):  # The overload `vec` takes one list, or None.
+        scales = scales[0] or [None] * (x.rank - 2)
+    if not all(isinstance(it, float | None) for it in scales):
         raise UnsupportedError("its scales are not constants")
-    found = [(axis, call.shape[axis], scale if scale and scale > 0 else None) for axis, scale in enumerate(listed, 2)]
+    found = [(axis, call.shape[axis], scale if scale and scale > 0 else None) for axis, scale in enumerate(scales, 2)]
     if any(it and it != int(it) and not _surely_changes(x.shape[axis], length, it) for axis, length, it in found):
         # PyTorch's kernels disagree on whether the scale counts then.
         raise UnsupportedError("its scale may leave a size as it is, or exactly double it")

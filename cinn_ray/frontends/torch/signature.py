@@ -167,9 +167,9 @@ def _evaluate(node: ast.expr, sizes: Mapping[str, Dim]) -> Dim:
         case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]) if type(sign) in _OPERATORS:
             return _OPERATORS[type(sign)](_evaluate(left, sizes), _evaluate(right, sizes))
         case ast.BoolOp(sign, operands):
-            return reduce(_OPERATORS[type(sign)], (_evaluate(conjunct, sizes) for conjunct in operands))
+            return reduce(_OPERATORS[type(sign)], (_evaluate(operand, sizes) for operand in operands))
         case ast.Call(ast.Name("abs"), [inner]):
             return dims.maximum(value := _evaluate(inner, sizes), -value)
         case ast.Call(ast.Name(name), operands) if name in _OPERATORS:
-            return reduce(_OPERATORS[name], (_evaluate(conjunct, sizes) for conjunct in operands))
+            return reduce(_OPERATORS[name], (_evaluate(operand, sizes) for operand in operands))
     raise UnsupportedError(f"{ast.unparse(node)} is no formula over the dims")

@@ -31,7 +31,7 @@ def _run(*arguments: Any, **keywords: Any) -> Any:
 
 
 def keep_attention_whole(module: Any) -> None:
-    """Replace each such call in a graph from Dynamo, if it needs no gradient, by an op that tracing leaves alone."""
+    """Put an opaque op in place of each attention in Dynamo's graph that has no fused kernel and needs no gradient."""
     if any(getattr(node.target, "__name__", "") == "_enter_dual_level" for node in module.graph.nodes):
         return  # Forward-mode gradients pass through tensors that require none.
     for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):

@@ -94,6 +94,11 @@ def test_a_squeeze_without_axes_refuses_to_change_its_rank():
         model.run({"x": random(1, 1)})
 
 
+def test_a_pad_of_no_axes_changes_nothing():
+    y = graph_of('(float[n] x) => (float[n] y) <int64[0] none = {}> { y = Pad(x, none, "", none) }').outputs["y"]
+    assert (y.op, y.name) == ("input", "x")
+
+
 def test_unnamed_dims_are_named_after_their_input():
     assert [
         dim.name for dim in graph_of("(float[?, 3, ?] x) => (float[?, 3, ?] y) { y = Neg(x) }").constraints.symbols
@@ -107,6 +112,10 @@ def test_unnamed_dims_are_named_after_their_input():
         ("(float[n] x, int64[n] z) => (float[n] y) { y = Add(x, z) }", "float32 and int64"),
         ("(int64[n] x) => (int64[n] y) { y = Exp(x) }", "not defined for int64"),
         ("(float[n] x) => (float[n] y) { y = Softmax<axis = 3>(x) }", "axis 3 does not exist"),
+        ("(float[n] x) => (float[n] y) { y = Flatten<axis = 2>(x) }", "axis must be from -1 to 1, not 2"),
+        ('(float[n] x) => (float[n] y) { y = Gelu<approximate = "Tanh">(x) }', "none or tanh, not 'Tanh'"),
+        ('(uint8[n] x) => (uint8[n] y) { y = BitShift<direction = "left">(x, x) }', "LEFT or RIGHT, not 'left'"),
+        ('(float[1, 8, 1, 1] x) => (float y) { y = DepthToSpace<blocksize = 2, mode = "dcr">(x) }', "DCR or CRD"),
         ("(float[n] x) => (float[n] y) { y = Add(x, z)  z = Neg(y) }", "has a cycle"),
         ("(float[n] x) => (float[n] y) { y = Add(x, nowhere) }", "nothing in the model makes 'nowhere'"),
         ("(string[n] x) => (string[n] y) { y = Identity(x) }", "input 'x'.*STRING is not supported"),

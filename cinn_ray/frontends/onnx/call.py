@@ -59,6 +59,13 @@ class Call:
             raise ModelError(f"its attribute {name!r} is missing")
         return self.attributes[name]
 
+    def choice(self, name: str, default: str, *others: str) -> str:
+        """Return an attribute that names one of a few modes. ONNX's checker takes any text for it."""
+        given: str = self.get(name, default.encode()).decode(errors="replace")
+        if given != default and given not in others:
+            raise ModelError(f"its {name} must be {', '.join([default, *others[:-1]])} or {others[-1]}, not {given!r}")
+        return given
+
     def values(self, position: int, attribute: str = "") -> list[Dim]:
         """Return the contents of an input that decides a shape, or the attribute that older opsets have for it."""
         if attribute in self.attributes:

@@ -51,7 +51,8 @@ def _selu(g: GraphBuilder, x: Node, call: Call) -> Node:
 
 
 def _gelu(g: GraphBuilder, x: Node, call: Call) -> Node:
-    return activations.gelu_tanh(g, x) if call.get("approximate") == b"tanh" else activations.gelu(g, x)
+    is_exact = call.choice("approximate", "none", "tanh") == "none"
+    return activations.gelu(g, x) if is_exact else activations.gelu_tanh(g, x)
 
 
 def _erf(g: GraphBuilder, call: Call) -> Node:
@@ -113,7 +114,8 @@ def _mean(g: GraphBuilder, call: Call) -> Node:
 
 
 def _bit_shift(g: GraphBuilder, call: Call) -> Node:
-    return g.apply("shift_left" if call.need("direction") == b"LEFT" else "shift_right", call[0], call[1])
+    direction = call.choice("direction", "LEFT", "RIGHT")  # ONNX's checker has required it.
+    return g.apply("shift_left" if direction == "LEFT" else "shift_right", call[0], call[1])
 
 
 _ACTIVATIONS: dict[str, Callable[[GraphBuilder, Node, Call], Node]] = {

@@ -53,6 +53,8 @@ def _reshape(g: GraphBuilder, call: Call) -> Node:
 
 def _flatten(g: GraphBuilder, call: Call) -> Node:
     axis, shape = call.get("axis", 1), call[0].shape
+    if abs(axis) > len(shape):
+        raise ModelError(f"its axis must be from {-len(shape)} to {len(shape)}, not {axis}")
     return g.reshape(call[0], [dims.product(shape[:axis]), dims.product(shape[axis:])])
 
 
@@ -119,10 +121,9 @@ def _gather(g: GraphBuilder, call: Call) -> Node:
 
 def _pad(g: GraphBuilder, call: Call) -> Node:
     """Pad one axis after another. A negative pad crops."""
-    result, pads, mode = call[0], call.values(1, "pads"), call.get("mode", b"constant").decode()
-    if mode not in ("constant", "edge", "reflect", "wrap"):
-        raise ModelError(f"its mode must be constant, edge, reflect or wrap, not {mode!r}")
-    axes = call.integers(3) or range(result.rank)
+    result, pads, mode = call[0], call.values(1, "pads"), call.choice("mode", "constant", "edge", "reflect", "wrap")
+    listed = call.integers(3)
+    axes = range(result.rank) if listed is None else listed
     if len(pads) != 2 * len(axes):
         raise ModelError(f"it needs {2 * len(axes)} pads, but has {len(pads)}")
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
@@ -196,7 +197,7 @@ def _one_hot(g: GraphBuilder, call: Call) -> Node:
 def _depth_to_space(g: GraphBuilder, call: Call) -> Node:
     (batch, channels, height, width), block = call[0].shape, call.need("blocksize")
     depth = dims.floor_divide(channels, block * block)
-    if call.get("mode", b"DCR") == b"DCR":
+    if call.choice("mode", "DCR", "CRD") == "DCR":
         channel_axes, perm = (block, block, depth), (0, 3, 4, 1, 5, 2)
     else:
         channel_axes, perm = (depth, block, block), (0, 1, 4, 2, 5, 3)
@@ -207,7 +208,7 @@ def _depth_to_space(g: GraphBuilder, call: Call) -> Node:
 def _space_to_depth(g: GraphBuilder, call: Call) -> Node:
     (batch, channels, *spatial), block = call[0].shape, call.need("blocksize")
     height, width = (dims.floor_divide(size, block) for size in spatial)
-    perm = (0, 3, 5, 1, 2, 4) if call.get("mode", b"DCR") == b"DCR" else (0, 1, 3, 5, 2, 4)
+    perm = (0, 3, 5, 1, 2, 4) if call.choice("mode", "DCR", "CRD") == "DCR" else (0, 1, 3, 5, 2, 4)
     moved = g.transpose(g.reshape(call[0], (batch, channels, height, block, width, block)), perm)
     return g.reshape(moved, (batch, channels * block * block, height, width))
 

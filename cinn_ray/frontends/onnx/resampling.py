@@ -135,12 +135,6 @@ def _keeping_aspect(policy: str, axes: Sequence[int], sizes: Sequence[Dim], limi
     return [_Target(axis, int(scale * size + 0.5), scale) for axis, size in zip(axes, sizes, strict=True)]
 
 
-def _upsample(g: GraphBuilder, call: Call) -> Node:
-    if call.opset > 9:
-        raise UnsupportedError("it is deprecated from opset 10 on")
-    return _resize(g, call)
-
-
 def _grid_sample(g: GraphBuilder, call: Call) -> Node:
     method = _text(call, "mode", "linear")
     if method.removeprefix("bi") not in _SAMPLERS:
@@ -153,4 +147,4 @@ def _text(call: Call, name: str, default: str) -> str:
     return str(call.get(name, default.encode()).decode())
 
 
-CONVERTERS: dict[str, Converter] = {"GridSample": _grid_sample, "Resize": _resize, "Upsample": _upsample}
+CONVERTERS: dict[str, Converter] = {"GridSample": _grid_sample, "Resize": _resize, "Upsample": _resize}

@@ -9,7 +9,9 @@ _EXPORT = "Export the model to ONNX or with torch.export.save, and give that fil
 # The first pattern that matches the start of a file gives what it is, and what to do.
 _KINDS = {
     rb"....ORTM": "in onnxruntime's own .ort format. Give the .onnx file that it was converted from.",
-    rb"....\0\0\0\0\{[\"} ]": f"a safetensors file, which has weights but no graph. {_EXPORT}",
+    rb"....\0\0\0\0\{[\"} ]": "a safetensors file, which has weights but no graph. If transformers saved it, give its "
+    "folder. Otherwise export the model to ONNX or with torch.export.save, and give that file.",
+    rb'\s*\{.*"(architectures|model_type)"\s*:': "the config of a model of transformers. Give its folder.",
     rb"GGUF": f"a GGUF file, which has weights but no graph. {_EXPORT}",
     rb"....TFL3": "a TensorFlow Lite model. Convert it to ONNX, as with tf2onnx.",
     rb"....ET\d\d": f"an ExecuTorch program. {_EXPORT}",

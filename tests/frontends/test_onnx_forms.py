@@ -189,7 +189,8 @@ def as_text(form):
 
 OTHER_FILES = [
     (b"\x14\0\0\0ORTM\0\0\x0c\0", r"\.ort format"),
-    (b'\x40\0\0\0\0\0\0\0{"w":{"dtype":"F32"', "a safetensors file"),
+    (b'\x40\0\0\0\0\0\0\0{"w":{"dtype":"F32"', "a safetensors file.*give its folder"),
+    (b'{\n  "architectures": ["BertModel"]\n}', "the config of a model of transformers. Give its folder"),
     (b"GGUF\3\0\0\0", "a GGUF file"),
     (zipped("model/data.pkl"), "a PyTorch checkpoint"),
     (zipped("model/data/weights/weight_0"), r"ends in \.pt2"),

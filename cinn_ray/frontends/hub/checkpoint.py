@@ -54,8 +54,9 @@ class Checkpoint:
         first = place.find(_WHOLE, _INDEX) if named is None else _find_named(place, str(named))
         if not first:
             raise ModelError(
-                f"{place.label} has neither {_WHOLE} nor {_INDEX}, and pickled weights are never read. Load the model "
-                "with transformers, and give the folder that its save_pretrained writes."
+                f"{place.label} has neither {_WHOLE} nor {_INDEX}, and pickled weights are never read. If it holds an "
+                ".onnx or a .pt2 file, add that file's path to the name. Otherwise load the model with transformers, "
+                "and give the folder that its save_pretrained writes."
             )
         if first.suffix == ".safetensors":
             self._add(first)

@@ -239,7 +239,7 @@ def test_a_library_that_a_class_lacks_is_named(folder, monkeypatch):
         ("model.safetensors", lambda data: data[:100], "is cut off"),
         ("model.safetensors", lambda data: b"<html>" + data, "is no safetensors file"),
         ("model.safetensors", lambda data: data.replace(b"[24]", b"[25]"), "do not fit its shape"),
-        ("model.safetensors", None, "pickled weights are never read"),
+        ("model.safetensors", None, r"pickled weights are never read\. If it holds an \.onnx"),
         ("config.json", lambda data: data[:-5], "is not valid JSON"),
         ("config.json", None, "has no config.json"),
     ],

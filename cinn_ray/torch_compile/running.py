@@ -1,6 +1,5 @@
 """Calling a part's kernels on PyTorch's tensors."""
 
-import warnings
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
@@ -10,6 +9,7 @@ import torch
 
 from cinn_ray.backends.cpu.compiler import find_compiler
 from cinn_ray.errors import BuildError, CheckError, DatabaseError, InputError, MissError, ModelError, TrustError
+from cinn_ray.errors.quoting import warn
 from cinn_ray.frontends.source import Source
 from cinn_ray.frontends.torch.parts import Part
 from cinn_ray.frontends.torch.tensors import holds_its_values
@@ -65,7 +65,7 @@ class PartLoader:
             try:
                 return self._load(source, **options, on_miss="error")  # type: ignore[no-any-return]
             except TrustError as error:
-                warnings.warn(f"cinn_ray leaves a part's products to PyTorch. {error}", stacklevel=1)
+                warn(f"cinn_ray leaves a part's products to PyTorch. {error}", stacklevel=1)
                 self._unstored[key] = self.refreshes
             except (MissError, DatabaseError):  # Loading the smaller parts reports a fault of the database.
                 self._unstored[key] = self.refreshes
@@ -82,7 +82,7 @@ class PartLoader:
             except (BuildError, ModelError) as error:
                 if "device" not in options:
                     find_compiler()  # Without one nothing can be compiled, which is an error.
-                warnings.warn(f"cinn_ray leaves a part of the graph to PyTorch. {error}", stacklevel=1)
+                warn(f"cinn_ray leaves a part of the graph to PyTorch. {error}", stacklevel=1)
                 self._models[key] = None
             else:
                 self._models[key] = _models[id(model)] = model

@@ -84,6 +84,12 @@ def test_an_index_is_checked_even_if_its_element_is_not_used(torch, compiled):
         compiled(lambda x: x[torch.full([1], 5)])(x)
 
 
+def test_ops_that_compile_only_one_by_one_are_left_with_a_warning(torch, compiled, stats):
+    with pytest.warns(UserWarning, match="leaves a part of the graph to PyTorch"), pytest.raises(IndexError):
+        compiled(lambda x: x.sin().index_select(0, torch.full([], 5).reshape(1)))(torch.ones(3))
+    assert stats.left["aten.sin"] == 1
+
+
 def test_what_eager_mode_refuses_is_refused(torch, compiled):
     x = torch.ones(2, 3, dtype=torch.int8)
     for function, message in [

@@ -1,7 +1,6 @@
 """Rewriting a graph from AOTAutograd so that it calls our parts, and runs all else as before."""
 
 import operator
-import warnings
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from cinn_ray.errors import ModelError
+from cinn_ray.errors.quoting import warn
 from cinn_ray.frontends.torch import sorting
 from cinn_ray.frontends.torch.eager import as_aten
 from cinn_ray.frontends.torch.gpu_rules import device_of, is_contraction, suits_gpu
@@ -130,7 +130,9 @@ class Splitter:
         traced_part, device = TracedPart(self._sizes, list(inside), inputs, outputs), device_of(nodes[0])
         try:
             part = Part.of(traced_part, self._weights if gains_by_packing and device not in self._gpus else ())
-        except ModelError:  # Each op passed alone, but together they break a limit, or a constant index is too large.
+        except ModelError as error:
+            # Each op passed alone, but together they break a limit, or a constant index is too large.
+            warn(f"cinn_ray leaves a part of the graph to PyTorch, since it cannot be compiled: {error}", stacklevel=1)
             for node in nodes:
                 self._placement.roles[node] = Role.FALLBACK
                 self._copy(node)
@@ -154,7 +156,7 @@ class Splitter:
             return suits_gpu(node) and (self._takes_products or not is_contraction(node))
         others = {each.device for each in [*results, *tensors_of(node.all_input_nodes)] if not each.is_cpu}
         if unusable := {device.type for device in others - self._gpus}:
-            warnings.warn(
+            warn(
                 f"cinn_ray compiles ops on CPUs and NVIDIA's GPUs, and leaves those on {min(unusable)} to PyTorch.",
                 stacklevel=1,
             )

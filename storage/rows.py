@@ -1,6 +1,6 @@
 """Reading, writing and deleting rows through SQLAlchemy, for the rest of the package."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any, TypeAlias
@@ -84,16 +84,26 @@ def put_groups(connection: sa.Connection, groups: Collection[Row]) -> None:
 def put(connection: sa.Connection, table: sa.Table, row: Mapping[str, Any]) -> None:
     """Insert or replace a row. Writers hold the database's lock, so nothing comes between the two statements."""
     update, insert = _statements(table, "created_at" in table.c and "created_at" not in row)
-    key = {f"old_{column.name}": row[column.name] for column in table.primary_key}
-    if not connection.execute(update, key | dict(row)).rowcount:
+    if not connection.execute(update, _old_key(table, row) | dict(row)).rowcount:
         connection.execute(insert, row)
+
+
+def put_rows(
+    connection: sa.Connection, table: sa.Table, rows: Collection[Row], stored_keys: Container[tuple[Any, ...]]
+) -> None:
+    """Insert or replace rows of a table with `created_at`, in one statement for the new and one for the others."""
+    update, insert = _statements(table, is_stamped=True)
+    by_key = {tuple(row[column.name] for column in table.primary_key): row for row in rows}
+    if new := [row for key, row in by_key.items() if key not in stored_keys]:
+        connection.execute(insert, new)
+    if old := [_old_key(table, row) | row for key, row in by_key.items() if key in stored_keys]:
+        connection.execute(update, old)
 
 
 def delete_rows(connection: sa.Connection, table: sa.Table, rows: Collection[Mapping[str, Any]]) -> None:
     """Delete the rows that have the primary keys of these."""
     if rows:
-        keys = [{f"old_{column.name}": row[column.name] for column in table.primary_key} for row in rows]
-        connection.execute(sa.delete(table).where(*_same_key(table)), keys)
+        connection.execute(sa.delete(table).where(*_same_key(table)), [_old_key(table, row) for row in rows])
 
 
 def mark_dropped(connection: sa.Connection, key: Mapping[str, Any]) -> None:
@@ -122,6 +132,11 @@ def _statements(table: sa.Table, is_stamped: bool) -> tuple[sa.Update, sa.Insert
     """
     stamp = {"created_at": sa.func.now()} if is_stamped else {}
     return sa.update(table).where(*_same_key(table)).values(stamp), sa.insert(table).values(stamp)
+
+
+def _old_key(table: sa.Table, row: Mapping[str, Any]) -> Row:
+    """Return the parameters with which `_same_key` matches this row."""
+    return {f"old_{column.name}": row[column.name] for column in table.primary_key}
 
 
 def _same_key(table: sa.Table) -> list[sa.ColumnElement[bool]]:

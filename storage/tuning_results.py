@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -17,7 +17,7 @@ from cinn_ray.storage import schema
 from cinn_ray.storage.checks import put_checks, put_probes
 from cinn_ray.storage.connection import Database, retried
 from cinn_ray.storage.raw_sql import Reader, digest
-from cinn_ray.storage.rows import Row, delete_unused_binaries, put, put_binary
+from cinn_ray.storage.rows import Row, delete_unused_binaries, put, put_binary, put_rows
 from cinn_ray.storage.serving import read_kernels
 from cinn_ray.storage.signatures import Signatures, is_harmless
 from cinn_ray.storage.signing import kernel_forms, launcher_forms, sign
@@ -26,48 +26,49 @@ from cinn_ray.util.keys import TrustedKeys
 _MAX_SIMILAR_GROUPS, _MAX_SIMILAR_ROWS = 32, 400
 
 
-def save_group(
-    database: Database,
-    record: str,
-    summary: str,
-    target: str,
-    kernels: Sequence[KernelRecord],
-    trials: Sequence[Trial],
-    hardware: str = "",
-    checks: Mapping[str, Check] | None = None,
-    probe: bytes = b"",
-    job: str | None = None,
-) -> None:
-    """Store a group's record with its kernels, trials, verdicts and probe for one target.
+def _has_owner(table: sa.Table) -> list[sa.ColumnElement[bool]]:
+    return [table.c[name] == sa.bindparam(name) for name in ("fusion_hash", "target", "revision")]
+
+
+# These run for every group, and building a statement takes several times as long as running it.
+_COUNT_TRIALS = sa.select(sa.func.count()).where(*_has_owner(schema.trials))
+_KERNEL_KEYS = sa.select(*schema.kernels.primary_key).where(*_has_owner(schema.kernels))
+
+
+class GroupResult(NamedTuple):
+    """A group's record, with what has been built, timed and checked of it for one target."""
+
+    record: str
+    summary: str
+    target: str
+    kernels: Sequence[KernelRecord]
+    trials: Sequence[Trial] = ()
+    hardware: str = ""
+    checks: Mapping[str, Check] = {}  # The keys are the hashes of binaries.
+    probe: bytes = b""
+
+
+def save_groups(database: Database, results: Sequence[GroupResult], job: str | None = None) -> None:
+    """Store the results together, since a commit waits for the disk.
 
     Nothing replaces an intact kernel that is pinned, and no untuned kernel replaces one that was tuned. Each kind of
     hardware has rows of its own for what it tuned, which take the place of untuned rows for any hardware. Rows with
-    optional instructions and rows without them never displace each other. `checks` are by the hashes of binaries.
+    optional instructions and rows without them never displace each other.
     """
-    fusion_hash, table, keys = digest(record), schema.trials, database.trusted_keys
-    owner = {"fusion_hash": fusion_hash, "target": target, "revision": REVISION}
-    counts: list[int] = []  # It has the number of stored trials that each attempt found.
+    trials_at_first: dict[int, int] = {}  # The first attempt found so many stored trials before each result.
 
-    def attempt() -> None:
-        with database.writing() as connection:
-            put(connection, schema.groups, {"fusion_hash": fusion_hash, "record": record, "summary": summary})
-            verdicts = {(fusion_hash, name): check for name, check in (checks or {}).items()}
-            failed = put_checks(connection, verdicts, is_fresh=True)
-            if probe:
-                sign(connection, database, [(probe_statement(fusion_hash, Binary(probe).hash),)])
-                signatures = Signatures.read(Reader.on(connection), [fusion_hash])
-                put_probes(connection, {fusion_hash: probe}, signatures, keys)
-            sound = [kernel for kernel in kernels if (fusion_hash, kernel.binary.hash) not in failed]
-            written = _put_kernels(connection, owner, sound, hardware, job, keys)
-            unchecked = {name for (_, name), check in verdicts.items() if check.outcome == "unchecked"}
-            sign(connection, database, (kernel_forms(row, row["binary_hash"] in unchecked) for row in written))
-            if trials:
-                counts.append(connection.scalar(sa.select(sa.func.count()).select_from(table).filter_by(**owner)) or 0)
-                if counts[-1] < counts[0] + len(trials):  # Or else an attempt committed, and only its answer was lost.
-                    where = owner | {"hardware": hardware}
-                    connection.execute(sa.insert(table), [where | vars(trial) for trial in trials])
+    def write(connection: sa.Connection) -> None:
+        for number, result in enumerate(results):
+            owner = {"fusion_hash": digest(result.record), "target": result.target, "revision": REVISION}
+            _put_group(connection, database, owner, result, job)
+            if result.trials:
+                stored = connection.scalar(_COUNT_TRIALS, owner) or 0
+                # With that many more, an earlier attempt has committed, and only its answer was lost.
+                if stored < trials_at_first.setdefault(number, stored) + len(result.trials):
+                    where = owner | {"hardware": result.hardware}
+                    connection.execute(sa.insert(schema.trials), [where | vars(trial) for trial in result.trials])
 
-    database.retry(attempt)
+    database.write(write)
 
 
 @retried
@@ -116,17 +117,33 @@ def save_launcher(database: Database, machine: str, code: bytes) -> None:
         sign(connection, database, [launcher_forms(row)])
 
 
+def _put_group(connection: sa.Connection, database: Database, owner: Row, result: GroupResult, job: str | None) -> None:
+    """Write and sign all of a result but its trials."""
+    fusion_hash, keys = owner["fusion_hash"], database.trusted_keys
+    put(connection, schema.groups, {"fusion_hash": fusion_hash, "record": result.record, "summary": result.summary})
+    verdicts = {(fusion_hash, name): check for name, check in result.checks.items()}
+    failed = put_checks(connection, verdicts, is_fresh=True)
+    if result.probe:
+        sign(connection, database, [(probe_statement(fusion_hash, Binary(result.probe).hash),)])
+        signatures = Signatures.read(Reader.on(connection), [fusion_hash])
+        put_probes(connection, {fusion_hash: result.probe}, signatures, keys)
+    sound = [kernel for kernel in result.kernels if (fusion_hash, kernel.binary.hash) not in failed]
+    written = _put_kernels(connection, owner, sound, result.hardware, job, keys)
+    unchecked = {name for name, check in result.checks.items() if check.outcome == "unchecked"}
+    sign(connection, database, (kernel_forms(row, row["binary_hash"] in unchecked) for row in written))
+
+
 def _put_kernels(
     connection: sa.Connection,
-    owner: dict[str, Any],
+    owner: Row,
     kernels: Sequence[KernelRecord],
     hardware: str,
     job: str | None,
     keys: TrustedKeys | None,
 ) -> list[Row]:
-    """Write and return the rows that `save_group`'s rules allow. Delete the damaged and untuned that they replace."""
+    """Write and return the rows that `save_groups` allows. Delete the damaged and untuned rows that they replace."""
     new_rows = []
-    table, written, replaced = schema.kernels, set[Binary](), set[str]()
+    table, builders, replaced = schema.kernels, dict[Binary, Row](), set[str]()
     stored = read_kernels(Reader.on(connection), [owner["fusion_hash"]], [owner["target"]], keys)
     made_on = Hardware.parse(hardware)
     for kernel in kernels:
@@ -151,7 +168,10 @@ def _put_kernels(
         timing = asdict(kernel.timing) if kernel.timing else dict.fromkeys(Timing.__dataclass_fields__)
         fields: Row = {"abi": KERNEL_ABI, "status": kernel.status, "schedule": kernel.schedule}
         fields |= {"binary_hash": kernel.binary.hash, "trial_budget": kernel.trial_budget, "pinned": takes_pin}
-        fields |= {"job": job} | _builder_of(connection, kernel.binary)
+        if kernel.binary not in builders:
+            builders[kernel.binary] = _builder_of(connection, kernel.binary)
+            put_binary(connection, kernel.binary)
+        fields |= {"job": job} | builders[kernel.binary]
         for row in rows:
             # A damaged row goes whatever its revision, or it would be complained of for ever.
             is_damaged = not row.is_intact and (row.made_on.is_within(made_on) or row.hardware == kernel_hardware)
@@ -166,11 +186,8 @@ def _put_kernels(
                 key = {"bucket": row.bucket, "revision": row.revision, "system": _system(row.hardware)}
                 replaced.update(connection.scalars(sa.select(table.c.binary_hash).filter_by(**owner | key)))
                 connection.execute(sa.delete(table).filter_by(**owner | key))
-        if kernel.binary not in written:
-            put_binary(connection, kernel.binary)
-            written.add(kernel.binary)
         new_rows.append(owner | {"bucket": kernel.bucket, "system": _system(kernel_hardware)} | fields | timing)
-        put(connection, table, new_rows[-1])
+    put_rows(connection, table, new_rows, stored_keys=set(map(tuple, connection.execute(_KERNEL_KEYS, owner))))
     delete_unused_binaries(connection, replaced)  # A damaged one would go on failing `db verify`.
     return new_rows
 

@@ -20,7 +20,7 @@ from cinn_ray.runtime.host import Host
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.plans import save_plan
 from cinn_ray.storage.serving import PlanEntry
-from cinn_ray.storage.tuning_results import save_group, save_launcher
+from cinn_ray.storage.tuning_results import GroupResult, save_groups, save_launcher
 from cinn_ray.tuning.prebuilding import PrebuildingWorkers
 from cinn_ray.tuning.search import tune
 from cinn_ray.tuning.task import CpuSpec, Task
@@ -82,7 +82,6 @@ def _compile_groups(
         kernels[info.hash, GENERIC] = StoredKernel(
             **vars(result.kernels[0]), fusion_hash=info.hash, target=stored_as, revision=REVISION, ops=info.summary
         )
-        saves.append(
-            partial(save_group, database, info.text, info.summary, stored_as, result.kernels, (), checks=result.checks)
-        )
+        found = GroupResult(info.text, info.summary, stored_as, result.kernels, checks=result.checks)
+        saves.append(partial(save_groups, database, [found]))
     return kernels

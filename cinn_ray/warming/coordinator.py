@@ -30,6 +30,7 @@ OnProgress = Callable[[Progress], None]  # It is called at least twice a second,
 _POLL_SECONDS = 0.5  # A lease that another job holds is also asked for again this often.
 _MIN_SEARCH_SECONDS = 2
 _MAX_CLAIMS_AT_ONCE = 200
+_MAX_RESULTS_AT_ONCE = 50  # Other writers wait while a transaction stores them.
 
 
 @dataclass(eq=False)
@@ -37,14 +38,21 @@ class _Step:
     """One of the two tasks that a work item is done in."""
 
     work: WorkItem
+    key: LeaseKey
     is_first: bool  # It builds what serving needs; the second step does the rest.
     size: int  # It counts for so many kernels in the progress.
     share: float = 0  # So much of it is done.
     tunes: bool = False
 
+    def to_store(self, result: TaskResult) -> tuning_results.GroupResult:
+        info, (_, target, hardware) = self.work.demand.info, self.key
+        return tuning_results.GroupResult(
+            info.text, info.summary, target, result.kernels, result.trials, hardware, result.checks, result.probe
+        )
+
 
 class Coordinator:
-    """The loop that leases groups, sends their tasks to Ray, and stores each result as it comes."""
+    """The loop that leases groups, sends their tasks to Ray, and stores the results as they come."""
 
     def __init__(
         self, job: Job, database: Database, ray_job: RayJob, deadline: float, on_progress: OnProgress, job_id: str = ""
@@ -67,12 +75,12 @@ class Coordinator:
         by_calls = self._job.misses and not self._job.watch
         worklist = sorted(worklist, key=lambda work: (-work.demand.calls if by_calls else 0, -work.demand.cost))
         first_steps = [
-            _Step(work, is_first=True, size=1 if GENERIC in work.absent else 0)
+            _Step(work, self._key(work), is_first=True, size=1 if GENERIC in work.absent else 0)
             for work in worklist
             if self._labels(work, is_first=True)
         ]
         second_steps = [
-            _Step(work, is_first=False, size=len(work.missing - {GENERIC}))
+            _Step(work, self._key(work), is_first=False, size=len(work.missing - {GENERIC}))
             for work in worklist
             if work.missing - {GENERIC}
         ]
@@ -89,8 +97,7 @@ class Coordinator:
                 self._waiting.extendleft(reversed(self._deferred))
                 self._deferred, retry_at = [], time.monotonic() + _POLL_SECONDS
             self._start_steps(leases)
-            for number, message in self._ray.receive(_POLL_SECONDS if self._running or self._deferred else 0):
-                self._on_message(number, message)
+            self._on_messages(self._ray.receive(_POLL_SECONDS if self._running or self._deferred else 0))
             leases.renew()
             self._report()
 
@@ -131,17 +138,16 @@ class Coordinator:
     def _start_steps(self, leases: Leases) -> None:
         """Start as many waiting steps as the workers have room for, and release the leases of ended ones."""
         # A group's second step must not overtake its first.
-        taken = {self._key(step.work) for step in (*self._running.values(), *self._deferred)}
+        taken = {step.key for step in (*self._running.values(), *self._deferred)}
         while self._waiting and (room := min(self._ray.capacity - len(self._running), _MAX_CLAIMS_AT_ONCE)) > 0:
             batch: dict[LeaseKey, _Step] = {}
             while self._waiting and len(batch) < room:
                 step = self._waiting.popleft()
-                key = self._key(step.work)
-                if key in taken:
+                if step.key in taken:
                     self._deferred.append(step)
                 elif self._labels(step.work, step.is_first):
-                    batch[key] = step
-                    taken.add(key)
+                    batch[step.key] = step
+                    taken.add(step.key)
                 else:
                     self._end(step)
             if batch:
@@ -168,14 +174,14 @@ class Coordinator:
                     self._second_steps_began = time.monotonic()
                 self._ray.send(number, self._task(step, labels, stored[step.work], failures))
             else:
-                self._to_release.append(self._key(step.work))
+                self._to_release.append(step.key)
                 self._end(step)
 
     def _task(self, step: _Step, labels: set[str], stored: Stored, failures: Mapping[tuple[str, str], str]) -> Task:
         """Return the task that builds these buckets, with what the database knows of them."""
         demand, placement, database = step.work.demand, step.work.placement, self._database
         tunes = step.tunes = not step.is_first and bool(labels & step.work.untried)
-        fusion_hash, target, hardware = self._key(step.work)
+        fusion_hash, target, hardware = step.key
         generic, device = stored.current.get(GENERIC), placement.device
         history = {label: it for label, it in stored.history.items() if label in labels}
         if tunes and any(each.is_current for each in history.values()):
@@ -209,23 +215,29 @@ class Coordinator:
             has_probe=any(row.probe for row in stored.current.values()),
         )
 
-    def _on_message(self, number: int, message: float | TaskResult) -> None:
-        """Note a running task's progress, or store its result."""
-        step = self._running[number]
-        if not isinstance(message, TaskResult):
-            step.share = message
-            return
-        info, (_, target, hardware) = step.work.demand.info, self._key(step.work)
-        if message.kernels or message.trials or message.checks:
-            found = message.kernels, message.trials, hardware, message.checks, message.probe
-            tuning_results.save_group(self._database, info.text, info.summary, target, *found, job=self._progress.job)
-        step.work.note_result(message, step.tunes)
-        self._progress = before = replace(self._progress, trials=self._progress.trials + message.candidates_tried)
-        if message.failure:
+    def _on_messages(self, messages: Sequence[tuple[int, float | TaskResult]]) -> None:
+        """Note running tasks' progress, and store the results of those that have ended."""
+        ended = []
+        for number, message in messages:
+            if isinstance(message, TaskResult):
+                ended.append((self._running.pop(number), message))
+            else:
+                self._running[number].share = message
+        for start in range(0, len(ended), _MAX_RESULTS_AT_ONCE):
+            some = ended[start : start + _MAX_RESULTS_AT_ONCE]
+            if found := [step.to_store(it) for step, it in some if it.kernels or it.trials or it.checks]:
+                tuning_results.save_groups(self._database, found, self._progress.job)
+            for step, result in some:
+                self._on_stored(step, result)
+
+    def _on_stored(self, step: _Step, result: TaskResult) -> None:
+        step.work.note_result(result, step.tunes)
+        self._progress = before = replace(self._progress, trials=self._progress.trials + result.candidates_tried)
+        if result.failure:
             failures = (*before.failures, describe_failure(step.work))
             self._progress = replace(before, failed=before.failed + len(step.work.missing), failures=failures)
-        self._to_release.append(self._key(step.work))
-        self._end(self._running.pop(number))
+        self._to_release.append(step.key)
+        self._end(step)
 
     def _end(self, step: _Step) -> None:
         if not step.is_first:

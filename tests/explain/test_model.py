@@ -44,7 +44,8 @@ def put(db, model, kernels=(GENERIC,), target=HOST.name, hardware=""):
     """Rows that are never run, so that nothing is compiled."""
     infos = [group.unsplit.info for group in planned(model).groups]
     for info in infos:
-        tuning_results.save_group(Database(db), info.text, info.summary, target, kernels, (), hardware)
+        result = tuning_results.GroupResult(info.text, info.summary, target, kernels, (), hardware)
+        tuning_results.save_groups(Database(db), [result])
     tuning_results.save_launcher(Database(db), HOST.machine, compile_launcher())
     return infos[0].hash
 

@@ -50,7 +50,8 @@ def add_model(db, name, text, input_name="x"):
 
 
 def add_kernels(db, info, *kernels, target=CPU, trials=(), hardware=""):
-    tuning_results.save_group(Database(db), info.text, info.summary, target, kernels, trials, hardware)
+    result = tuning_results.GroupResult(info.text, info.summary, target, kernels, trials, hardware)
+    tuning_results.save_groups(Database(db), [result])
 
 
 def fill(db):

@@ -18,7 +18,7 @@ from cinn_ray.errors import BuildError, DatabaseError
 from cinn_ray.formats.records import Binary
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.serving import find_kernels
-from cinn_ray.storage.tuning_results import save_group
+from cinn_ray.storage.tuning_results import GroupResult, save_groups
 from tests.helpers import assert_within_reference, parse, random, save
 from tests.kernel_lookup.test_probing import cross_build
 from tests.storage.samples import execute
@@ -130,7 +130,8 @@ def test_calls_in_other_threads_stay_right_and_replaced_kernels_are_unloaded(tun
         """Store the same code under a new hash, as if each search had found another winner."""
         for row in stored:
             binary = Binary(row.binary.code + bytes(number))
-            save_group(database, record, "", row.target, [replace(row, binary=binary)], (), row.hardware)
+            result = GroupResult(record, "", row.target, [replace(row, binary=binary)], (), row.hardware)
+            save_groups(database, [result])
         assert model.refresh() == len(stored)
 
     database, done = Database(db), Event()

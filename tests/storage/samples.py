@@ -30,7 +30,8 @@ def opened(db):
 
 
 def save(db, *kernels, trials=(), hardware=""):
-    tuning_results.save_group(opened(db), "{}", "neg", TARGET, kernels, trials, hardware)
+    result = tuning_results.GroupResult("{}", "neg", TARGET, kernels, trials, hardware)
+    tuning_results.save_groups(opened(db), [result])
 
 
 def stored(db, target=TARGET):
@@ -65,7 +66,8 @@ def add(
     kernel = KernelRecord(bucket, "tuned" if gain else "untuned", schedule, binary, timing, 8 * bool(gain))
     with patch.object(tuning_results, "REVISION", revision):
         trials = [Trial(bucket, schedule, "timed", time)] * bool(gain)
-        tuning_results.save_group(opened(db), record, ops, target, [kernel], trials, hardware)
+        result = tuning_results.GroupResult(record, ops, target, [kernel], trials, hardware)
+        tuning_results.save_groups(opened(db), [result])
     if pinned:
         execute(db, f"UPDATE kernels SET pinned = true WHERE binary_hash = '{binary.hash}'")
 

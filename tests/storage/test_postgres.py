@@ -20,8 +20,9 @@ from cinn_ray.storage import connection, queries
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.leases import Leases
 from cinn_ray.storage.postgres import PostgresServer
+from cinn_ray.storage.tuning_results import GroupResult, save_groups
 from tests.helpers import parse, random
-from tests.storage.samples import HASH, TRIAL, TUNED, execute, save, stored, table_names
+from tests.storage.samples import HASH, TARGET, TRIAL, TUNED, execute, save, stored, table_names
 
 MODEL = parse("(float[n, 4] x) => (y) { p = MatMul(x, w)  y = Softmax(p) }", w=random(4, 4))
 KEY = (HASH, "cpu", "")
@@ -152,9 +153,9 @@ def test_a_commit_whose_answer_was_lost_counts_once(postgres_url, monkeypatch):
 
     monkeypatch.setattr(database, "writing", losing_answers)
     assert Leases(database).claim([KEY]) == [KEY]
-    save(database, TUNED, trials=[TRIAL])
+    save_groups(database, [GroupResult("{}", "neg", TARGET, [TUNED], [TRIAL], gpu) for gpu in ("L4", "H100")])
     assert not losses
-    assert len(queries.describe_group(database, HASH)["trials"]) == 1
+    assert len(queries.describe_group(database, HASH)["trials"]) == 2
 
 
 def test_a_full_disk_is_explained_and_not_retried(postgres_url):

@@ -156,7 +156,8 @@ def test_hardware_rows_replace_a_damaged_plain_row(any_db):
 
 def test_long_names_of_targets_and_hardware_fit(any_db):
     target, hardware = "cuda:sm_90" + "~fold_ifs" * 10, "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition"
-    tuning_results.save_group(Database(any_db), "{}", "neg", target, [TUNED], [TRIAL], hardware)
+    result = tuning_results.GroupResult("{}", "neg", target, [TUNED], [TRIAL], hardware)
+    tuning_results.save_groups(Database(any_db), [result])
     assert [row.hardware for row in find_kernels(Database(any_db), [HASH], [target])] == [hardware]
 
 
@@ -180,7 +181,8 @@ def test_similar_winners_are_the_largest_gains_of_other_groups_with_the_same_ops
     def add(name, summary, gain, target=TARGET, **changes):
         timing = replace(TUNED.timing, time_us=gain, default_time_us=gain * gain)
         kernel = replace(TUNED, schedule={"from": name}, timing=timing, **changes)
-        tuning_results.save_group(database, name, summary, target, [kernel], ())
+        result = tuning_results.GroupResult(name, summary, target, [kernel], ())
+        tuning_results.save_groups(database, [result])
 
     def winners():
         return tuning_results.similar_winners(

@@ -84,7 +84,8 @@ def test_corrupt_pages_are_reported_and_left_alone(db):
 
 def add_unchecked(db, record, probe):
     checks = {UNCHECKED.binary.hash: Check("unchecked", "")}
-    tuning_results.save_group(Database(db), record, "neg", "cuda:sm_90", [UNCHECKED], (), checks=checks, probe=probe)
+    result = tuning_results.GroupResult(record, "neg", "cuda:sm_90", [UNCHECKED], (), checks=checks, probe=probe)
+    tuning_results.save_groups(Database(db), [result])
     add_model(db, f"{record}.onnx", record, generic=True)
     return KernelDatabase(db)
 

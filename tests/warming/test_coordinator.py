@@ -10,9 +10,11 @@ from cinn_ray.kernel_lookup.lookup import look_up
 from cinn_ray.planning.demand import collect_demands
 from cinn_ray.runtime.host import Host
 from cinn_ray.scheduler.placement import HardwareRequest, Resources, place_targets
+from cinn_ray.storage import tuning_results
 from cinn_ray.storage.connection import Database
 from cinn_ray.storage.leases import Leases
 from cinn_ray.tuning.task import CpuCapabilities, TaskResult
+from cinn_ray.warming import coordinator
 from cinn_ray.warming.coordinator import Coordinator
 from cinn_ray.warming.job import Job
 from cinn_ray.warming.summary import summarize
@@ -79,6 +81,26 @@ def test_generic_kernels_come_first_and_then_the_costliest_group(any_db):
     assert [len(work.made) for work in worklist] == [3, 3, 3]
     assert ray.tasks[3].generic.source == "source"
     assert {hint["width"] for hint in ray.tasks[-1].hints.values()} == {512}
+
+
+def test_results_that_come_together_share_a_transaction_up_to_a_limit(any_db, monkeypatch):
+    class BurstingRay(InstantRay):
+        capacity = 3
+
+        def receive(self, seconds):
+            return [message for _ in list(self._in_flight) for message in InstantRay.receive(self, seconds)]
+
+    def counting(database, results, job):
+        sizes.append(len(results))
+        save_groups(database, results, job)
+
+    sizes, save_groups = [], tuning_results.save_groups
+    monkeypatch.setattr(tuning_results, "save_groups", counting)
+    monkeypatch.setattr(coordinator, "_MAX_RESULTS_AT_ONCE", 2)
+    assert [len(work.made) for work in coordinate(any_db, BurstingRay())] == [3, 3, 3]
+    assert sizes == [2, 1, 2, 1]
+    coordinate(any_db, ray := InstantRay())
+    assert ray.tasks == []
 
 
 def test_a_failed_group_is_given_up_and_the_others_go_on(db):

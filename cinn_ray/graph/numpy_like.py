@@ -92,9 +92,10 @@ def slice_axis(g: GraphBuilder, x: Node, axis: int, start: Dim | None, stop: Dim
 
 def floor_divide(g: GraphBuilder, left: Node, right: Node) -> Node:
     """Return `left // right`, which rounds down for floats and integers alike."""
-    quotient, remainder = g.apply("div", left, right), g.apply("mod", left, right)
-    if left.dtype.is_float:  # The floor of the rounded quotient would make 1 // 0.1 be 10.
-        whole = g.apply("rint", g.apply("div", g.apply("sub", left, remainder), right))
-        return g.apply("select", g.apply("equal", right, 0), quotient, whole)
-    was_rounded_up = g.apply("not", g.apply("equal", g.apply("rem", left, right), remainder))
-    return g.apply("sub", quotient, g.cast(was_rounded_up, left.dtype))
+    quotient, modulus, remainder = (g.apply(op, left, right) for op in ("div", "mod", "rem"))
+    was_rounded_up = g.cast(g.apply("not", g.apply("equal", remainder, modulus)), left.dtype)
+    if not left.dtype.is_float:
+        return g.apply("sub", quotient, was_rounded_up)
+    # The floor of the rounded quotient would make 1 // 0.1 be 10, and taking the modulus from `left` can overflow.
+    truncated = g.apply("rint", g.apply("div", g.apply("sub", left, remainder), right))
+    return g.apply("select", g.apply("equal", right, 0), quotient, g.apply("sub", truncated, was_rounded_up))

@@ -165,3 +165,22 @@ def test_a_group_with_products_keeps_the_key_that_it_had_in_release_0_1(dtype, r
     x = g.input("x", ["n", 8], dtype)
     g.output("y", x @ g.weight(np.ones((8, 8), dtype)) + x @ g.weight(np.ones(8, dtype)).reshape(8, 1))
     assert g.key[:16] == released
+
+
+def floor_division():
+    g = cinn_ray.Group()
+    g.output("z", g.input("x", ["n"]) // g.input("y", ["n"]))
+    return g
+
+
+def test_floor_division_of_extreme_floats_follows_numpy(shared_db):
+    values = np.float32([-np.inf, -3e38, -2e38, -7.5, -1, -0.1, 0, 0.1, 1, 3, 2e38, 3e38, np.inf, np.nan])
+    x, y = (grid.ravel() for grid in np.meshgrid(values, values))
+    with np.errstate(all="ignore"):
+        expected = x // y
+    assert_array_equal(cinn_ray.load(floor_division(), shared_db).run({"x": x, "y": y})["z"], expected)
+
+
+def test_a_corrected_floor_division_keeps_the_key_that_it_had_in_release_0_1():
+    assert floor_division().key[:16] == "e93b0d28dec88248"
+    assert floor_division().corrected_ops() == ["floor_divide"]

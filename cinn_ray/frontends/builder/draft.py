@@ -9,7 +9,7 @@ import numpy as np
 
 from cinn_ray.dtypes import DType
 from cinn_ray.errors import ModelError, suggest
-from cinn_ray.frontends.keyed_norms import KeyedBuilder
+from cinn_ray.frontends.keyed_builder import KeyedBuilder
 from cinn_ray.graph.node import Node
 from cinn_ray.limits import MAX_COUNT
 from cinn_ray.symbolic import dims

@@ -76,12 +76,12 @@ class Group(Source):
 
     @property
     def graph_key(self) -> str:
-        """A digest of the graph, with each norm spelled by its plain formula as stored keys have it."""
-        return key_of_graph(self._finish(self._draft.with_plain_norms(self._outputs)), with_output_names=True)
+        """A digest of the graph, with each corrected op spelled by its plain formula as stored keys have it."""
+        return key_of_graph(self._finish(self._draft.with_plain_forms(self._outputs)), with_output_names=True)
 
     def corrected_ops(self) -> list[str]:
-        """Return the ops that made a norm, since release 0.1.0 computed norms by their plain, less stable formulas."""
-        return self._draft.norm_ops
+        """Return the ops that release 0.1.0 computed by their plain, less stable formulas."""
+        return self._draft.corrected_ops
 
     def read(self, name: str) -> Array:
         return self._weights[name]

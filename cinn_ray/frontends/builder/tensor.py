@@ -101,7 +101,7 @@ class Tensor:
     __truediv__, __rtruediv__ = _both_ways(
         "div", lambda g, left, right: g.div_or_mul("div", _require_float(left), right)
     )
-    __floordiv__, __rfloordiv__ = _both_ways("floor_divide", numpy_like.floor_divide)
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide", Draft.floor_divide)
     __mod__, __rmod__ = _both_ways("mod")
     __pow__, __rpow__ = _both_ways("pow", composites.power)
     __matmul__, __rmatmul__ = _both_ways("matmul", composites.matmul)

@@ -31,6 +31,8 @@ def corrected_ops(ops: Sequence[Op]) -> Iterator[str]:
         is_l2_norm = op.name == "p_norm" and op.attributes.get("porder") == 2
         if op.name in _ALWAYS_CORRECTED or is_l2_norm or (op.name == "mean" and dtype is DType.I64):
             yield op.name
+        if op.name == "floor_divide" and dtype and dtype.is_float:
+            yield op.name
         if op.name in _DIVISIONS and dtype and dtype.is_integer and op.operands:
             divisors = constants.get(op.operands[-1])
             if not divisors or not all(map(int, divisors)):

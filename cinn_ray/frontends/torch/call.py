@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from cinn_ray.dtypes import DType
 from cinn_ray.errors import UnsupportedError
-from cinn_ray.frontends.keyed_norms import KeyedBuilder
+from cinn_ray.frontends.keyed_builder import KeyedBuilder
 from cinn_ray.frontends.torch.sizes import FxNode, TensorType
 from cinn_ray.graph.node import Node
 from cinn_ray.symbolic.dims import Shape

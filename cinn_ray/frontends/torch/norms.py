@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from cinn_ray.errors import UnsupportedError
-from cinn_ray.frontends.keyed_norms import KeyedBuilder
+from cinn_ray.frontends.keyed_builder import KeyedBuilder
 from cinn_ray.frontends.torch.call import Call, Converter
 from cinn_ray.frontends.torch.reductions import Axes, reduced_axes
 from cinn_ray.graph import composites, norms

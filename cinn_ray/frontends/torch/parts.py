@@ -147,8 +147,8 @@ class TracedPart:
         hidden = [at for at, dim in enumerate(self.dims) if dim not in shown]
         for at in hidden:
             g.input(self.dims[at].name, DType.U8, [0, self.dims[at].name])
-        graph, corrected_ops = reader.finish(results), [*g.norm_ops, *(check.op for check in g.checks)]
-        keyed = g.finish(g.with_plain_norms(results)) if g.norm_ops else graph
+        graph, corrected_ops = reader.finish(results), [*g.corrected_ops, *(check.op for check in g.checks)]
+        keyed = g.finish(g.with_plain_forms(results)) if g.corrected_ops else graph
         return _Converted(graph, key_of_graph(keyed, with_output_names=False), corrected_ops, hidden)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cinn_ray.errors import UnsupportedError
-from cinn_ray.frontends.keyed_norms import KeyedBuilder
+from cinn_ray.frontends.keyed_builder import KeyedBuilder
 from cinn_ray.frontends.torch import (
     attention,
     checks,

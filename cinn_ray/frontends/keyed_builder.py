@@ -1,25 +1,25 @@
-"""Norms in the models whose key is a digest of their graph.
+"""Corrected ops in the models whose key is a digest of their graph.
 
-Stored keys spell a norm by its plain formula, and a model whose key changed would not find its stored plans. So each
-norm is built twice: in the stable form of `graph.norms`, to be computed, and plainly, to be keyed.
+Stored keys spell a norm or a floor division by its plain formula, and a model whose key changed would not find its
+stored plans. So each is built twice: in its stable form, to be computed, and plainly, to be keyed.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from cinn_ray.frontends.spelled_out_norms import find_layer_norm
-from cinn_ray.graph import norms
+from cinn_ray.graph import norms, numpy_like
 from cinn_ray.graph.builder import GraphBuilder, Operand
 from cinn_ray.graph.composites import inverse_root, mean, square
 from cinn_ray.graph.node import Node, postorder
 
 
 class KeyedBuilder(GraphBuilder):
-    """A builder whose norms are the stable ones, and which remembers the plain form of each."""
+    """A builder whose formulas are the stable ones, and which remembers the plain form of each."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.norm_ops: list[str] = []  # These name the model's ops that made a norm.
+        self.corrected_ops: list[str] = []  # These name the model's ops that have two forms.
         self._plain_forms: dict[Node, Node] = {}
         # A node is named after the op that first made it, and names are in the key. So the forms share no pool.
         self._stable = GraphBuilder()
@@ -51,8 +51,16 @@ class KeyedBuilder(GraphBuilder):
         moments = norms.moments(self._stable, x, axes)
         return self._keyed_as([moments.variance(self._stable), moments.mean], [variance, average])
 
-    def with_plain_norms(self, outputs: Mapping[str, Node]) -> dict[str, Node]:
-        """Return a copy of the outputs in which each norm has its plain form, for the key."""
+    def floor_divide(self, left: Node, right: Node) -> Node:
+        if not left.dtype.is_float:
+            return numpy_like.floor_divide(self, left, right)
+        quotient, multiple = self.apply("div", left, right), self.apply("sub", left, self.apply("mod", left, right))
+        whole = self.apply("rint", self.apply("div", multiple, right))
+        plain = self.apply("select", self.apply("equal", right, 0), quotient, whole)
+        return self._keyed_as([numpy_like.floor_divide(self._stable, left, right)], [plain])[0]
+
+    def with_plain_forms(self, outputs: Mapping[str, Node]) -> dict[str, Node]:
+        """Return a copy of the outputs in which each corrected op has its plain form, for the key."""
 
         def operands(node: Node) -> Sequence[Node]:
             return [self._plain_forms[node]] if node in self._plain_forms else node.inputs
@@ -73,7 +81,7 @@ class KeyedBuilder(GraphBuilder):
         return average, deviation, mean(self, square(self, deviation), axes)
 
     def _keyed_as(self, results: Sequence[Node], plain: Sequence[Node]) -> Sequence[Node]:
-        """Record the plain form of each of a norm's results, and return the results."""
+        """Record the plain form of each of an op's results, and return the results."""
         self._plain_forms.update(zip(results, plain, strict=True))
-        self.norm_ops.append(self.constraints.origin)
+        self.corrected_ops.append(self.constraints.origin)
         return results

@@ -184,6 +184,10 @@ def test_an_encoder_runs_once(shared_db, target):
             session.run({**source, "decoder_input_ids": ids[:, 3:]})
         logits.append(session.run({"decoder_input_ids": ids[:, 3:]})["logits"])
         assert_close(np.hstack(logits), wanted)
+    session.truncate(0)
+    with pytest.raises(InputError, match="out of bounds"):
+        session.run({"features": -source["features"], "decoder_input_ids": ids + 10**6})
+    assert_close(session.run({"decoder_input_ids": ids})["logits"], wanted)
     session.reset()
     with pytest.raises(InputError, match="'features' is missing"):
         session.run({"decoder_input_ids": ids})

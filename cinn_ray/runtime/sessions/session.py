@@ -28,7 +28,8 @@ class Session:
     def __init__(self, plan: Plan, stepper: Stepper, to_host: ToHost) -> None:
         self._spec, self._inputs, self._stepper = plan["session"], SessionInputs(plan), stepper
         self._plan, self._to_host, self._history = plan, to_host, NO_HISTORY
-        self._context: dict[str, Array] = {}
+        self._context: dict[str, Array] = {}  # These are the encoder's inputs.
+        self._is_encoded = False  # The stepper holds the encoder's results for them.
         self._lock = threading.Lock()
 
     def __reduce__(self) -> NoReturn:
@@ -55,9 +56,9 @@ class Session:
                 context = {
                     name: typed_array(self._inputs.specs[name], whole[name]).copy() for name in self._spec["context"]
                 }
-                self._context = {}  # Its results are about to be overwritten.
-            outputs = self._stepper.run(whole, self._spec["context_steps"] if keeps_context else 0, stream)
-            self._history, self._context = history, context
+                self._is_encoded = False  # If this call fails, the next must compute the old results again.
+            outputs = self._stepper.run(whole, self._spec["context_steps"] if self._is_encoded else 0, stream)
+            self._history, self._context, self._is_encoded = history, context, True
             return outputs
 
     def truncate(self, length: int) -> None:

@@ -21,17 +21,16 @@ def list_misses(database: Database) -> list[Miss]:
         return []
     with database.reading() as connection:
         query = sa.select(misses).where(misses.c.calls > 0).order_by(misses.c.calls.desc(), *misses.primary_key)
-        rows = as_dicts(connection.execute(query))
-    return [
-        Miss(
-            ModelKey(row["graph_hash"], row["constants_hash"]),
-            row["target"],
-            json.loads(row["dims"]),
-            row["calls"],
-            timestamp(row["seen_at"]),
-        )
-        for row in rows
-    ]
+        return [  # Inside the block, dims that do not parse become an error with the remedy.
+            Miss(
+                ModelKey(row.graph_hash, row.constants_hash),
+                row.target,
+                json.loads(row.dims),
+                row.calls,
+                timestamp(row.seen_at),
+            )
+            for row in connection.execute(query).all()
+        ]
 
 
 def copy_uses(source: Database, destination: Database) -> None:

@@ -183,6 +183,8 @@ def _faults(database: Database, connection: sa.Connection, suspects: _Suspects) 
         for row in as_dicts(connection.execute(_select_keys(table))):
             if (row["graph_hash"], row["constants_hash"]) not in owners:
                 yield _Fault(table, row, "its plan is missing or has been altered")
+            elif table is misses and not _is_json(row["dims"]):
+                yield _Fault(table, row, "it has been altered")
 
 
 def _group_faults(database: Database, connection: sa.Connection, table: sa.Table) -> Iterator[_Fault]:

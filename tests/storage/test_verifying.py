@@ -62,6 +62,17 @@ def test_a_row_that_cannot_be_read_names_the_remedy(db):
         database.ls()
 
 
+def test_recorded_dims_that_cannot_be_read_name_the_remedy_which_works(any_db):
+    database = fill(any_db)
+    columns = "graph_hash, constants_hash, target, dims, calls, seen_at"
+    values = "graph_hash, constants_hash, 'cpu', '{', 1, created_at"
+    execute(any_db, f"INSERT INTO misses ({columns}) SELECT {values} FROM plans LIMIT 1")
+    with pytest.raises(DatabaseError, match="db verify --repair"):
+        database.misses()
+    assert [row["table"] for row in database.verify(repair=True)] == ["misses"]
+    assert database.misses() == []
+
+
 def test_verifying_changes_nothing(db):
     database = fill(db)
     execute(db, "UPDATE binaries SET code = 'text'")

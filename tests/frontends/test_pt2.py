@@ -3,11 +3,14 @@
 import importlib
 import json
 import math
+import operator
 import os
 import pickle
+import weakref
 import zipfile
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 
 import cinn_ray
@@ -225,3 +228,20 @@ def test_a_sort_has_the_key_that_it_has_in_onnx(torch, export):
     plans = planned(file), planned(parse(text, k=torch.tensor([3]).numpy()))
     ours, theirs = ([group.unsplit.info.hash for group in plan.groups] for plan in plans)
     assert ours == theirs
+
+
+def test_a_partition_frees_each_result_after_its_last_use(torch, monkeypatch):
+    from cinn_ray.frontends.torch.partitions import open_partition
+
+    def add(x, other):
+        alive.append([number for number, result in enumerate(results) if result() is not None])
+        results.append(weakref.ref(total := x + other[0]))
+        return total
+
+    alive, results = [], []
+    monkeypatch.setattr(operator, "spying_add", add, raising=False)
+    reads = {"a": "xx", "b": "ax", "c": "bb", "d": "ca", "e": "dx"}
+    steps = [[it, "operator.spying_add", [{"value": x}], {"other": [{"value": y}]}] for it, (x, y) in reads.items()]
+    run = open_partition(json.dumps({"steps": steps, "numbers": [], "outputs": ["c", "e"]}), "model")
+    assert [each.tolist() for each in run({"x": np.ones(1)})] == [[6], [9]]
+    assert alive == [[], [0], [0, 1], [0, 2], [2, 3]]

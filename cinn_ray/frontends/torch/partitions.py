@@ -81,6 +81,25 @@ def _resolve_name(name: str) -> Any:
     return reduce(getattr, path, _MODULES[module])
 
 
+def _names_in(value: Any) -> list[str]:
+    """Return the names of the values that an encoded argument reads."""
+    if isinstance(value, list):
+        return [name for each in value for name in _names_in(each)]
+    return [value["value"]] if isinstance(value, dict) and "value" in value else []
+
+
+def _find_dead_values(partition: Mapping[str, Any]) -> list[list[str]]:
+    """Return for each step the results that nothing after it reads, so that their memory can be used again."""
+    steps, last_use = partition["steps"], dict[str, int]()
+    for number, (name, _, args, kwargs) in enumerate(steps):
+        last_use |= dict.fromkeys([name, *_names_in([args, *kwargs.values()])], number)
+    dead_after: list[list[str]] = [[] for _ in steps]
+    for name, *_ in steps:
+        if name not in partition["outputs"]:
+            dead_after[last_use[name]].append(name)
+    return dead_after
+
+
 def open_partition(code: str, label: str) -> RunPartition:
     """Return a function that runs an encoded partition, op by op. `label` names the model in errors."""
     partition = json.loads(code)
@@ -90,18 +109,21 @@ def open_partition(code: str, label: str) -> RunPartition:
             targets[target] = _resolve_name(target)
         except AttributeError as error:
             raise ModelError(f"{label} uses {target}. Import the module that defines it before loading.") from error
+    dead_after = _find_dead_values(partition)
 
     @delaying_fork()
     def run(feeds: Mapping[str, Any]) -> list[Any]:
         values = {name: _to_torch(array, name in partition["numbers"]) for name, array in feeds.items()}
         borrowed = {it.untyped_storage().data_ptr() for it in values.values() if isinstance(it, torch.Tensor)}
-        for name, target, args, kwargs in partition["steps"]:
+        for (name, target, args, kwargs), dead in zip(partition["steps"], dead_after, strict=True):
             try:
                 keywords = {key: _decode(each, values) for key, each in kwargs.items()}
                 with torch._C._DisableAutocast():  # The caller's would change the program's types.
                     values[name] = targets[target](*_decode(args, values), **keywords)
             except (RuntimeError, IndexError, ValueError, ArithmeticError) as error:
                 raise InputError(f"PyTorch cannot run {target} of {label} on these inputs: {error}") from error
+            for each in dead:
+                del values[each]
         results = []
         for value in map(values.__getitem__, partition["outputs"]):
             if isinstance(value, torch.Tensor):  # Each result is the caller's own.

@@ -116,6 +116,7 @@ def test_unnamed_dims_are_named_after_their_input():
         ('(float[n] x) => (float[n] y) { y = Gelu<approximate = "Tanh">(x) }', "none or tanh, not 'Tanh'"),
         ('(uint8[n] x) => (uint8[n] y) { y = BitShift<direction = "left">(x, x) }', "LEFT or RIGHT, not 'left'"),
         ('(float[1, 8, 1, 1] x) => (float y) { y = DepthToSpace<blocksize = 2, mode = "dcr">(x) }', "DCR or CRD"),
+        ("(float[6] x) => (float[2] y) { y, z = Split<num_outputs = 3>(x) }", "num_outputs is 3, but it has 2"),
         ("(float[n] x) => (float[n] y) { y = Add(x, z)  z = Neg(y) }", "has a cycle"),
         ("(float[n] x) => (float[n] y) { y = Add(x, nowhere) }", "nothing in the model makes 'nowhere'"),
         ("(string[n] x) => (string[n] y) { y = Identity(x) }", "input 'x'.*STRING is not supported"),

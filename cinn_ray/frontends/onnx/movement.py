@@ -105,6 +105,8 @@ def _split(g: GraphBuilder, call: Call) -> list[Node]:
     axis = normalize_axis(call.get("axis", 0), call[0].rank)
     total, count = g.shape(call[0])[axis], len(call.outputs)
     sizes = call.values(1) if call.optional(1) else call.get("split")
+    if call.get("num_outputs", count) != count:
+        raise ModelError(f"num_outputs is {call.get('num_outputs')}, but it has {count} outputs")
     if not sizes:
         share = dims.exact_quotient(total, count) or dims.floor_divide(total + count - 1, count)
         sizes = [share] * (count - 1) + [total - share * (count - 1)]

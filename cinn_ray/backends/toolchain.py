@@ -34,7 +34,11 @@ def find_program(variable: str, usual: Sequence[str], advice: str) -> list[str]:
 @cache
 def version_of(*command: str) -> str:
     """Return the first line that a compiler prints of its version, or its name if it prints none."""
-    printed = subprocess.run([*command, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS)
+    asking = [*command, "--version"]
+    try:
+        printed = subprocess.run(asking, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise BuildError(f"`{shlex.join(asking)}` did not finish in {_SECONDS} s. Check that compiler.") from None
     return printed.stdout.decode(errors="replace").strip().partition("\n")[0] or command[0]
 
 

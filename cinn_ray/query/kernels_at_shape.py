@@ -71,7 +71,8 @@ def _plans(database: Database, model: ModelSource, dims: Mapping[str, int], prec
     if is_stored_name(model):
         if entries := plans_of(database, _named_model(database, str(model), precision).key):
             return [entry.plan for entry in entries]
-        raise UsageError(f"The plan of {model} in {database} has been altered. Give the model's file.")
+        unsigned = "" if database.trusted_keys is None else ", or no trusted key has signed it"
+        raise UsageError(f"The plan of {model} in {database} has been altered{unsigned}. Give the model's file.")
     source = open_model(model, precision=precision)
     if entries := find_plans(database, source.key, source.constant):
         right, outdated, _ = split_outdated(entries, source.label, source.corrected_ops)

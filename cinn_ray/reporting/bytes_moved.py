@@ -11,9 +11,12 @@ from cinn_ray.graph.ops import OPS
 def bytes_moved(record: FusionRecord, point: Sequence[int]) -> float:
     """Return the bytes of each output, and of as much of each input as the outputs can depend on.
 
-    It reads the record itself, so that a group whose ops came from a later release still has a figure.
+    It reads the record itself, so that a group whose ops came from a later release still has a figure. With a type
+    of such a release, the figure is 0.
     """
-    entries = record.entries
+    entries, buffers = record.entries, (*range(len(record.inputs)), *record.outputs)
+    if not {entries[number].dtype for number in buffers} <= set(DType):
+        return 0
     sizes: list[int] = [prod(evaluate_dim(dim, point) for dim in entry.shape) for entry in entries]
     reached = [size if number in record.outputs else 0.0 for number, size in enumerate(sizes)]
     for number, entry in reversed(list(enumerate(entries))):
@@ -22,5 +25,4 @@ def bytes_moved(record: FusionRecord, point: Sequence[int]) -> float:
             # A movement op takes one element for each that it gives, however large its operand is.
             for_each = 1 if is_movement and slot == 0 else max(1, sizes[operand] / max(sizes[number], 1))
             reached[operand] = min(sizes[operand], reached[operand] + for_each * reached[number])
-    buffers = (*range(len(record.inputs)), *record.outputs)
     return sum(reached[number] * DType(entries[number].dtype).size for number in buffers)

@@ -12,6 +12,7 @@ from cinn_ray.backends.gpu.sources import join_sources
 from cinn_ray.backends.registry import backend_for
 from cinn_ray.cli.main import app
 from cinn_ray.errors import DatabaseError, UsageError
+from cinn_ray.formats.fusion_record import FusionRecord
 from cinn_ray.formats.records import Binary, KernelRecord, Timing, Trial
 from cinn_ray.formats.versions import REVISION
 from cinn_ray.reporting import sources
@@ -327,6 +328,11 @@ def test_sources_stop_at_their_limit_and_keep_each_targets_best(db, tmp_path):
 )
 def test_only_bytes_that_can_be_read_count(model, expected):
     assert bytes_moved(only_info(model).record, [10]) == expected
+
+
+def test_a_type_of_a_later_release_gives_no_bandwidth():
+    text = only_info("(float[n] x) => (float[n] y) { y = Neg(x) }").text
+    assert bytes_moved(FusionRecord.parse(text.replace("float32", "float6")), [10]) == 0
 
 
 def test_a_bad_output_is_refused(db, tmp_path):

@@ -39,6 +39,11 @@ class PlannedGroup:
     leaves: list[Leaf]  # There are none for a group that runs once, at load, and so is not worth tuning.
     borders: tuple[Border, ...]
 
+    @property
+    def forms(self) -> list[Described]:
+        """The unsplit form, and then that of each leaf."""
+        return [self.unsplit, *(leaf.described for leaf in self.leaves)]
+
 
 class PlanBuilder:
     """Collects the buffers, formulas and steps of one graph's plan."""

@@ -12,6 +12,7 @@ from cinn_ray.frontends.source import Source
 from cinn_ray.graph.decoding import SessionGraph, find_decoder, keep_cache_in_place
 from cinn_ray.graph.node import Graph
 from cinn_ray.planning.plan_builder import PlanBuilder, PlannedGroup
+from cinn_ray.planning.verification import verify_plan
 from cinn_ray.symbolic.constraints import Constraints
 
 
@@ -36,7 +37,7 @@ class PlannedModel:
     @property
     def records(self) -> dict[str, str]:
         """The summary of each group and leaf, by its record."""
-        parts = (each for group in self.groups for each in (group.unsplit, *(leaf.described for leaf in group.leaves)))
+        parts = (each for group in self.groups for each in group.forms)
         return {info.text: info.summary for info in dict.fromkeys(each.info for each in parts)}
 
 
@@ -72,6 +73,7 @@ def _plan_model(source: Source) -> PlannedModel:
         plan = builder.run_partitioned() if graph.partitions else builder.run()
         if is_decoder:
             plan["is_decoder"] = True
+    verify_plan(plan, {each.info.hash: len(each.inputs) for group in builder.groups for each in group.forms})
     if source.precision:
         plan["precision"] = source.precision
     if source.questions:

@@ -20,6 +20,7 @@ from cinn_ray.formats.plan import (
 from cinn_ray.fusion.grouping import Border, Group, find_groups
 from cinn_ray.fusion.info import Described
 from cinn_ray.fusion.leaves import Leaf, Splitter
+from cinn_ray.graph.contractions.editing import needs_kernel
 from cinn_ray.graph.contractions.pipeline import arrange_contractions
 from cinn_ray.graph.decoding import SessionGraph
 from cinn_ray.graph.node import Check, Graph, Node, Partition, stored_as, topological
@@ -238,7 +239,7 @@ class PlanBuilder:
         taken = set()
         for name, node in self._graph.outputs.items():
             home = stored_as(node)
-            if OPS[home.op].kind is Kind.SOURCE or home.op == "append" or home in taken:
+            if home in taken or not needs_kernel(home):
                 node = Node("copy", (node,), node.dtype, node.shape)
             taken.add(stored_as(node))
             results[name] = node

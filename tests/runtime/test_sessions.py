@@ -234,6 +234,14 @@ def test_an_output_may_be_the_cache_in_the_order_that_it_is_stored_in(db, target
         assert_array_equal(session.run({"x": x[:, a:b]})["y"], x[:, :b].transpose(1, 0, 2))
 
 
+def test_an_output_may_be_an_op_on_the_whole_cache_in_the_order_that_it_is_stored_in(db, target):
+    text = """(float[1, s, 4] x, float[1, p, 4] past) => (y, present) {
+        present = Concat<axis = 1>(past, x)  stored = Transpose<perm = [1, 0, 2]>(present)  y = Neg(stored) }"""
+    session, x = cinn_ray.load(parse(text), db, target).session(), random(1, 3, 4)
+    for a, b in pairwise((0, 2, 3)):
+        assert_array_equal(session.run({"x": x[:, a:b]})["y"], -x[:, :b].transpose(1, 0, 2))
+
+
 @ON_CPU
 def test_warm_prepares_sessions_and_a_refresh_reaches_an_open_one(without_ray, tmp_path, shared_db, model):
     db, ids = tmp_path / "own.db", tokens(1, 3)

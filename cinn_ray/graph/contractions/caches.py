@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cinn_ray.graph.contractions.editing import Editor, is_elementwise, variables
+from cinn_ray.graph.contractions.editing import Editor, is_elementwise, needs_kernel, variables
 from cinn_ray.graph.node import Node, stored_as
-from cinn_ray.graph.ops import OPS, VIEWS, Kind
+from cinn_ray.graph.ops import VIEWS
 
 
 def apply_before_appending(roots: Sequence[Node]) -> dict[Node, Node]:
@@ -43,7 +43,7 @@ def separate_new_rows(roots: Sequence[Node]) -> dict[Node, Node]:
         if old.op != "append":
             return node
         (past, rows), home = node.inputs, stored_as(old.inputs[1])
-        if home in placed or home.op == "append" or OPS[home.op].kind is Kind.SOURCE:
+        if home in placed or not needs_kernel(home):
             return replace(node, inputs=(past, Node("copy", (rows,), rows.dtype, rows.shape, name=rows.name)))
         placed.add(home)
         return node

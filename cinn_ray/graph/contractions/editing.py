@@ -73,6 +73,11 @@ class Editor:
         return constants_among(self.order)
 
 
+def needs_kernel(node: Node) -> bool:
+    """Return whether a kernel stores the node, and so can put it in any buffer. None stores a source or a cache."""
+    return OPS[node.op].kind is not Kind.SOURCE and node.op != "append"
+
+
 def is_elementwise(node: Node) -> bool:
     """Return whether an op is elementwise. A copy is not, since it only gives a result memory of its own."""
     return OPS[node.op].kind is Kind.ELEMENTWISE and node.op != "copy"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cinn_ray.graph.contractions.attention import find_attention
 from cinn_ray.graph.contractions.caches import apply_before_appending, separate_new_rows
 from cinn_ray.graph.contractions.channels_last import sink_transpositions
+from cinn_ray.graph.contractions.editing import needs_kernel
 from cinn_ray.graph.contractions.hoisting import hoist_into_epilogues
 from cinn_ray.graph.contractions.matrices import (
     ConstantMatrix,
@@ -18,7 +19,7 @@ from cinn_ray.graph.contractions.matrices import (
 from cinn_ray.graph.contractions.precision import narrow_operands
 from cinn_ray.graph.contractions.siblings import merge_siblings
 from cinn_ray.graph.node import Node, stored_as, topological
-from cinn_ray.graph.ops import GEMMS, OPS, Kind
+from cinn_ray.graph.ops import GEMMS
 
 
 class Arranged(NamedTuple):
@@ -53,16 +54,17 @@ def arrange_contractions(roots: Sequence[Node], precision: str, adds_masks: bool
 
 
 def _with_own_memory(copies: dict[Node, Node]) -> dict[Node, Node]:
-    """Copy each root that the passes have turned into a reshape of a source or of another root.
+    """Copy each root that the passes have turned into a source, a cache or another root, or into a reshape of one.
 
-    That happens to a transposition which cancels, or moves only axes of size 1. No kernel would write such an output.
+    That happens to a transposition which cancels or moves only axes of size 1, and to an op that moves to a cache's
+    new rows. No kernel would write such an output.
     """
     results: dict[Node, Node] = {}
     owners: dict[Node, Node] = {}
     for root, copy in copies.items():
         before, after = stored_as(root), stored_as(copy)
-        became_source = OPS[after.op].kind is Kind.SOURCE and OPS[before.op].kind is not Kind.SOURCE
-        if became_source or owners.setdefault(after, before) is not before:
+        lost_its_kernel = needs_kernel(before) and not needs_kernel(after)
+        if lost_its_kernel or owners.setdefault(after, before) is not before:
             copy = Node("copy", (copy,), copy.dtype, copy.shape)
         results[root] = copy
     return results

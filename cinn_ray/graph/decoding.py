@@ -90,9 +90,7 @@ def keep_cache_in_place(graph: Graph) -> SessionGraph:
     checks = list(dict.fromkeys([*graph.checks, *(each.check for each in decoder.caches.values() if each.check)]))
     roots = [*outputs.values(), *(check.failed for check in checks)]
     copies, appends = _rewrite(roots, decoder, constraints)
-    needed = topological([*(copies[root] for root in roots), *appends])
-    readers = Counter(operand for node in needed for operand in node.inputs)
-    unread = [node for node in appends if not readers[node] and readers[node.inputs[0]] > 1]
+    unread = _unread_appends([copies[root] for root in roots], appends)
     pasts = {each.past.name for each in decoder.caches.values()}
     inputs = {name: node for name, node in graph.inputs.items() if name not in pasts}
     inputs |= {f"cache.{dim}": Node("input", (), DType.BOOL, (dim, 0), name=f"cache.{dim}") for dim in sizes}
@@ -107,6 +105,18 @@ def keep_cache_in_place(graph: Graph) -> SessionGraph:
     lengths = {dim for dim, size in sizes.items() if size == "length"}
     growing = _growing_dims(constraints, lengths, set(graph.inputs[decoder.tokens].shape))
     return SessionGraph(changed, decoder, unread, {f"cache.{dim}": size for dim, size in sizes.items()}, growing)
+
+
+def _unread_appends(roots: Sequence[Node], appends: Sequence[Node]) -> list[Node]:
+    """Return the appends that must run although no root needs them, since their past is read."""
+    readers = Counter(operand for node in topological([*roots, *appends]) for operand in node.inputs)
+    unread = [node for node in appends if not readers[node] and readers[node.inputs[0]] > 1]
+    while True:  # An append's only readers may be the rows of another, which nothing needs.
+        needed = set(topological([*roots, *unread]))
+        missing = [node for node in appends if node not in needed and node.inputs[0] in needed]
+        if not missing:
+            return unread
+        unread += missing
 
 
 def _as_append(node: Node) -> Append | None:

@@ -242,6 +242,15 @@ def test_an_output_may_be_an_op_on_the_whole_cache_in_the_order_that_it_is_store
         assert_array_equal(session.run({"x": x[:, a:b]})["y"], -x[:, :b].transpose(1, 0, 2))
 
 
+def test_a_past_is_kept_although_its_present_only_feeds_a_cache_that_nothing_reads(db, target):
+    text = """(float[1, s, 4] x, float[1, p, 4] first, float[1, p, 4] second) => (y, a, b) <int64[1] axes = {1}> {
+        y = ReduceSum(first, axes)  a = Concat<axis = 1>(first, x)
+        total = ReduceSum(a, axes)  rows = Add(x, total)  b = Concat<axis = 1>(second, rows) }"""
+    session, x = cinn_ray.load(parse(text), db, target).session(), np.float32(tokens(4, 4))[None]
+    for a, b in pairwise((0, 2, 3, 4)):
+        assert_array_equal(session.run({"x": x[:, a:b]})["y"], x[:, :a].sum(1, keepdims=True))
+
+
 @ON_CPU
 def test_warm_prepares_sessions_and_a_refresh_reaches_an_open_one(without_ray, tmp_path, shared_db, model):
     db, ids = tmp_path / "own.db", tokens(1, 3)

@@ -61,7 +61,7 @@ class Network:
     CLIENT = "client"
 
     def __init__(self, folder, names, delay_ms, cleanup):
-        """A packet takes `delay_ms` from one host to another, and its answer as long again."""
+        """A packet takes at least `delay_ms` from one host to another, and its answer as long again."""
         require_no_way_out()
         self._folder, self._cleanup = folder, cleanup
         for bridge in ("switch", "island"):
@@ -109,7 +109,8 @@ class Network:
         self._keep_running(f"vde_switch --hub --tap {far_end} --sock {hub}")
         while not (hub / "ctl").exists() or not _is_open(far_end):
             time.sleep(0.02)
-        self._keep_running(f"wirefilter -v {hub}:tap://{host.name} -d {delay_ms:g}")
+        # Its clock counts whole milliseconds, so it can let a packet go up to one early.
+        self._keep_running(f"wirefilter -v {hub}:tap://{host.name} -d {delay_ms + 1:g}")
         _run(f"ip link set {far_end} netns {host.pid} name eth0")
 
     def _keep_running(self, command):

@@ -22,6 +22,8 @@ def draw(axes: Axes, title: str, speeds: Speeds) -> None:
     axes.axvline(1, color="black", linewidth=1)
     axes.set(title=title, xlabel="our speed against the fastest peer")
     axes.set_xscale("log", base=2)
+    low, high = axes.get_xlim()
+    axes.set_xticks([tick for tick in (0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 8, 16) if low <= tick <= high])
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.invert_yaxis()
     axes.grid(color="0.9")

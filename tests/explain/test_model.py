@@ -277,7 +277,7 @@ def test_unsigned_kernels_are_not_called_damaged(db, tmp_path, monkeypatch):
 def test_an_unsigned_plan_stops_a_load_of_signed_kernels(db, tmp_path, monkeypatch):
     key, database = write_key(tmp_path, "ours"), Database(db)
     database.signer, info = read_signing_key(key.private), planned(NEGATE).groups[0].unsplit.info
-    tuning_results.save_group(database, info.text, info.summary, HOST.name, [GENERIC], (), "")
+    tuning_results.save_groups(database, [tuning_results.GroupResult(info.text, info.summary, HOST.name, [GENERIC])])
     tuning_results.save_launcher(database, HOST.machine, compile_launcher())
     monkeypatch.setenv("CINN_RAY_TRUSTED_KEYS", key.public)
     assert explained(NEGATE, db).loads

@@ -110,14 +110,14 @@ def test_a_writer_killed_half_way_leaves_no_partial_entry_and_the_next_job_resum
         return cinn_ray.warm(parse(LAYER_NORM), RANGES, "cpu", any_db, trials=0)
 
     def die_at_the_last_bucket():
-        honest = tuning_results.put
+        honest = tuning_results.put_rows
 
-        def put(connection, table, row):
-            honest(connection, table, row)
-            if row.get("bucket") == "S=17..64,R=24":
+        def put_rows(connection, table, rows, stored_keys):
+            honest(connection, table, rows, stored_keys)
+            if any(row["bucket"] == "S=17..64,R=24" for row in rows):
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        tuning_results.put = put
+        tuning_results.put_rows = put_rows
         warm()
 
     job = get_context("fork").Process(target=die_at_the_last_bucket)
